@@ -1,0 +1,25 @@
+"""The layer types that a prototxt may name."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import TypeVar
+
+from torchdag.errors import DefinitionError
+from torchdag.layers.base import Layer
+
+LayerClass = TypeVar("LayerClass", bound=type[Layer])
+
+_types: dict[str, type[Layer]] = {}
+
+
+def register_layer(cls: LayerClass) -> LayerClass:
+    """A class decorator that lets prototxts name the layer. It replaces an earlier layer of the same type."""
+    if not (isinstance(cls, type) and issubclass(cls, Layer)):
+        raise DefinitionError(f"register_layer takes a subclass of torchdag.Layer, not {cls!r}.")
+    _types[cls.type] = cls
+    return cls
+
+
+def layer_types() -> Mapping[str, type[Layer]]:
+    return _types

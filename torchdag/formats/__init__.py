@@ -1,0 +1,1 @@
+"""Caffe's file formats: net definitions and weights."""

@@ -1,0 +1,71 @@
+"""What a dataclass's annotations say about the values of its options."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import inspect
+import sys
+import types
+import typing
+from typing import Any, Literal
+
+from torchdag.layers.fillers import Filler
+
+MISSING = dataclasses.MISSING
+
+
+@dataclasses.dataclass(frozen=True)
+class Option:
+    name: str
+    item: Any
+    """The annotation of one value; None when there is no single one."""
+    one: bool
+    """It admits a bare value."""
+    many: bool
+    """It admits a tuple of values."""
+    absent: Any
+    """Its value when a prototxt leaves it out; MISSING when it must be given."""
+
+    @property
+    def choices(self) -> tuple[Any, ...]:
+        return typing.get_args(self.item) if typing.get_origin(self.item) is Literal else ()
+
+
+@functools.lru_cache(maxsize=1024)
+def options_of(cls: type) -> dict[str, Option]:
+    return {field.name: _option(field, _annotation(cls, field)) for field in dataclasses.fields(cls) if field.init}
+
+
+def tuple_item(annotation: Any) -> Any:
+    """X for `tuple[X, ...]` or `tuple[X, X]`, and otherwise None."""
+    items = set(typing.get_args(annotation)) - {...}
+    return items.pop() if typing.get_origin(annotation) is tuple and len(items) == 1 else None
+
+
+def _option(field: dataclasses.Field[Any], annotation: Any) -> Option:
+    is_union = typing.get_origin(annotation) in (typing.Union, types.UnionType)
+    members = [member for member in typing.get_args(annotation) if member is not type(None)] if is_union else []
+    members = members or [annotation]
+    items = [tuple_item(member) or member for member in members]
+    if annotation is Filler:
+        absent: Any = Filler()  # as in Caffe, whatever default suits a layer that is made in Python
+    else:
+        absent = field.default if field.default_factory is MISSING else field.default_factory()
+    return Option(
+        name=field.name,
+        item=items[0] if all(item == items[0] for item in items) else None,
+        one=not all(map(tuple_item, members)),
+        many=any(map(tuple_item, members)),
+        absent=absent,
+    )
+
+
+def _annotation(cls: type, field: dataclasses.Field[Any]) -> Any:
+    """Resolved one field at a time, so that a name imported only for type checkers spoils no other option."""
+    owner = next(base for base in cls.__mro__ if field.name in inspect.get_annotations(base))
+    names = getattr(sys.modules.get(owner.__module__), "__dict__", {})
+    try:
+        return typing.get_type_hints(types.SimpleNamespace(__annotations__={"it": field.type}), names)["it"]
+    except (NameError, AttributeError, TypeError, SyntaxError):
+        return None

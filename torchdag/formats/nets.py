@@ -1,0 +1,116 @@
+"""A NetDef, to and from its NetParameter message."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from torchdag.errors import DefinitionError
+from torchdag.formats.legacy import upgrade
+from torchdag.formats.options import get, put, read_layer, write_layer
+from torchdag.formats.schema import Message
+from torchdag.formats.unknown import describe_unknown
+from torchdag.graph.definition import LayerDef, NetDef, ParamSpec, Phase, Rule, State
+from torchdag.layers.registry import layer_types
+
+# The attributes that are one field each, and those fields' names.
+_NET = {"name": "name", "force_backward": "force_backward"}
+_STATE = {"phase": "phase", "level": "level", "stages": "stage"}
+_LAYER = {
+    "bottoms": "bottom",
+    "tops": "top",
+    "loss_weights": "loss_weight",
+    "propagate_down": "propagate_down",
+    "phase": "phase",
+}
+_PARAM = {name: name for name in ("name", "lr_mult", "decay_mult", "share_mode")}
+_RULE = {
+    "phase": "phase",
+    "min_level": "min_level",
+    "max_level": "max_level",
+    "stages": "stage",
+    "not_stages": "not_stage",
+}
+
+_PHASES: dict[str, Phase] = {"TRAIN": "train", "TEST": "test"}
+
+
+def net_from_message(message: Message, source: str = "") -> NetDef:
+    upgrade(message)
+    if unknown := describe_unknown(message):
+        raise DefinitionError(unknown)
+    layers = []
+    for index, layer in enumerate(message.layer):
+        with _naming(index, layer.name, layer.type):
+            layers.append(_read_layer(layer))
+    state = State(**_read(message.state, _STATE))
+    return NetDef(layers=tuple(layers), state=state, source=source, **_read(message, _NET))
+
+
+def net_to_message(net: NetDef, message: Message) -> None:
+    _write(net, message, _NET)
+    _write(net.state, message.state, _STATE)
+    for index, definition in enumerate(net.layers):
+        with _naming(index, definition.name, definition.layer.type):
+            _write_layer(definition, message.layer.add())
+
+
+def _read_layer(message: Message) -> LayerDef:
+    if not message.type:
+        raise DefinitionError('it has no type. Add one, such as type: "ReLU".')
+    if message.blobs:
+        raise DefinitionError(
+            "it holds blobs, and torchdag reads no weights from a prototxt. "
+            "Remove them, and load them from a caffemodel or write them through net.params(scope)."
+        )
+    return LayerDef(
+        name=message.name,
+        layer=read_layer(layer_types()[message.type], message),
+        params=tuple(ParamSpec(**_read(spec, _PARAM)) for spec in message.param),
+        include=tuple(Rule(**_read(rule, _RULE)) for rule in message.include),
+        exclude=tuple(Rule(**_read(rule, _RULE)) for rule in message.exclude),
+        **_read(message, _LAYER),
+    )
+
+
+def _write_layer(definition: LayerDef, message: Message) -> None:
+    cls = type(definition.layer)
+    registered = layer_types().get(cls.type)
+    if registered is not cls:
+        problem = f'another class is registered as "{cls.type}"' if registered else f"{cls.__name__} is not registered"
+        raise DefinitionError(
+            f"{problem}, so a prototxt could not be read back. Decorate the class with @torchdag.register_layer."
+        )
+    put(message, "name", definition.name or None)
+    put(message, "type", cls.type)
+    _write(definition, message, _LAYER)
+    for spec in definition.params:
+        _write(spec, message.param.add(), _PARAM)
+    for rules, field in ((definition.include, message.include), (definition.exclude, message.exclude)):
+        for rule in rules:
+            _write(rule, field.add(), _RULE)
+    write_layer(definition.layer, message)
+
+
+def _read(message: Message, fields: dict[str, str]) -> dict[str, Any]:
+    values = {attribute: value for attribute, field in fields.items() if (value := get(message, field)) is not None}
+    if "phase" in values:
+        values["phase"] = _PHASES[values["phase"]]
+    return values
+
+
+def _write(record: object, message: Message, fields: dict[str, str]) -> None:
+    for attribute, field in fields.items():
+        value = getattr(record, attribute)
+        if value != getattr(type(record), attribute):  # a dataclass keeps its defaults on the class
+            put(message, field, value.upper() if attribute == "phase" else value)
+
+
+@contextmanager
+def _naming(index: int, name: str, kind: str) -> Iterator[None]:
+    try:
+        yield
+    except (DefinitionError, ValueError) as error:  # a user's __post_init__ may well raise the second
+        layer = f'layer "{name}"' if name else f"layer number {index + 1}"
+        raise DefinitionError(f"{layer} ({kind}): {error}" if kind else f"{layer}: {error}") from error

@@ -1,0 +1,56 @@
+"""Net definitions as text (.prototxt)."""
+
+from __future__ import annotations
+
+import io
+
+from google.protobuf import text_format
+
+from torchdag.errors import DefinitionError, FileError
+from torchdag.formats import extensions
+from torchdag.formats.files import FilePath, read_bytes, replacing
+from torchdag.formats.mistakes import is_binary, known_mistake
+from torchdag.formats.nets import net_from_message, net_to_message
+from torchdag.formats.parse_errors import explain
+from torchdag.graph.definition import NetDef
+
+
+def parse_net(text: str, source: str = "") -> NetDef:
+    """`source` names the text's file in messages."""
+    if not isinstance(text, str):
+        raise DefinitionError(f"A prototxt is a str, not a {type(text).__name__}. To read a file, use Net.load.")
+    label = source or "prototxt"
+    text = text.removeprefix("\N{BYTE ORDER MARK}")
+    message = extensions.messages()["NetParameter"]()
+    try:
+        text_format.Parse(text, message)
+    except (text_format.ParseError, ValueError, RecursionError) as error:
+        raise DefinitionError(explain(error, text, message, label)) from None
+    try:
+        net = net_from_message(message, source)
+    except DefinitionError as error:
+        raise DefinitionError(f"{label}: {error}") from error.__cause__
+    if not net.layers:
+        raise DefinitionError(f"{label}: the net is empty. Give it at least one layer {{ ... }}.")
+    return net
+
+
+def read_net(path: FilePath) -> NetDef:
+    data = read_bytes(path)
+    if problem := known_mistake(data):
+        raise FileError(f"{path} {problem}")
+    if is_binary(data):
+        raise FileError(f"{path} is a binary file, not a prototxt. Are the prototxt and caffemodel paths swapped?")
+    return parse_net(io.TextIOWrapper(io.BytesIO(data), encoding="utf-8", errors="replace").read(), str(path))
+
+
+def format_net(net: NetDef) -> str:
+    message = extensions.messages()["NetParameter"]()
+    net_to_message(net, message)
+    return text_format.MessageToString(message, as_utf8=True)
+
+
+def write_net(net: NetDef, path: FilePath) -> None:
+    text = format_net(net)
+    with replacing(path) as file:
+        file.write(text.encode())

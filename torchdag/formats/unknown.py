@@ -1,0 +1,34 @@
+"""One message for all that a net names and torchdag lacks, so that nobody finds them one run at a time."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+
+from torchdag.errors import suggest
+from torchdag.formats.schema import Message
+from torchdag.layers.registry import layer_types
+
+
+def describe_unknown(net: Message, block_lines: Mapping[str, int] | None = None) -> str:
+    """Lists the net's unknown layer types, and the given unknown blocks. Empty when there are none."""
+    users: dict[str, list[str]] = {}
+    for layer in net.layer:
+        if layer.type and layer.type not in layer_types():
+            users.setdefault(layer.type, []).append(layer.name)
+    lines = []
+    for kind, names in users.items():
+        others = f" and {len(names) - 1} more" if len(names) > 1 else ""
+        lines.append(f'  layer type "{kind}", in layer "{names[0]}"{others}.{suggest(kind, layer_types())}')
+    # Without the ending that they all share, which would make any two look alike.
+    fields = net.DESCRIPTOR.fields_by_name["layer"].message_type.fields
+    known = [field.name.removesuffix("_param") for field in fields if field.name.endswith("_param")]
+    for block, line in (block_lines or {}).items():
+        hint = suggest(block.removesuffix("_param"), known).replace('"?', '_param"?')
+        lines.append(f'  option block "{block}", on line {line}.{hint}')
+    if not lines:
+        return ""
+    remedy = (
+        "To add a layer, subclass torchdag.Layer and decorate it with @torchdag.register_layer before loading "
+        "the net. The fields of a class MyLayer are read from the block my_layer_param."
+    )
+    return "\n".join(["the net uses what torchdag does not know:", *lines, remedy])

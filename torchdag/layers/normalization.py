@@ -1,0 +1,150 @@
+"""Layers that normalise by statistics of the batch, or of each element's neighbours."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from functools import reduce
+from typing import Literal
+
+import torch
+from torch import Tensor
+
+from torchdag.layers.base import Context, Layer, Param, Shape, require
+from torchdag.layers.options import check_choice, check_floats, check_ints
+from torchdag.layers.registry import register_layer
+from torchdag.layers.tensors import aten, reshaped, scaled, wide_dtype, widened
+
+NormRegion = Literal["ACROSS_CHANNELS", "WITHIN_CHANNEL"]
+
+
+@register_layer
+class BatchNorm(Layer):
+    """Gives each channel a mean of 0 and a variance of 1. A Scale after it adds the learned factor and bias.
+
+    Its three statistics are decaying sums of the batches' means, of their variances, and of ones. The third divides
+    the other two. Without `use_global_stats` they are updated in training and used in testing.
+    """
+
+    use_global_stats: bool | None = None
+    moving_average_fraction: float = 0.999
+    eps: float = 1e-5
+
+    def __post_init__(self) -> None:
+        check_floats(self, "moving_average_fraction", "eps")
+        fraction = self.moving_average_fraction
+        require(0 <= fraction <= 1, f"moving_average_fraction must be from 0 to 1, not {fraction}.")
+        require(self.eps >= 0, f"eps must not be negative, but is {self.eps}.")
+
+    def top_shapes(self, bottoms: Sequence[Shape], tops: int) -> Sequence[Shape]:
+        require(bottoms[0], "the bottom needs a batch axis.")
+        return [bottoms[0]]
+
+    def params(self, bottoms: Sequence[Shape]) -> Sequence[Param]:
+        per_channel = Param(bottoms[0][1:2] or (1,), learned=False)
+        return [per_channel, per_channel, Param((1,), learned=False)]
+
+    def _uses_stored(self, ctx: Context) -> bool:
+        return not ctx.training if self.use_global_stats is None else self.use_global_stats
+
+    def forward(self, ctx: Context, bottom: Tensor) -> Tensor:
+        if bottom.numel() == 0:
+            return bottom
+        batch = _with_channels(bottom)
+        if self._uses_stored(ctx):
+            mean_sum, variance_sum, weight = map(widened, ctx.params)
+            share = weight.reciprocal().masked_fill(weight == 0, 0)
+            mean, variance = mean_sum * share, variance_sum * share
+            top, _, _ = torch.native_batch_norm(batch, None, None, mean, variance, False, 0, self.eps)
+            ctx.save(torch.rsqrt(variance + self.eps))
+        else:
+            gain = _unit_gain(ctx)
+            top, mean, inverse_std = torch.native_batch_norm(batch, gain, None, None, None, True, 0, self.eps)
+            self._update_statistics(ctx, mean, inverse_std, samples=batch.numel() // batch.shape[1])
+            ctx.save(batch, gain, mean, inverse_std)
+        return reshaped(top, ctx.top_shapes[0])
+
+    def backward(self, ctx: Context, top_diff: Tensor) -> Tensor:
+        if top_diff.numel() == 0:
+            return top_diff
+        if self._uses_stored(ctx):
+            (inverse_std,) = ctx.saved
+            return (top_diff * reshaped(inverse_std, (*inverse_std.shape, *[1] * (top_diff.dim() - 2)))).to(ctx.dtype)
+        batch, gain, mean, inverse_std = ctx.saved
+        diff, _, _ = aten.native_batch_norm_backward(
+            _with_channels(top_diff), batch, gain, None, None, mean, inverse_std, True, self.eps, [True, False, False]
+        )
+        return reshaped(diff, ctx.bottom_shapes[0])
+
+    def _update_statistics(self, ctx: Context, mean: Tensor, inverse_std: Tensor, samples: int) -> None:
+        mean_sum, variance_sum, weight = ctx.params
+        # Recovered from the kernel's result, which spares a second pass over the batch.
+        variance = (inverse_std.pow(-2) - self.eps).clamp_min(0)
+        mean_sum.mul_(self.moving_average_fraction).add_(mean)
+        variance_sum.mul_(self.moving_average_fraction).add_(variance, alpha=samples / max(samples - 1, 1))
+        weight.mul_(self.moving_average_fraction).add_(1)
+
+
+def _with_channels(blob: Tensor) -> Tensor:
+    return blob.unsqueeze(1) if blob.dim() == 1 else blob
+
+
+def _unit_gain(ctx: Context) -> Tensor | None:
+    """For a half type, float32 ones: without them the CPU kernel rounds its statistics to that type."""
+    dtype = wide_dtype(ctx.dtype)
+    return None if dtype == ctx.dtype else torch.ones(ctx.params[0].shape, dtype=dtype, device=ctx.device)
+
+
+@register_layer
+class LRN(Layer):
+    """x / (k + alpha * the mean of the squares in a window around x) ** beta, over (N, C, H, W).
+
+    The window is `local_size` channels, or a square of that side within a channel, where Caffe takes `k` to be 1.
+    """
+
+    local_size: int = 5
+    alpha: float = 1.0
+    beta: float = 0.75
+    norm_region: NormRegion = "ACROSS_CHANNELS"
+    k: float = 1.0
+
+    def __post_init__(self) -> None:
+        check_choice("norm_region", self.norm_region, NormRegion)
+        check_ints(self, "local_size", least=1)
+        check_floats(self, "alpha", "beta", "k")
+        require(self.local_size % 2 == 1, f"local_size must be odd, not {self.local_size}.")
+
+    def top_shapes(self, bottoms: Sequence[Shape], tops: int) -> Sequence[Shape]:
+        shape = bottoms[0]
+        require(len(shape) == 4, f"the bottom must have the 4 axes (N, C, H, W), not {len(shape)}.")
+        require(0 not in shape[1:], "only the batch axis of the bottom may be empty.")
+        return [shape]
+
+    def forward(self, ctx: Context, bottom: Tensor) -> Tensor:
+        wide = widened(bottom)  # Squares of ordinary activations overflow float16.
+        base = self._window_mean(wide * wide, self.alpha) + (self.k if self.norm_region == "ACROSS_CHANNELS" else 1)
+        ctx.save(bottom, base)
+        return (wide * self._damping(base)).to(ctx.dtype)
+
+    def backward(self, ctx: Context, top_diff: Tensor) -> Tensor:
+        bottom, base = ctx.saved
+        direct = self._damping(base) * top_diff
+        # Windows are symmetric: the elements whose base holds x are those in x's own window.
+        through_base = self._window_mean(direct * bottom / base, -2 * self.alpha * self.beta)
+        return (direct + through_base * bottom).to(ctx.dtype)
+
+    def _damping(self, base: Tensor) -> Tensor:
+        if self.beta == 0.75:  # The usual value, for which two roots are much faster than a power.
+            root = base.rsqrt()
+            return root * root.sqrt()
+        return base.pow(-self.beta)
+
+    def _window_mean(self, blob: Tensor, factor: float) -> Tensor:
+        """`factor` times the mean of each window, in which places outside the blob count as zeros."""
+        size = self.local_size
+        if self.norm_region == "WITHIN_CHANNEL":
+            return scaled(aten.avg_pool2d(blob, (size, size), (1, 1), (size // 2, size // 2), False, True), factor)
+        channels = blob.shape[1]
+        reach = min(size // 2, channels - 1)
+        padded = torch.constant_pad_nd(blob, (0, 0, 0, 0, reach, reach))
+        total = reduce(torch.add, (padded.narrow(1, start, channels) for start in range(2 * reach + 1)))
+        return scaled(total, factor / size)

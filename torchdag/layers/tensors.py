@@ -1,0 +1,27 @@
+"""Tensor helpers that several families of layers share. Each makes no torch call when it has nothing to do."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+aten = torch.ops.aten
+
+
+def reshaped(tensor: Tensor, shape: Sequence[int]) -> Tensor:
+    return tensor if tensor.shape == tuple(shape) else tensor.reshape(shape)
+
+
+def scaled(tensor: Tensor, factor: float) -> Tensor:
+    return tensor if factor == 1 else tensor * factor
+
+
+def wide_dtype(dtype: torch.dtype) -> torch.dtype:
+    """The dtype for sums and statistics: float32 in place of a half type."""
+    return torch.float64 if dtype == torch.float64 else torch.float32
+
+
+def widened(tensor: Tensor) -> Tensor:
+    return tensor.to(wide_dtype(tensor.dtype))

@@ -1,0 +1,58 @@
+"""The schemas of the ``torch.ops.torchdag`` ops, and wrappers that allocate their results.
+
+Each op starts out as its twin, on every device. The extension adds CPU and CUDA kernels, which the dispatcher
+prefers, so no caller needs to know whether it was built. To add an op, write its twin and define it below.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+
+import torch
+from torch import Tensor
+
+from torchdag.kernels import twins
+
+_library = torch.library.Library("torchdag", "FRAGMENT")
+
+
+def _define(twin: Callable[..., None], arguments: str) -> None:
+    name = twin.__name__
+    _library.define(f"{name}({arguments}) -> ()")
+    _library.impl(name, twin, "CompositeExplicitAutograd")
+    # Otherwise every call first passes through torch's handler for ops that have no derivative.
+    _library.impl(name, torch.library.fallthrough_kernel, "Autograd")
+
+
+_define(twins.split_backward, "Tensor[] top_diffs, Tensor(a!) bottom_diff")
+_define(
+    twins.update,
+    "str rule, Tensor(a!)[] data, Tensor(b!)[] diffs, Tensor(c!)[] history, float[] lr_mults, float[] decays, "
+    "Tensor rate, Tensor? diff_scale, float momentum, float momentum2, float delta",
+)
+_define(twins.indices, "Tensor labels, int count, int? ignore_label, Tensor(a!) out")
+_define(twins.uniform, "Tensor key, int stream, Tensor(a!) out")
+
+
+def sum_diffs(diffs: Sequence[Tensor]) -> Tensor:
+    """The sum of one or more tensors of one shape and dtype, in one pass, densely laid out like the first."""
+    total = torch.empty_like(diffs[0])
+    torch.ops.torchdag.split_backward(list(diffs), total)
+    return total
+
+
+def indices(labels: Tensor, count: int, ignore_label: int | None = None) -> Tensor:
+    """Labels as contiguous int64, with -1 for ``ignore_label``.
+
+    Raises IndexError for any other value that is not a whole number from 0 to ``count - 1``.
+    """
+    out = torch.empty(labels.shape, dtype=torch.int64, device=labels.device)
+    torch.ops.torchdag.indices(labels, count, ignore_label, out)
+    return out
+
+
+def uniform(key: Tensor, stream: int, shape: Sequence[int]) -> Tensor:
+    """float32 draws in [0, 1) that depend only on ``key`` (one int64), ``stream`` and their position."""
+    out = torch.empty(tuple(shape), dtype=torch.float32, device=key.device)
+    torch.ops.torchdag.uniform(key, stream, out)
+    return out

@@ -1,0 +1,63 @@
+// The part of update that is the same on every device: checking the arguments and reducing them to pointers.
+#pragma once
+
+#include <c10/util/SmallVector.h>
+
+#include <optional>
+
+#include "checks.h"
+#include "update_rules.h"
+
+namespace torchdag {
+
+struct UpdateCall {
+  std::string_view rule;
+  at::ScalarType dtype;
+  at::Device device;
+  c10::ArrayRef<Parameter> parameters;
+  SharedSettings shared;
+};
+
+// The op itself, given the function that does the work on one kind of device.
+template <void (*kApply)(const UpdateCall&)>
+void update(c10::string_view rule_name, at::TensorList data, at::TensorList diffs, at::TensorList history,
+            at::ArrayRef<double> lr_mults, at::ArrayRef<double> decays, const at::Tensor& rate,
+            const std::optional<at::Tensor>& diff_scale, double momentum, double momentum2, double delta) {
+  const std::string_view rule(rule_name.data(), rule_name.size());
+  size_t slots = 0;
+  with_rule(rule, [&](auto found) { slots = found.kSlots; });
+  TORCH_CHECK(slots > 0, "update: unknown rule \"", rule, "\"");
+  const size_t count = data.size();
+  TORCH_CHECK(diffs.size() == count && lr_mults.size() == count && decays.size() == count,
+              "update: data, diffs, lr_mults and decays differ in length");
+  TORCH_CHECK(history.size() == slots * count, "update: ", rule, " needs ", slots * count, " history tensors, got ",
+              history.size());
+  check_single("update: rate", rate, at::kDouble, at::kCPU);
+  if (count == 0) return;
+
+  check_floating("update: data", data[0]);
+  const auto dtype = data[0].scalar_type();
+  const auto device = data[0].device();
+  if (diff_scale) check_single("update: diff_scale", *diff_scale, math_dtype(dtype), device);
+  const double base_rate = *rate.const_data_ptr<double>();
+
+  c10::SmallVector<Parameter, 16> parameters;
+  for (size_t index = 0; index < count; ++index) {
+    const at::Tensor& values = data[index];
+    check_type("update: data", values, dtype, device);
+    TORCH_CHECK(values.is_contiguous(), "update: data must be contiguous");
+    check_contiguous("update: a diff", diffs[index], dtype, values);
+    Parameter parameter{values.mutable_data_ptr(), diffs[index].mutable_data_ptr(), {},
+                        values.numel(),            base_rate * lr_mults[index],     decays[index]};
+    for (size_t slot = 0; slot < slots; ++slot) {
+      const at::Tensor& past = history[slot * count + index];
+      check_contiguous("update: a history tensor", past, math_dtype(dtype), values);
+      parameter.history[slot] = past.mutable_data_ptr();
+    }
+    if (parameter.size > 0) parameters.push_back(parameter);
+  }
+  const SharedSettings shared{diff_scale ? diff_scale->const_data_ptr() : nullptr, momentum, momentum2, delta};
+  kApply({rule, dtype, device, parameters, shared});
+}
+
+}  // namespace torchdag

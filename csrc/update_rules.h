@@ -1,0 +1,86 @@
+// Caffe's update rules, written once over a number type V: SIMD lanes on the CPU, one number on CUDA.
+// To add a rule, add a struct here, name it in with_rule, and give it a twin in torchdag/kernels/twins.py.
+#pragma once
+
+#include <cmath>
+#include <cstdint>
+#include <string_view>
+
+#include "portable.h"
+
+namespace torchdag {
+
+constexpr int kMaxHistorySlots = 2;
+
+// One parameter's contiguous buffers and its own settings.
+struct Parameter {
+  void* data;
+  void* diff;
+  void* history[kMaxHistorySlots];
+  int64_t size;
+  double rate;
+  double decay;
+};
+
+// What all the parameters of one call share.
+struct SharedSettings {
+  const void* diff_scale;  // Null, or one number of the history's type on the data's device.
+  double momentum, momentum2, delta;
+};
+
+template <typename Math, typename V>
+struct Settings {
+  V rate, decay, diff_scale, momentum, momentum2, one_minus_momentum, one_minus_momentum2, delta;
+
+  // The complements are taken in double precision: 1 - 0.999f is wrong in its fifth digit.
+  TORCHDAG_FORMULA Settings(const Parameter& parameter, const SharedSettings& shared)
+      : rate(Math(parameter.rate)),
+        decay(Math(parameter.decay)),
+        diff_scale(shared.diff_scale ? *static_cast<const Math*>(shared.diff_scale) : Math(1)),
+        momentum(Math(shared.momentum)),
+        momentum2(Math(shared.momentum2)),
+        one_minus_momentum(Math(1 - shared.momentum)),
+        one_minus_momentum2(Math(1 - shared.momentum2)),
+        delta(Math(shared.delta)) {}
+};
+
+// A rule's step advances the history and returns what to subtract from the data.
+struct SGD {
+  static constexpr int kSlots = 1;
+
+  template <typename Math, typename V>
+  static TORCHDAG_FORMULA V step(const V& gradient, V* history, const Settings<Math, V>& settings) {
+    V& velocity = history[0];
+    velocity = settings.momentum * velocity + settings.rate * gradient;
+    return velocity;
+  }
+};
+
+// The caller folds the bias correction into the rate.
+struct Adam {
+  static constexpr int kSlots = 2;
+
+  template <typename Math, typename V>
+  static TORCHDAG_FORMULA V step(const V& gradient, V* history, const Settings<Math, V>& settings) {
+    V& mean = history[0];
+    V& mean_square = history[1];
+    mean = settings.momentum * mean + settings.one_minus_momentum * gradient;
+    mean_square = settings.momentum2 * mean_square + settings.one_minus_momentum2 * gradient * gradient;
+    return settings.rate * mean / (sqrt(mean_square) + settings.delta);
+  }
+};
+
+template <typename Rule, typename Math, typename V>
+TORCHDAG_FORMULA V updated(const V& data, const V& diff, V* history, const Settings<Math, V>& settings) {
+  const V gradient = diff * settings.diff_scale + settings.decay * data;
+  return data - Rule::step(gradient, history, settings);
+}
+
+// Calls `body` with the rule of that name, if there is one.
+template <typename Body>
+void with_rule(std::string_view name, const Body& body) {
+  if (name == "SGD") body(SGD{});
+  if (name == "Adam") body(Adam{});
+}
+
+}  // namespace torchdag

@@ -1,0 +1,9 @@
+"""Native kernels, their loader, and a plain torch twin of each.
+
+The ops live under ``torch.ops.torchdag`` and write into outputs that they are given. The functions here allocate.
+"""
+
+from torchdag.kernels.extension import load_extension
+from torchdag.kernels.ops import indices, sum_diffs, uniform
+
+__all__ = ["indices", "load_extension", "sum_diffs", "uniform"]

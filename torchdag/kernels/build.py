@@ -1,0 +1,123 @@
+"""What goes into each native library, and how torch.utils.cpp_extension is run on it."""
+
+from __future__ import annotations
+
+import json
+import os
+import re
+import shlex
+import shutil
+import subprocess
+import sys
+import sysconfig
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+
+# The instruction sets that torch's own kernels use at each level; at::vec picks its code by the macro.
+_CAPABILITY_FLAGS = {
+    "AVX2": ("-mavx2", "-mfma", "-mf16c"),
+    "AVX512": ("-mavx512f", "-mavx512bw", "-mavx512vl", "-mavx512dq", "-mfma", "-mf16c"),
+}
+
+# cpp_extension finds its tools through the environment, logs, and loads what it builds. In a process of its own
+# none of that touches the user's, and a library that cannot be loaded is never published.
+_BUILD_SCRIPT = """
+import json, sys
+from torch.utils.cpp_extension import load
+load(**json.loads(sys.argv[1]), is_python_module=False)
+"""
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """One library's sources and flags."""
+
+    name: str
+    sources: tuple[Path, ...]
+    headers: tuple[Path, ...]
+    cxx_flags: tuple[str, ...]
+    nvcc_flags: tuple[str, ...] = ()
+
+
+def cpu_recipe(folder: Path) -> Recipe:
+    """Every ``.cpp`` file in the folder, for the vector instructions that torch itself uses on this CPU."""
+    # Without OpenMP at::parallel_for runs on one thread. Apple's compiler takes the flag only indirectly.
+    openmp = ("-Xpreprocessor", "-fopenmp") if sys.platform == "darwin" else ("-fopenmp",)
+    flags: tuple[str, ...] = ("-O3", *openmp)
+    capability = torch.backends.cpu.get_cpu_capability()
+    if capability in _CAPABILITY_FLAGS:
+        flags += (*_CAPABILITY_FLAGS[capability], f"-DCPU_CAPABILITY={capability}", f"-DCPU_CAPABILITY_{capability}")
+    return Recipe("torchdag_cpu", _files(folder, "*.cpp"), _files(folder, "*.h"), flags)
+
+
+def cuda_recipe(folder: Path) -> Recipe:
+    """Everything in the folder's ``cuda`` subfolder, for the GPUs that are present."""
+    if torch.version.cuda is None or not torch.cuda.is_available():
+        raise RuntimeError("torch sees no NVIDIA GPU")
+    capabilities = {torch.cuda.get_device_capability(index) for index in range(torch.cuda.device_count())}
+    targets = [f"-gencode=arch=compute_{major}{minor},code=sm_{major}{minor}" for major, minor in sorted(capabilities)]
+    sources = _files(folder, "cuda/*.cpp", "cuda/*.cu")
+    headers = _files(folder, "*.h", "cuda/*.h", "cuda/*.cuh")
+    return Recipe("torchdag_cuda", sources, headers, ("-O3",), ("-O3", *targets))
+
+
+def _files(folder: Path, *patterns: str) -> tuple[Path, ...]:
+    return tuple(sorted(path for pattern in patterns for path in folder.glob(pattern)))
+
+
+def build(recipe: Recipe, directory: Path) -> Path:
+    """Compiles the library in an empty directory and returns its path, or raises RuntimeError."""
+    environment = _build_environment()
+    compiler = (shlex.split(environment.get("CXX", "")) or ["c++"])[0]
+    if shutil.which(compiler, path=environment["PATH"]) is None:
+        raise RuntimeError(f'there is no compiler "{compiler}"')
+    arguments = {
+        "name": recipe.name,
+        "sources": [str(source) for source in recipe.sources],
+        "extra_cflags": recipe.cxx_flags,
+        "extra_cuda_cflags": recipe.nvcc_flags,
+        "build_directory": str(directory),
+    }
+    result = subprocess.run(
+        [sys.executable, "-c", _BUILD_SCRIPT, json.dumps(arguments)],
+        cwd=directory,
+        env=environment,
+        stdin=subprocess.DEVNULL,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+        text=True,
+        errors="replace",
+        check=False,
+    )
+    if result.returncode != 0:
+        raise RuntimeError(f"the build ended with status {result.returncode}:\n{_telling_lines(result.stdout)}")
+    return directory / f"{recipe.name}.so"
+
+
+def _build_environment() -> dict[str, str]:
+    environment = dict(os.environ)
+    # pip puts ninja beside the interpreter, which is not on PATH unless the virtual environment is activated.
+    tool_folders = [*os.get_exec_path(), str(Path(sys.executable).parent), sysconfig.get_path("scripts")]
+    environment["PATH"] = os.pathsep.join(tool_folders)
+    # The build must see the very torch that this process imported.
+    environment["PYTHONPATH"] = os.pathsep.join(os.path.abspath(entry) for entry in sys.path if entry)
+    if "CUDA_HOME" not in environment and "CUDA_PATH" not in environment and (toolkit := cuda_toolkit()):
+        environment["CUDA_HOME"] = str(toolkit)
+    return environment
+
+
+def cuda_toolkit() -> Path | None:
+    """The CUDA toolkit's folder. torch's own guess is wrong when the nvcc on PATH is a link or a wrapper script."""
+    nvcc = shutil.which("nvcc")
+    candidates = [Path(nvcc).resolve().parent.parent] if nvcc else []
+    candidates.append(Path("/usr/local/cuda"))
+    return next((folder for folder in candidates if (folder / "include" / "cuda_runtime.h").exists()), None)
+
+
+def _telling_lines(log: str) -> str:
+    """The compiler's first errors or, failing that, the end of the log."""
+    lines = log.strip().splitlines()
+    errors = [line for line in lines if re.search(r"\b(error|fatal)\s*:|: not found", line)]
+    return "\n".join(line[:400] for line in errors[:8] or lines[-8:])

@@ -1,0 +1,197 @@
+"""Each native kernel in plain torch: what runs without a compiler, or on a device that has no kernel.
+
+A twin takes the arguments of its op, and refuses what the kernel refuses.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+_MATH_DTYPES = {
+    torch.float16: torch.float32,
+    torch.bfloat16: torch.float32,
+    torch.float32: torch.float32,
+    torch.float64: torch.float64,
+}
+
+
+def _require(condition: bool, message: str) -> None:
+    if not condition:
+        raise RuntimeError(message)
+
+
+def _math_dtype(name: str, tensor: Tensor) -> torch.dtype:
+    if tensor.dtype not in _MATH_DTYPES:
+        raise RuntimeError(f"{name} has dtype {tensor.dtype}, expected float32, float64, bfloat16 or float16")
+    return _MATH_DTYPES[tensor.dtype]
+
+
+def _check(
+    name: str, tensor: Tensor, dtype: torch.dtype, device: torch.device, shape: torch.Size | None = None
+) -> None:
+    """With no shape, the tensor is to hold one element."""
+    if tensor.dtype != dtype:
+        raise RuntimeError(f"{name} has dtype {tensor.dtype}, expected {dtype}")
+    if tensor.device != device:
+        raise RuntimeError(f"{name} is on device {tensor.device}, expected {device}")
+    if shape is None and tensor.numel() != 1:
+        raise RuntimeError(f"{name} has {tensor.numel()} elements, expected one")
+    if shape is not None and tensor.shape != shape:
+        raise RuntimeError(f"{name} has shape {list(tensor.shape)}, expected {list(shape)}")
+
+
+def _check_contiguous(name: str, tensor: Tensor, dtype: torch.dtype, device: torch.device, shape: torch.Size) -> None:
+    _check(name, tensor, dtype, device, shape)
+    _require(tensor.is_contiguous(), f"{name} must be contiguous")
+
+
+def split_backward(top_diffs: Sequence[Tensor], bottom_diff: Tensor) -> None:
+    """Overwrites ``bottom_diff``, which may be one of the tops, with their sum. Half types are rounded once."""
+    math_dtype = _math_dtype("split_backward: bottom_diff", bottom_diff)
+    for top_diff in top_diffs:
+        _check("split_backward: a top diff", top_diff, bottom_diff.dtype, bottom_diff.device, bottom_diff.shape)
+    total = torch.zeros_like(bottom_diff, dtype=math_dtype)
+    for top_diff in top_diffs:
+        total += top_diff
+    bottom_diff.copy_(total)
+
+
+class _Settings(NamedTuple):
+    rate: float
+    momentum: float
+    momentum2: float
+    delta: float
+
+
+def _sgd_step(gradient: Tensor, history: Sequence[Tensor], settings: _Settings) -> Tensor:
+    (velocity,) = history
+    return velocity.mul_(settings.momentum).add_(gradient, alpha=settings.rate)
+
+
+def _adam_step(gradient: Tensor, history: Sequence[Tensor], settings: _Settings) -> Tensor:
+    mean, mean_square = history
+    mean.mul_(settings.momentum).add_(gradient, alpha=1 - settings.momentum)
+    mean_square.mul_(settings.momentum2).addcmul_(gradient, gradient, value=1 - settings.momentum2)
+    return settings.rate * mean / (mean_square.sqrt() + settings.delta)
+
+
+# For each rule: its history tensors per parameter, and the function that advances them and gives the step.
+_RULES: dict[str, tuple[int, Callable[[Tensor, Sequence[Tensor], _Settings], Tensor]]] = {
+    "SGD": (1, _sgd_step),
+    "Adam": (2, _adam_step),
+}
+
+
+def update(
+    rule: str,
+    data: Sequence[Tensor],
+    diffs: Sequence[Tensor],
+    history: Sequence[Tensor],
+    lr_mults: Sequence[float],
+    decays: Sequence[float],
+    rate: Tensor,
+    diff_scale: Tensor | None,
+    momentum: float,
+    momentum2: float,
+    delta: float,
+) -> None:
+    """Applies one of Caffe's update rules to every parameter, then zeroes its diff.
+
+    ``history`` holds every parameter's first slot, then every second slot, in float32 for the half types.
+    ``rate`` is a float64 CPU tensor, so that a replayed call sees the current one; for Adam it includes the bias
+    correction.
+    """
+    _require(rule in _RULES, f'update: unknown rule "{rule}"')
+    slots, step = _RULES[rule]
+    count = len(data)
+    _require(
+        len(diffs) == len(lr_mults) == len(decays) == count, "update: data, diffs, lr_mults and decays differ in length"
+    )
+    _require(len(history) == slots * count, f"update: {rule} needs {slots * count} history tensors, got {len(history)}")
+    _check("update: rate", rate, torch.float64, torch.device("cpu"))
+    if not data:
+        return
+    dtype, device = data[0].dtype, data[0].device
+    math_dtype = _math_dtype("update: data", data[0])
+    if diff_scale is not None:
+        _check("update: diff_scale", diff_scale, math_dtype, device)
+    for index, values in enumerate(data):
+        _check_contiguous("update: data", values, dtype, device, values.shape)
+        _check_contiguous("update: a diff", diffs[index], dtype, device, values.shape)
+        for slot in history[index::count]:
+            _check_contiguous("update: a history tensor", slot, math_dtype, device, values.shape)
+
+    base_rate = rate.item()
+    for index, (values, diff) in enumerate(zip(data, diffs, strict=True)):
+        gradient = diff.to(math_dtype)  # May be the diff itself, which is about to be zeroed anyway.
+        if diff_scale is not None:
+            gradient *= diff_scale.reshape(())
+        if decays[index]:
+            gradient.add_(values, alpha=decays[index])
+        settings = _Settings(base_rate * lr_mults[index], momentum, momentum2, delta)
+        values.copy_(values.to(math_dtype) - step(gradient, history[index::count], settings))
+        diff.zero_()
+
+
+def indices(labels: Tensor, count: int, ignore_label: int | None, out: Tensor) -> None:
+    """Writes range-checked labels to ``out``, with -1 for ``ignore_label``."""
+    _require(not labels.is_complex(), f"indices: labels have dtype {labels.dtype}, expected a real one")
+    _require(count >= 0, f"indices: count is {count}, expected 0 or more")
+    _check_contiguous("indices: out", out, torch.int64, labels.device, labels.shape)
+    whole = labels.long()
+    valid = (whole >= 0) & (whole < count)
+    result = whole
+    if ignore_label is not None:
+        ignored = whole == ignore_label
+        valid |= ignored
+        result = whole.masked_fill(ignored, -1)
+    if labels.is_floating_point():
+        valid &= whole.to(labels.dtype) == labels
+    if not labels.is_meta and not valid.all():
+        value = labels.flatten()[valid.flatten().byte().argmin()].item()
+        digits = 8 if labels.dtype == torch.float32 else 15
+        shown = f"{value:.{digits}g}" if labels.is_floating_point() else int(value)
+        raise IndexError(f"index {shown} is not a whole number from 0 to {count - 1}")
+    out.copy_(result)
+
+
+# The hash of csrc/uniform_hash.h. torch has no unsigned arithmetic, but int64 products wrap to the same bits.
+_LOW_32 = 2**32 - 1
+_GOLDEN = 0x9E3779B97F4A7C15
+
+
+def _signed(value: int) -> int:
+    return (value + 2**63) % 2**64 - 2**63
+
+
+def _fold64(bits: Tensor, shift: int) -> Tensor:
+    return bits ^ ((bits >> shift) & (2 ** (64 - shift) - 1))
+
+
+def _mix64(bits: Tensor) -> Tensor:
+    bits = _fold64(bits, 30) * _signed(0xBF58476D1CE4E5B9)
+    bits = _fold64(bits, 27) * _signed(0x94D049BB133111EB)
+    return _fold64(bits, 31)
+
+
+def _mix32(bits: Tensor) -> Tensor:
+    bits = bits & _LOW_32
+    bits = ((bits ^ (bits >> 16)) * 0x85EBCA6B) & _LOW_32
+    bits = ((bits ^ (bits >> 13)) * 0xC2B2AE35) & _LOW_32
+    return bits ^ (bits >> 16)
+
+
+def uniform(key: Tensor, stream: int, out: Tensor) -> None:
+    """Fills ``out`` with draws in [0, 1), bit for bit those of the native kernels."""
+    _check("uniform: key", key, torch.int64, out.device)
+    _check_contiguous("uniform: out", out, torch.float32, out.device, out.shape)
+    stream_seed = _mix64(_mix64(key.reshape(1) + _signed(_GOLDEN)) + _signed(stream * _GOLDEN))
+    for block, draws in enumerate(out.view(-1).split(2**32)):
+        seed = _mix64(stream_seed + _signed(block * _GOLDEN))
+        positions = torch.arange(len(draws), device=out.device)
+        bits = _mix32(_mix32(positions ^ seed) + (seed >> 32))
+        draws.copy_(bits >> 8).mul_(2.0**-24)

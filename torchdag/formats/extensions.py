@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import re
 from collections.abc import Iterable
+from typing import Any
 
 from google.protobuf.descriptor_pb2 import DescriptorProto, FieldDescriptorProto, FileDescriptorProto
 
@@ -27,7 +28,8 @@ _SCALARS = {
 
 
 def messages() -> dict[str, type[Message]]:
-    return _messages(tuple(layer_types().values()))
+    classes: tuple[Any, ...] = tuple(layer_types().values())  # mypy takes a dataclass type for unhashable
+    return _messages(classes)
 
 
 @functools.lru_cache(maxsize=1)

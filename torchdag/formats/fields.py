@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import dataclasses
-import functools
 import inspect
 import sys
 import types
 import typing
 from typing import Any, Literal
+from weakref import WeakKeyDictionary
 
 from torchdag.layers.fillers import Filler
 
@@ -32,12 +32,17 @@ class Option:
         return typing.get_args(self.item) if typing.get_origin(self.item) is Literal else ()
 
 
-@functools.lru_cache(maxsize=1024)
+_options: WeakKeyDictionary[type, dict[str, Option]] = WeakKeyDictionary()
+
+
 def options_of(cls: type) -> dict[str, Option]:
-    return {field.name: _option(field, _annotation(cls, field)) for field in dataclasses.fields(cls) if field.init}
+    if cls not in _options:
+        fields = [field for field in dataclasses.fields(cls) if field.init]
+        _options[cls] = {field.name: _option(field, _annotation(cls, field)) for field in fields}
+    return _options[cls]
 
 
-def tuple_item(annotation: Any) -> Any:
+def _tuple_item(annotation: Any) -> Any:
     """X for `tuple[X, ...]` or `tuple[X, X]`, and otherwise None."""
     items = set(typing.get_args(annotation)) - {...}
     return items.pop() if typing.get_origin(annotation) is tuple and len(items) == 1 else None
@@ -47,7 +52,7 @@ def _option(field: dataclasses.Field[Any], annotation: Any) -> Option:
     is_union = typing.get_origin(annotation) in (typing.Union, types.UnionType)
     members = [member for member in typing.get_args(annotation) if member is not type(None)] if is_union else []
     members = members or [annotation]
-    items = [tuple_item(member) or member for member in members]
+    items = [_tuple_item(member) or member for member in members]
     if annotation is Filler:
         absent: Any = Filler()  # as in Caffe, whatever default suits a layer that is made in Python
     else:
@@ -55,8 +60,8 @@ def _option(field: dataclasses.Field[Any], annotation: Any) -> Option:
     return Option(
         name=field.name,
         item=items[0] if all(item == items[0] for item in items) else None,
-        one=not all(map(tuple_item, members)),
-        many=any(map(tuple_item, members)),
+        one=not all(map(_tuple_item, members)),
+        many=any(map(_tuple_item, members)),
         absent=absent,
     )
 

@@ -23,7 +23,10 @@ def load_library(recipe: Recipe) -> None:
     folder = cache_folder(recipe)
     if _load_cached(folder):
         return
-    folder.mkdir(parents=True, exist_ok=True)
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise RuntimeError(f"{error}. Set TORCH_EXTENSIONS_DIR to a folder that can be written.") from error
     # The system releases this lock when its holder dies, unlike the one that cpp_extension takes.
     with FileLock(folder / "lock"):
         if not _load_cached(folder):

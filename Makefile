@@ -1,0 +1,35 @@
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+INSTALLED := $(VENV)/.installed
+
+.PHONY: demo test lint cuda-check
+
+demo: $(INSTALLED)
+	$(BIN)/python examples/train_digits.py
+
+test: $(INSTALLED)
+	$(BIN)/python -m pytest
+
+lint: $(INSTALLED)
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+# Compiles the CUDA sources without running them. It needs nvcc, but no GPU and no CUDA build of torch.
+CUDA_HOME ?= $(shell $(BIN)/python -c 'from torchdag.kernels.build import cuda_toolkit; print(cuda_toolkit())')
+TORCH_INCLUDE = $(shell $(BIN)/python -c 'import torch; print(torch.__path__[0])')/include
+# torch passes these to nvcc for every extension.
+TORCH_NVCC_FLAGS := --expt-relaxed-constexpr -D__CUDA_NO_HALF_OPERATORS__ -D__CUDA_NO_HALF_CONVERSIONS__ \
+	-D__CUDA_NO_BFLOAT16_CONVERSIONS__ -D__CUDA_NO_HALF2_OPERATORS__
+
+cuda-check: $(INSTALLED)
+	mkdir -p build/cuda
+	cd build/cuda && nvcc -std=c++17 -O3 -arch=sm_80 -Werror all-warnings $(TORCH_NVCC_FLAGS) -c ../../csrc/cuda/*.cu
+	$(CXX) -std=c++20 -Wall -Werror -fsyntax-only -DC10_CUDA_NO_CMAKE_CONFIGURE_FILE \
+		-isystem "$(TORCH_INCLUDE)" -isystem "$(CUDA_HOME)/include" csrc/cuda/binding.cpp
+
+$(INSTALLED): pyproject.toml
+	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)
+	$(BIN)/python -m pip install --quiet --editable '.[dev]'
+	touch $@

@@ -1,0 +1,82 @@
+// The solver update on CUDA: many parameters per launch, each block taking one stretch of one of them.
+#include "common.cuh"
+
+namespace torchdag::cuda {
+namespace {
+
+constexpr int kParametersPerLaunch = 64;
+constexpr int kElementsPerThread = 4;
+constexpr int kElementsPerBlock = kThreads * kElementsPerThread;
+
+struct Batch {
+  Parameter parameters[kParametersPerLaunch];
+  unsigned first_blocks[kParametersPerLaunch + 1];
+  SharedSettings shared;
+};
+static_assert(sizeof(Batch) <= 4096, "a kernel's arguments are limited to 4 KB");
+
+template <typename Rule, typename T>
+__global__ void __launch_bounds__(kThreads) update_kernel(const Batch batch) {
+  using Math = MathType<T>;
+  int owner = 0;
+  while (blockIdx.x >= batch.first_blocks[owner + 1]) ++owner;
+  const Parameter parameter = batch.parameters[owner];
+  const Settings<Math, Math> settings(parameter, batch.shared);
+  const int64_t first = int64_t{blockIdx.x - batch.first_blocks[owner]} * kElementsPerBlock + threadIdx.x;
+  T* data = static_cast<T*>(parameter.data);
+  T* diff = static_cast<T*>(parameter.diff);
+  const auto past = [&](int slot) { return static_cast<Math*>(parameter.history[slot]); };
+
+  // Every load comes before any store, so that they are all in flight together.
+  T values[kElementsPerThread], diffs[kElementsPerThread];
+  Math history[kElementsPerThread][Rule::kSlots];
+#pragma unroll
+  for (int item = 0; item < kElementsPerThread; ++item) {
+    const int64_t index = first + item * kThreads;
+    if (index >= parameter.size) continue;
+    values[item] = data[index];
+    diffs[item] = diff[index];
+    for (int slot = 0; slot < Rule::kSlots; ++slot) history[item][slot] = past(slot)[index];
+  }
+#pragma unroll
+  for (int item = 0; item < kElementsPerThread; ++item) {
+    const int64_t index = first + item * kThreads;
+    if (index >= parameter.size) continue;
+    data[index] = round_to<T>(updated<Rule>(widen(values[item]), widen(diffs[item]), history[item], settings));
+    diff[index] = round_to<T>(0);
+    for (int slot = 0; slot < Rule::kSlots; ++slot) past(slot)[index] = history[item][slot];
+  }
+}
+
+template <typename Rule, typename T>
+cudaError_t launch(const Parameter* parameters, int64_t count, const SharedSettings& shared, cudaStream_t stream) {
+  for (int64_t first = 0; first < count; first += kParametersPerLaunch) {
+    const int taken = std::min<int64_t>(count - first, kParametersPerLaunch);
+    Batch batch{};
+    batch.shared = shared;
+    for (int index = 0; index < taken; ++index) {
+      batch.parameters[index] = parameters[first + index];
+      const int64_t blocks = (batch.parameters[index].size + kElementsPerBlock - 1) / kElementsPerBlock;
+      batch.first_blocks[index + 1] = batch.first_blocks[index] + blocks;
+    }
+    update_kernel<Rule, T><<<batch.first_blocks[taken], kThreads, 0, stream>>>(batch);
+    if (const cudaError_t error = cudaGetLastError()) return error;
+  }
+  return cudaSuccess;
+}
+
+}  // namespace
+
+cudaError_t launch_update(Dtype dtype, std::string_view rule, const Parameter* parameters, int64_t parameter_count,
+                          const SharedSettings& shared, cudaStream_t stream) {
+  cudaError_t error = cudaErrorInvalidValue;
+  with_rule(rule, [&](auto found) {
+    using Rule = decltype(found);
+    error = with_type(dtype, [&](auto type) {
+      return launch<Rule, decltype(type)>(parameters, parameter_count, shared, stream);
+    });
+  });
+  return error;
+}
+
+}  // namespace torchdag::cuda

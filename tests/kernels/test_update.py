@@ -1,0 +1,140 @@
+import numpy as np
+import pytest
+import torch
+
+SLOTS = {"SGD": 1, "Adam": 2}
+TOLERANCES = {torch.float64: 1e-13, torch.float32: 2e-6, torch.float16: 1e-3, torch.bfloat16: 8e-3}
+
+
+def make_arguments(randn, rule, sizes, dtype=torch.float32, scale=None, offset=0):
+    math_dtype = torch.float64 if dtype == torch.float64 else torch.float32
+    history = [randn(size, dtype=math_dtype, offset=offset) for _ in range(SLOTS[rule]) for size in sizes]
+    for mean_square in history[len(sizes) :]:
+        mean_square.abs_().add_(0.1)
+    return {
+        "rule": rule,
+        "data": [randn(size, dtype=dtype, offset=offset) for size in sizes],
+        "diffs": [randn(size, dtype=dtype, offset=offset) for size in sizes],
+        "history": history,
+        "lr_mults": [(1.0, 2.0, 0.5, 0.0)[index % 4] for index in range(len(sizes))],
+        "decays": [(0.1, 0.0, 0.02)[index % 3] for index in range(len(sizes))],
+        "rate": torch.tensor([0.3], dtype=torch.float64),
+        "diff_scale": None if scale is None else randn(1, dtype=math_dtype).fill_(scale),
+        "momentum": 0.9,
+        "momentum2": 0.999,
+        "delta": 1e-3,
+    }
+
+
+def to_numpy(tensor):
+    return tensor.cpu().double().numpy().copy()
+
+
+def reference(rule, data, diffs, history, lr_mults, decays, rate, diff_scale, momentum, momentum2, delta):
+    """The new data and history by Caffe's formulas, in float64."""
+    data, history = [to_numpy(values) for values in data], [to_numpy(slot) for slot in history]
+    for first, diff in enumerate(diffs):
+        second = len(data) + first
+        gradient = to_numpy(diff) * (1 if diff_scale is None else diff_scale.item()) + decays[first] * data[first]
+        local_rate = rate.item() * lr_mults[first]
+        if rule == "SGD":
+            history[first] = momentum * history[first] + local_rate * gradient
+            data[first] -= history[first]
+        else:
+            history[first] = momentum * history[first] + (1 - momentum) * gradient
+            history[second] = momentum2 * history[second] + (1 - momentum2) * gradient**2
+            data[first] -= local_rate * history[first] / (np.sqrt(history[second]) + delta)
+    return data + history
+
+
+def check(update, arguments):
+    expected = reference(**arguments)
+    update(*arguments.values())
+    for actual, wanted in zip(arguments["data"] + arguments["history"], expected, strict=True):
+        tolerance = TOLERANCES[actual.dtype]
+        np.testing.assert_allclose(to_numpy(actual), wanted, rtol=tolerance, atol=min(tolerance, 2e-6))
+    assert not any(diff.any() for diff in arguments["diffs"])
+
+
+@pytest.mark.parametrize("rule", SLOTS)
+@pytest.mark.parametrize(
+    "sizes, scale, offset",
+    [(range(70), None, 0), ([1025, 0, 33], 0.25, 1), ([5, 70_001, 3, 0, 40_000], 0.5, 0), ([0], None, 0), ([], 2, 0)],
+    ids=["many", "unaligned", "threaded", "empty", "none"],
+)
+def test_matches_caffes_formulas(ops, randn, dtype, rule, sizes, scale, offset):
+    check(ops.update, make_arguments(randn, rule, sizes, dtype, scale, offset))
+
+
+@pytest.mark.parametrize("rule", SLOTS)
+def test_the_rate_and_scale_are_read_at_each_call(ops, randn, rule):
+    arguments = make_arguments(randn, rule, [50, 7], scale=1.0)
+    for _ in range(3):
+        check(ops.update, arguments)
+        arguments["rate"] *= 0.5
+        arguments["diff_scale"] *= 3
+        for diff in arguments["diffs"]:
+            diff += randn(*diff.shape)
+
+
+def test_writes_nothing_beyond_its_tensors(ops, randn, dtype):
+    for size in 1, 15, 17, 33, 1025:
+        arguments = make_arguments(randn, "Adam", [size + 40], dtype)
+        tails = [tensor[size:] for name in ("data", "diffs", "history") for tensor in arguments[name]]
+        before = [tail.clone() for tail in tails]
+        for name in "data", "diffs", "history":
+            arguments[name] = [tensor[:size] for tensor in arguments[name]]
+        check(ops.update, arguments)
+        assert all(map(torch.equal, tails, before))
+
+
+def with_last(change):
+    return lambda tensors: [*tensors[:-1], change(tensors[-1])]
+
+
+def strided(tensor):
+    return tensor.repeat(2)[::2]
+
+
+def elsewhere(tensor):
+    return tensor.to("cpu" if tensor.is_cuda else "meta")
+
+
+BAD_ARGUMENTS = [
+    ("rule", lambda _: "Newton", 'unknown rule "Newton"'),
+    ("rule", lambda _: "SGD", "needs 2 history tensors, got 4"),
+    ("diffs", lambda diffs: diffs[:1], "differ in length"),
+    ("lr_mults", lambda _: [1.0], "differ in length"),
+    ("decays", lambda _: [], "differ in length"),
+    ("data", lambda data: [values.long() for values in data], "expected float32, float64"),
+    ("data", with_last(torch.Tensor.double), "data has dtype"),
+    ("data", with_last(strided), "data must be contiguous"),
+    ("data", with_last(elsewhere), "data is on device"),
+    ("diffs", with_last(lambda diff: diff[:1]), "a diff has shape"),
+    ("diffs", with_last(torch.Tensor.half), "a diff has dtype"),
+    ("diffs", with_last(strided), "a diff must be contiguous"),
+    ("history", with_last(lambda slot: slot[1:]), "history tensor has shape"),
+    ("history", with_last(torch.Tensor.double), "history tensor has dtype"),
+    ("history", with_last(elsewhere), "history tensor is on device"),
+    ("rate", torch.Tensor.float, "rate has dtype"),
+    ("rate", lambda rate: rate[:0], "rate has 0 elements"),
+    ("diff_scale", torch.Tensor.double, "diff_scale has dtype"),
+    ("diff_scale", lambda scale: scale.repeat(2), "diff_scale has 2 elements"),
+    ("diff_scale", elsewhere, "diff_scale is on device"),
+]
+
+
+@pytest.mark.parametrize("name, change, message", BAD_ARGUMENTS, ids=[case[2] for case in BAD_ARGUMENTS])
+def test_bad_arguments_change_nothing(ops, randn, name, change, message):
+    arguments = make_arguments(randn, "Adam", [8, 6], scale=1.0)
+    before = arguments["data"][0].clone()
+    with pytest.raises(RuntimeError, match=message):
+        ops.update(*{**arguments, name: change(arguments[name])}.values())
+    assert torch.equal(arguments["data"][0], before)
+
+
+def test_in_a_cuda_graph(capture, native, randn):
+    arguments = make_arguments(randn, "Adam", [2000, 3], scale=1.0)
+    replay = capture(lambda: native.update(*arguments.values()))
+    arguments["diff_scale"].fill_(0.5)
+    check(lambda *_: replay(), arguments)

@@ -1,0 +1,29 @@
+"""torchdag: a neural-net engine without autograd, on torch's tensors and kernels."""
+
+from torchdag import layers
+from torchdag.builder import Builder
+from torchdag.errors import Error
+from torchdag.gradient_check import check_gradients
+from torchdag.graph.definition import ParamSpec, Rule
+from torchdag.layers.base import Layer
+from torchdag.layers.registry import register_layer
+from torchdag.net import Net
+from torchdag.scope import Blob, Scope
+from torchdag.solvers import SGD, Adam, Solver
+
+__all__ = [
+    "SGD",
+    "Adam",
+    "Blob",
+    "Builder",
+    "Error",
+    "Layer",
+    "Net",
+    "ParamSpec",
+    "Rule",
+    "Scope",
+    "Solver",
+    "check_gradients",
+    "layers",
+    "register_layer",
+]

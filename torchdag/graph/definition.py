@@ -60,4 +60,5 @@ class NetDef:
     layers: tuple[LayerDef, ...] = ()
     state: State = State()
     force_backward: bool = False
+    disabled: frozenset[str] = field(default=frozenset(), compare=False)  # optimisations; never saved
     source: str = field(default="", compare=False)  # the file that it came from, for messages

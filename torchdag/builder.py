@@ -1,0 +1,196 @@
+"""Builder: define a net in Python, layer by layer."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any, TypedDict, overload
+
+from typing_extensions import Unpack
+
+from torchdag.errors import DefinitionError, suggest
+from torchdag.graph.definition import LayerDef, NetDef, ParamSpec, Rule, State
+from torchdag.graph.filtering import filter_layers, name_uniquely
+from torchdag.graph.shapes import node_shapes
+from torchdag.graph.wiring import make_node
+from torchdag.layers import Input, Shape
+from torchdag.layers.base import Layer
+from torchdag.net import Net, NetOptions
+
+
+@dataclass(frozen=True)
+class Top:
+    """A blob that a Builder has defined."""
+
+    name: str
+    shape: Shape
+
+
+class LayerOptions(TypedDict, total=False):
+    """What a prototxt says of a layer besides its type, its own options and its wiring."""
+
+    name: str
+    loss_weight: float | Sequence[float]
+    params: ParamSpec | Sequence[ParamSpec]
+    propagate_down: bool | Sequence[bool]
+    include: Rule | Sequence[Rule]
+    exclude: Rule | Sequence[Rule]
+
+
+class Builder:
+    """Checks each layer's shapes as it is added. Automatic names start with the net's, as in `mlp/relu1`."""
+
+    def __init__(self, name: str = "net") -> None:
+        self._net = NetDef(name, state=State("train"))
+        self._layers: list[LayerDef] = []
+        self._tops: dict[str, Top] = {}
+        self._dropped_inputs: dict[str, Shape] = {}
+        self._taken: set[str] = set()
+        self._counts: Counter[str] = Counter()
+
+    @classmethod
+    def from_net(cls, net: Net, upto: str | Sequence[str] | None = None) -> Builder:
+        """Start from a net: all of it, or the layers that the blobs or layers named in `upto` need.
+
+        They keep their names, so they find the same parameters in a scope or a weights file.
+        """
+        builder = cls(net.name or "net")
+        builder._net = replace(
+            net._definition,
+            name=builder._net.name,
+            layers=(),
+            state=replace(net._definition.state, phase="train"),
+            source="",
+        )
+        active = filter_layers(net._definition.layers, net._definition.state)
+        renamed = dict(zip(map(id, active), name_uniquely(active), strict=True))
+        layers = [renamed.get(id(layer), layer) for layer in net._definition.layers]
+        builder._taken = {name for layer in layers for name in (layer.name, *layer.tops)}
+        builder._layers = layers if upto is None else _trunk(layers, _several(upto, str))
+        kept = {layer.name for layer in builder._layers}
+        tops = {top for layer in builder._layers for top in layer.tops}
+        for node in net._graph.nodes:
+            for value in node.tops:
+                name, shape = net._graph.blob_names.get(value, ""), net._graph.shapes[value]
+                if node.name in kept and name in tops:
+                    builder._tops[name] = Top(name, shape)
+                elif node.is_input:
+                    builder._dropped_inputs[name] = shape
+        return builder
+
+    def __getitem__(self, name: str) -> Top:
+        if name not in self._tops and name in self._dropped_inputs:
+            return self.input(name, self._dropped_inputs[name])  # such as the labels of the old head
+        if name not in self._tops:
+            raise DefinitionError(f'The builder has no blob "{name}".{suggest(name, self._tops)}')
+        return self._tops[name]
+
+    def input(self, name: str, shape: Sequence[int]) -> Top:
+        """Declare an input. Calls may feed other shapes, such as another batch size."""
+        return self.add(Input(shape=(tuple(shape),)), name=name)
+
+    @overload
+    def add(
+        self, layer: Layer, *bottoms: Top | str, top: str | None = None, **options: Unpack[LayerOptions]
+    ) -> Top: ...
+
+    @overload
+    def add(
+        self, layer: Layer, *bottoms: Top | str, tops: int | Sequence[str], **options: Unpack[LayerOptions]
+    ) -> tuple[Top, ...]: ...
+
+    def add(
+        self,
+        layer: Layer,
+        *bottoms: Top | str,
+        top: str | None = None,
+        tops: int | Sequence[str] | None = None,
+        **options: Unpack[LayerOptions],
+    ) -> Top | tuple[Top, ...]:
+        """Add a layer and return its top, which has the layer's name unless `top` is given.
+
+        With `tops`, a count or a list of names, it returns a tuple.
+        """
+        if not isinstance(layer, Layer):
+            raise DefinitionError(f"add takes a layer such as ReLU() and then its bottoms, not {layer!r}.")
+        for option in options.keys() - LayerOptions.__annotations__:
+            known = [*LayerOptions.__annotations__, "top", "tops"]
+            raise DefinitionError(f'add has no option "{option}".{suggest(option, known)}')
+        name = options.get("name") or self._automatic_name(layer.type)
+        if tops is None:
+            top_names = (top or name,) if layer.top_count[1] != 0 else ()
+        else:
+            top_names = (
+                tuple(f"{name}_{index}" for index in range(tops)) if isinstance(tops, int) else _several(tops, str)
+            )
+        sources = [self._source(bottom) for bottom in bottoms]
+        definition = LayerDef(
+            name,
+            layer,
+            tuple(source.name for source in sources),
+            top_names,
+            loss_weights=tuple(map(float, _several(options.get("loss_weight", ()), int | float))),
+            params=_several(options.get("params", ()), ParamSpec),
+            propagate_down=_several(options.get("propagate_down", ()), bool),
+            include=_several(options.get("include", ()), Rule),
+            exclude=_several(options.get("exclude", ()), Rule),
+        )
+        node = make_node(definition, definition.bottoms, definition.tops, training=True)
+        shapes = node_shapes(node, [source.shape for source in sources])[0]
+        if not (definition.include or definition.exclude):
+            for taken in set(top_names).intersection(self._tops).difference(definition.bottoms):
+                raise DefinitionError(f'{node} writes the top "{taken}", which exists already. Give it another name.')
+        results = tuple(map(Top, top_names, shapes))
+        self._layers.append(definition)
+        self._taken.update((name, *top_names))
+        self._tops.update((result.name, result) for result in results)
+        return results[0] if tops is None and results else results
+
+    def build(self, **options: Unpack[NetOptions]) -> Net:
+        """The net so far, in the train phase unless another is given. The builder can go on."""
+        return Net(replace(self._net, layers=tuple(self._layers)), **options)
+
+    def _source(self, bottom: Top | str) -> Top:
+        if isinstance(bottom, str):
+            return self[bottom]
+        if not isinstance(bottom, Top):
+            raise DefinitionError(
+                f"A bottom is what input or add returned, or a blob's name, not a {type(bottom).__name__}."
+            )
+        if self[bottom.name] is not bottom:
+            raise DefinitionError(
+                f'This handle to "{bottom.name}" is from another builder, or a later layer has rewritten that blob. '
+                "Use the newer handle, or give the later layer's top a name of its own."
+            )
+        return bottom
+
+    def _automatic_name(self, kind: str) -> str:
+        while True:
+            self._counts[kind] += 1
+            if (name := f"{self._net.name}/{kind.lower()}{self._counts[kind]}") not in self._taken:
+                return name
+
+
+def _several(value: Any, kind: Any) -> tuple[Any, ...]:
+    return (value,) if isinstance(value, kind) else tuple(value)
+
+
+def _trunk(layers: Sequence[LayerDef], ends: Sequence[str]) -> list[LayerDef]:
+    """The layers, of any phase, that the named blobs or layers depend on."""
+    blobs, layer_names = {top for layer in layers for top in layer.tops}, {layer.name for layer in layers}
+    for end in set(ends) - blobs - layer_names:
+        raise DefinitionError(f'The net has no blob or layer "{end}".{suggest(end, blobs | layer_names)}')
+    needed = blobs.intersection(ends)
+    trunk = []
+    for layer in reversed(layers):
+        if needed.isdisjoint(layer.tops) and (layer.name not in ends or layer.name in blobs):
+            continue
+        needed.update(layer.bottoms)
+        if isinstance(layer.layer, Input) and layer.name not in ends:
+            tops = tuple(top for top in layer.tops if top in needed)
+            declared = layer.layer.shape
+            shapes = declared if len(declared) == 1 else tuple(declared[layer.tops.index(top)] for top in tops)
+            layer = replace(layer, layer=Input(shape=shapes), tops=tops, loss_weights=())
+        trunk.append(layer)
+    return trunk[::-1]

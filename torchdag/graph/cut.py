@@ -1,0 +1,59 @@
+"""Cut out the sub-DAG that lies between the fed values and the wanted ones."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Iterable, Sequence
+from dataclasses import dataclass
+
+from torchdag.errors import RunError
+from torchdag.graph.graph import Graph
+from torchdag.graph.node import Node
+from torchdag.layers import Split
+
+
+@dataclass(frozen=True, eq=False)
+class Cut:
+    nodes: Sequence[Node]  # in the graph's order, without Input layers
+    fed: frozenset[str]  # a fed value replaces what its producer would write
+    loss_weights: dict[str, float]  # by value
+
+
+def cut_graph(graph: Graph, fed: Collection[str], wanted: Iterable[str], *, sinks: bool = False) -> Cut:
+    """With `sinks`, layers without tops run too, as far as the feeds reach them."""
+    computable = set(fed)
+    for node in graph.nodes:
+        if not node.is_input and computable.issuperset(node.bottoms):
+            computable.update(node.tops)
+
+    needed = set(wanted)
+    chosen = set()
+    for node in reversed(graph.nodes):
+        is_sink = sinks and not node.tops and computable.issuperset(node.bottoms)
+        if is_sink or any(top in needed and top not in fed for top in node.tops):
+            chosen.add(node)
+            needed.update(node.bottoms)
+    if missing := [name for name, value in graph.inputs.items() if value in needed and value not in fed]:
+        raise RunError(
+            f"The input(s) {missing} were not fed. Feed them, or ask only for outputs that do not depend on them."
+        )
+
+    nodes = []
+    present = set(fed)
+    for node in graph.nodes:
+        # A loss weight that moved to a Split still belongs to the value that was split.
+        weighs = isinstance(node.layer, Split) and any(node.loss_weights) and node.bottoms[0] in present
+        if node in chosen or weighs:
+            nodes.append(node)
+            present.update(node.tops)
+    return Cut(nodes, frozenset(fed), {top: weight for top, weight in loss_weights(graph).items() if top in present})
+
+
+def loss_weights(graph: Graph) -> dict[str, float]:
+    return {
+        top: weight for node in graph.nodes for top, weight in zip(node.tops, node.loss_weights, strict=True) if weight
+    }
+
+
+def whole(graph: Graph) -> Cut:
+    """Every layer, fed at the net's inputs."""
+    return cut_graph(graph, graph.inputs.values(), graph.shapes, sinks=True)

@@ -1,0 +1,66 @@
+"""What a net shows of itself: its layers, and the table that `print` gives."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+
+from torchdag.graph.backward import default_parameters, diff_flow
+from torchdag.graph.cut import whole
+from torchdag.graph.graph import Graph
+
+FLOAT_BYTES = 4
+
+
+@dataclass(frozen=True)
+class LayerInfo:
+    name: str
+    type: str
+    bottoms: tuple[str, ...]
+    tops: tuple[str, ...]
+    needs_backward: bool
+
+
+def list_layers(graph: Graph) -> tuple[LayerInfo, ...]:
+    seeded = graph.outputs if graph.force_backward else ()
+    needs = diff_flow(graph, whole(graph), seeded, (), default_parameters(graph)).needs
+    named = {*graph.blob_names, *graph.blobs}
+
+    def names(values: tuple[str, ...]) -> tuple[str, ...]:
+        return tuple(graph.blob_names.get(value, value) for value in values if value in named)
+
+    return tuple(
+        LayerInfo(node.name, node.layer.type, names(node.bottoms), names(node.tops), node in needs)
+        for node in graph.nodes
+    )
+
+
+def format_table(graph: Graph) -> str:
+    rows = [("layer", "type", "bottoms", "tops", "parameters", "backward")]
+    counted = set()
+    for node, info in zip(graph.nodes, list_layers(graph), strict=True):
+        params = {graph.slots[use.slot] for use in graph.uses[node.name]}
+        count = f"{sum(math.prod(param.shape) for param in params):,}" if params else ""
+        shapes = ["x".join(map(str, graph.shapes[top])) or "scalar" for top in node.tops]
+        tops = [f"{name} [{shape}]" for name, shape in zip(info.tops or ("loss",), shapes, strict=False)]
+        if info.type == "Split" and node.tops[0] not in graph.blob_names:
+            tops = [f"{len(tops)} x [{shapes[0]}]"]
+        count += " (shared)" if params & counted else ""
+        counted |= params
+        backward = "yes" if info.needs_backward else "no"
+        rows.append((info.name, info.type, ", ".join(info.bottoms), ", ".join(tops), count, backward))
+    widths = [max(len(cell) for cell in column) for column in zip(*rows, strict=True)]
+    lines = ["  ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True)).rstrip() for row in rows]
+
+    weights = sum(math.prod(param.shape) for param in graph.parameters)
+    views = {top for node in graph.nodes if node.layer.moves_data for top in node.tops}
+    data = sum(math.prod(graph.shapes[value]) for value in graph.blobs if value not in views)
+    total = (
+        f"{weights:,} parameters. Memory required in float32: {_size(weights * FLOAT_BYTES)} for parameters, "
+        f"{_size(data * FLOAT_BYTES)} for the blobs that forward keeps."
+    )
+    return "\n".join([*lines, total])
+
+
+def _size(count: int) -> str:
+    return f"{count / 1e6:,.1f} MB" if count >= 1e6 else f"{count / 1e3:.1f} kB"

@@ -1,0 +1,173 @@
+"""Net: an immutable DAG of layers, which runs against any scope."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterable, Mapping
+from dataclasses import replace
+from functools import cached_property
+from types import MappingProxyType
+from typing import Any, TypedDict
+
+from torch import Tensor
+from typing_extensions import Unpack
+
+from torchdag import weights
+from torchdag.errors import DefinitionError, suggest
+from torchdag.formats.prototxt import format_net, parse_net, read_net, write_net
+from torchdag.graph.definition import NetDef, State
+from torchdag.graph.graph import build_graph
+from torchdag.graph.summary import LayerInfo, format_table, list_layers
+from torchdag.layers import Shape
+from torchdag.runtime import op as names
+from torchdag.runtime.feeds import Feeds, name_list
+from torchdag.runtime.params import create_params
+from torchdag.runtime.passes import OPTIMIZATIONS
+from torchdag.runtime.runner import Runner, require_scope
+from torchdag.scope import Blob, ParamBlob, Scope, plain_tensors
+
+Path = str | os.PathLike[str]
+
+
+class NetOptions(TypedDict, total=False):
+    """What `load`, `parse`, `with_state` and `Builder.build` take. What is left out stays as it was defined."""
+
+    phase: str | None
+    stages: Iterable[str] | None
+    level: int | None
+    force_backward: bool | None
+    disable: Iterable[str] | None
+    """The optimisations to switch off, out of `Net.OPTIMIZATIONS`."""
+
+
+class Net:
+    """Make one with `Net.load`, `Net.parse` or a `Builder`. All of its state lives in the scopes that it runs in."""
+
+    OPTIMIZATIONS = OPTIMIZATIONS
+
+    def __init__(self, definition: NetDef, **options: Unpack[NetOptions]) -> None:
+        if not isinstance(definition, NetDef):
+            raise DefinitionError("Make a net with Net.load(path), Net.parse(text) or a Builder.")
+        self._definition = _configure(definition, {key: value for key, value in options.items() if value is not None})
+        self._graph = build_graph(self._definition)
+        self._runner = Runner(self._graph, self._definition.disabled)
+
+    @classmethod
+    def load(cls, path: Path, **options: Unpack[NetOptions]) -> Net:
+        return cls(read_net(path), **options)
+
+    @classmethod
+    def parse(cls, text: str, **options: Unpack[NetOptions]) -> Net:
+        return cls(parse_net(text), **options)
+
+    def with_state(self, **options: Unpack[NetOptions]) -> Net:
+        """The same definition under another phase, stages or level. In one scope, the two share parameters."""
+        return Net(self._definition, **options)
+
+    def to_prototxt(self) -> str:
+        return format_net(self._definition)
+
+    def save(self, path: Path) -> None:
+        """Write the definition as prototxt, with the layers of every phase."""
+        write_net(self._definition, path)
+
+    @property
+    def name(self) -> str:
+        return self._definition.name
+
+    @property
+    def phase(self) -> str:
+        return self._definition.state.phase
+
+    @property
+    def inputs(self) -> list[str]:
+        return list(self._graph.inputs)
+
+    @property
+    def outputs(self) -> list[str]:
+        """The blobs that no layer reads, and those with a loss weight."""
+        return list(self._graph.outputs)
+
+    @cached_property
+    def shapes(self) -> Mapping[str, Shape]:
+        """Each blob's shape, for the declared input shapes."""
+        return MappingProxyType({name: self._graph.shapes[name] for name in self._graph.blobs})
+
+    @cached_property
+    def layers(self) -> tuple[LayerInfo, ...]:
+        """The layers after filtering and Split insertion."""
+        return list_layers(self._graph)
+
+    def __str__(self) -> str:
+        return f"{self!r}\n{format_table(self._graph)}"
+
+    def __repr__(self) -> str:
+        return f"Net({self.name!r}, phase={self.phase!r}, inputs={self.inputs}, outputs={self.outputs})"
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Net, (self._definition,)
+
+    def init(self, scope: Scope, seed: int = 0) -> None:
+        """Create and fill the parameters that the scope cannot already see. The first call also seeds the scope."""
+        create_params(self._graph, require_scope(scope), seed)
+
+    def params(self, scope: Scope) -> dict[str, list[Blob]]:
+        """Each layer's parameters, in Caffe's order and shapes."""
+        blobs = self._runner.bind(require_scope(scope))[0].blobs
+        params: dict[str, list[Blob]] = {}
+        for uses in self._graph.uses.values():
+            for use in uses:
+                blob = blobs[self._graph.slots[use.slot]]
+                params.setdefault(use.slot[0], []).append(ParamBlob(blob.block, blob.offset, use.param.shape))
+        return params
+
+    def load_weights(self, scope: Scope, path: Path, strict: bool = True, *, seed: int = 0) -> list[str]:
+        """Read a caffemodel. With `strict=False`, layers that it does not fit are filled anew and returned."""
+        return weights.load_weights(self._graph, require_scope(scope), path, strict, seed)
+
+    def save_weights(self, scope: Scope, path: Path) -> None:
+        weights.save_weights(self._graph, require_scope(scope), path)
+
+    def forward(
+        self, scope: Scope, feeds: Feeds | None = None, outputs: Iterable[str] | None = None
+    ) -> dict[str, Tensor]:
+        """Compute the outputs. The blobs stay readable in the scope, and `backward` may follow."""
+        return self._runner.forward(scope, feeds, outputs, True)
+
+    def predict(
+        self, scope: Scope, feeds: Feeds | None = None, outputs: Iterable[str] | None = None
+    ) -> dict[str, Tensor]:
+        """The values that `forward` gives, computed the fastest way. It keeps nothing."""
+        return self._runner.forward(scope, feeds, outputs, False)
+
+    def loss(self, scope: Scope) -> Tensor:
+        """The sum of `loss_weight * sum(top)` in the last forward or solver step."""
+        with plain_tensors():
+            return self._runner.last_run(scope, "loss").values.tensor(names.LOSS).clone()
+
+    def backward(self, scope: Scope, diffs: Feeds | None = None, wrt: Iterable[str] | None = None) -> dict[str, Tensor]:
+        """Add the gradient of the losses and the given `diffs` to the parameters' diffs; return it for `wrt`."""
+        return self._runner.backward(scope, diffs, wrt)
+
+    def zero_diffs(self, scope: Scope) -> None:
+        binding = self._runner.bind(require_scope(scope))[0]
+        with scope._family.lock:
+            binding.zero_diffs()
+
+
+def _configure(definition: NetDef, options: dict[str, Any]) -> NetDef:
+    for name in options.keys() - NetOptions.__annotations__:
+        raise DefinitionError(f'A net has no option "{name}".{suggest(name, NetOptions.__annotations__)}')
+    state = definition.state
+    phase = str(options.get("phase", state.phase)).lower()
+    if phase != "train" and phase != "test":
+        raise DefinitionError(f'The phase is "train" or "test", not {options["phase"]!r}.')
+    disabled = frozenset(name_list(options.get("disable", definition.disabled)) or ())
+    for name in disabled.difference(OPTIMIZATIONS):
+        raise DefinitionError(f'There is no optimisation "{name}"; there are {", ".join(OPTIMIZATIONS)}.')
+    return replace(
+        definition,
+        state=State(phase, options.get("level", state.level), name_list(options.get("stages", state.stages)) or ()),
+        force_backward=options.get("force_backward", definition.force_backward),
+        disabled=disabled,
+    )

@@ -1,0 +1,214 @@
+"""A layer's forward and backward as ops."""
+
+from __future__ import annotations
+
+import zlib
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from itertools import compress
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from torchdag import kernels
+from torchdag.errors import RunError
+from torchdag.graph.backward import Need
+from torchdag.graph.graph import Graph
+from torchdag.graph.node import Node
+from torchdag.graph.shapes import node_shapes
+from torchdag.layers import Context, Shape, Split
+from torchdag.runtime import op as names
+from torchdag.runtime.host import Held, call_on_host, held
+from torchdag.runtime.op import Op, Saved, Setting
+from torchdag.runtime.recorder import refusing_host_reads
+
+
+@dataclass(frozen=True, eq=False)
+class LayerCall:
+    """What the forward and the backward of one layer have in common."""
+
+    graph: Graph
+    node: Node
+
+    @property
+    def param_names(self) -> tuple[str, ...]:
+        return tuple(names.param(self.graph.slots[use.slot].slot) for use in self.graph.uses[self.node.name])
+
+    def shaped(self, params: Sequence[Tensor | None]) -> list[Any]:
+        """Parameters or their diffs in this layer's shapes, which PERMISSIVE sharing lets differ from the owner's."""
+        uses = self.graph.uses[self.node.name]
+        return [
+            tensor if tensor is None else tensor.view(use.param.shape) for tensor, use in zip(params, uses, strict=True)
+        ]
+
+    def context(self, setting: Setting, saved: Saved, params: Sequence[Tensor], key: Tensor | None = None) -> Context:
+        draws = 0
+
+        def uniform(shape: Shape) -> Tensor:
+            nonlocal draws
+            if key is None:
+                raise RunError("ctx.uniform works only in the forward of a layer that sets `random = True`.")
+            draws += 1
+            return kernels.uniform(key, zlib.crc32(self.node.name.encode(), draws), tuple(shape))
+
+        shapes = saved.bottom_shapes, saved.top_shapes
+        return Context(*shapes, self.shaped(params), self.node.training, setting.dtype, setting.device, uniform)
+
+
+@dataclass(frozen=True, eq=False)
+class Forward(LayerCall):
+    saving: bool  # whether a backward may follow
+
+    @property
+    def is_statistic(self) -> list[bool]:
+        return [not use.param.learned for use in self.graph.uses[self.node.name]]
+
+    def op(self, fed: frozenset[str]) -> Op:
+        node, layer = self.node, self.node.layer
+        ambient = (names.RANDOM_KEY,) * layer.random + (names.SESSION,) * (not layer.replayable)
+        tops = tuple(f"replaced({top})" if top in fed else top for top in node.tops)
+        return Op(
+            "forward",
+            node.name,
+            layer.type,
+            self,
+            reads=(*node.bottoms, *self.param_names, *ambient),
+            writes=(*tops, names.saved(node.name)),
+            updates=tuple(compress(self.param_names, self.is_statistic)),
+        )
+
+    def __call__(self, setting: Setting, *values: Tensor) -> list[Tensor | Saved]:
+        layer, rest = self.node.layer, iter(values)
+        bottoms = [self.cast(setting, index, next(rest)) for index in range(len(self.node.bottoms))]
+        params = [next(rest) for _ in self.graph.uses[self.node.name]]
+        shapes = self.shapes(bottoms)
+        if not layer.replayable:
+            return self.on_host(setting, shapes, bottoms, params, [next(rest) for _ in range(1 + layer.random)])
+        ctx = self.context(setting, shapes, params, next(rest) if layer.random else None)
+        with refusing_host_reads(layer):
+            tops = self.checked(ctx, layer.forward(ctx, *bottoms))
+        if not all(tensor is None or isinstance(tensor, Tensor) for tensor in ctx.saved):
+            raise RunError("ctx.save takes tensors and None in a replayable layer.")
+        return [*tops, replace(shapes, tensors=ctx.saved)]
+
+    def cast(self, setting: Setting, index: int, bottom: Tensor) -> Tensor:
+        layer = self.node.layer
+        keeps_dtype = layer.moves_data or index in layer.index_bottoms
+        return bottom.to(setting.device, bottom.dtype if keeps_dtype else setting.dtype)
+
+    def shapes(self, bottoms: Sequence[Tensor]) -> Saved:
+        bottom_shapes = [tuple(bottom.shape) for bottom in bottoms]
+        top_shapes, params = node_shapes(self.node, bottom_shapes)
+        needed = [param.shape for param in params]
+        present = [use.param.shape for use in self.graph.uses[self.node.name]]
+        if needed != present:
+            declared = [self.graph.shapes[bottom] for bottom in self.node.bottoms]
+            raise RunError(
+                f"Bottoms of shapes {bottom_shapes} need parameters of shapes {needed}, but the layer's are {present}, "
+                f"made for bottoms of shapes {declared}. Feed inputs that differ only in axes such as the batch."
+            )
+        return Saved((), bottom_shapes, top_shapes)
+
+    def checked(self, ctx: Context, result: Any) -> list[Tensor]:
+        tops = _checked("forward", "top", result, ctx.top_shapes)
+        if any(top is None for top in tops):
+            raise RunError("forward returned None for a top.")
+        return tops if self.node.layer.moves_data else [top.to(ctx.dtype) for top in tops]
+
+    def on_host(
+        self, setting: Setting, shapes: Saved, bottoms: list[Tensor], params: list[Tensor], ambient: list[Tensor]
+    ) -> list[Tensor | Saved]:
+        """What the layer saves stays in the run's session, and the plan keeps a ticket for it."""
+        node, param_count = self.node, len(params)
+
+        def forward(inputs: list[Tensor], outputs: list[Tensor]) -> None:
+            rest = iter(inputs)
+            copies = [next(rest).clone() for _ in node.bottoms]
+            params = [next(rest) for _ in range(param_count)]
+            ctx = self.context(setting, shapes, params, next(rest) if node.layer.random else None)
+            for target, top in zip(outputs[1:], self.checked(ctx, node.layer.forward(ctx, *copies)), strict=False):
+                target.copy_(top)
+            if self.saving:
+                kept = Held(ctx.saved)
+                held(next(rest)).content.append(kept)
+                outputs[0].fill_(kept.number)
+
+        ticket = torch.zeros((), dtype=torch.int64, device="cpu")
+        dtype = bottoms[0].dtype if node.layer.moves_data else setting.dtype
+        tops = [torch.zeros(shape, dtype=dtype, device=setting.device) for shape in shapes.top_shapes]
+        call_on_host(forward, [*bottoms, *params, *ambient], [ticket, *tops, *compress(params, self.is_statistic)])
+        return [*tops, replace(shapes, tensors=(ticket,))]
+
+
+@dataclass(frozen=True, eq=False)
+class Backward(LayerCall):
+    need: Need
+    has_diff: tuple[bool, ...]  # for each top
+
+    def op(self) -> Op:
+        node = self.node
+        top_diffs = [names.diff(top) for top, present in zip(node.tops, self.has_diff, strict=True) if present]
+        return Op(
+            "backward",
+            node.name,
+            node.layer.type,
+            self,
+            reads=(names.saved(node.name), *top_diffs, *self.param_names),
+            writes=tuple(map(names.diff, compress(node.bottoms, self.need.bottoms))),
+            updates=tuple(map(names.diff, compress(self.param_names, self.need.params))),
+        )
+
+    def __call__(self, setting: Setting, saved: Saved, *values: Tensor) -> list[Tensor]:
+        layer, rest = self.node.layer, iter(values)
+        top_diffs = [
+            next(rest).to(setting.device) if present else torch.zeros(shape, dtype=setting.dtype, device=setting.device)
+            for present, shape in zip(self.has_diff, saved.top_shapes, strict=True)
+            if present or not isinstance(layer, Split)
+        ]
+        params = [next(rest) for _ in self.need.params]
+        if layer.replayable:
+            with refusing_host_reads(layer):
+                return self.run(setting, saved, top_diffs, params, list(rest))
+
+        shapes = list(compress(saved.bottom_shapes, self.need.bottoms))
+        without_tensors, diff_count = replace(saved, tensors=()), len(top_diffs)
+
+        def backward(inputs: list[Tensor], outputs: list[Tensor]) -> None:
+            ticket, *rest = inputs
+            kept = replace(without_tensors, tensors=held(ticket).content)
+            copies = [top_diff.clone() for top_diff in rest[:diff_count]]
+            results = self.run(setting, kept, copies, rest[diff_count:], outputs[len(shapes) :])
+            for target, result in zip(outputs, results, strict=False):
+                target.copy_(result)
+
+        diffs = [torch.zeros(shape, dtype=setting.dtype, device=setting.device) for shape in shapes]
+        call_on_host(backward, [saved.tensors[0], *top_diffs, *params], [*diffs, *rest])
+        return diffs
+
+    def run(
+        self, setting: Setting, saved: Saved, top_diffs: list[Tensor], params: list[Tensor], param_diffs: list[Tensor]
+    ) -> list[Tensor]:
+        ctx, rest = self.context(setting, saved, params), iter(param_diffs)
+        ctx.saved, ctx.needs_diff = saved.tensors, self.need.bottoms
+        ctx.param_diffs = self.shaped([next(rest) if needed else None for needed in self.need.params])
+        result = self.node.layer.backward(ctx, *top_diffs)
+        diffs = _checked(
+            "backward", "bottom", [None] * len(self.need.bottoms) if result is None else result, saved.bottom_shapes
+        )
+        return [
+            torch.zeros(shape, dtype=ctx.dtype, device=ctx.device) if diff is None else diff.to(ctx.dtype)
+            for diff, shape, needed in zip(diffs, saved.bottom_shapes, self.need.bottoms, strict=True)
+            if needed
+        ]
+
+
+def _checked(method: str, kind: str, result: Any, shapes: Sequence[Shape]) -> list[Any]:
+    results = list(result) if isinstance(result, list | tuple) else [] if result is None else [result]
+    if len(results) != len(shapes):
+        raise RunError(f"{method} returned {len(results)} value(s) for {len(shapes)} {kind}(s).")
+    for index, (value, shape) in enumerate(zip(results, shapes, strict=True)):
+        if value is not None and not (isinstance(value, Tensor) and value.shape == shape):
+            found = f"the shape {tuple(value.shape)}" if isinstance(value, Tensor) else f"a {type(value).__name__}"
+            raise RunError(f"{method} returned {found} for {kind} {index}, which is a tensor of shape {shape}.")
+    return results

@@ -1,0 +1,65 @@
+"""The memory planner: buffers whose lives do not overlap share a stretch of one arena."""
+
+from __future__ import annotations
+
+import bisect
+from collections import defaultdict
+from collections.abc import Mapping
+from typing import NamedTuple
+
+from torchdag.runtime.trace import Buffer
+from torchdag.scope import ALIGNMENT
+
+
+class Life(NamedTuple):
+    """The first and the last step that touch a buffer."""
+
+    first: int
+    last: int
+
+
+class Arena:
+    """Hands out the best-fitting gap, and grows when there is none."""
+
+    def __init__(self) -> None:
+        self.size = 0
+        self._gaps: list[tuple[int, int]] = []  # start and end, in order
+
+    def take(self, size: int) -> int:
+        fits = [(end - start, index) for index, (start, end) in enumerate(self._gaps) if end - start >= size]
+        if fits:
+            index = min(fits)[1]
+            start, end = self._gaps[index]
+            self._gaps[index : index + 1] = [(start + size, end)] if start + size < end else []
+            return start
+        start = self._gaps.pop()[0] if self._gaps and self._gaps[-1][1] == self.size else self.size
+        self.size = start + size
+        return start
+
+    def give_back(self, start: int, size: int) -> None:
+        end, index = start + size, bisect.bisect(self._gaps, (start, start))
+        if index < len(self._gaps) and self._gaps[index][0] == end:
+            end = self._gaps.pop(index)[1]
+        if index and self._gaps[index - 1][1] == start:
+            index -= 1
+            start = self._gaps.pop(index)[0]
+        self._gaps.insert(index, (start, end))
+
+
+def place(lives: Mapping[Buffer, Life], *, reuse: bool) -> tuple[dict[Buffer, int], int]:
+    """Each buffer's offset in bytes, and the arena's size."""
+    born, dying = defaultdict(list), defaultdict(list)
+    for buffer, life in lives.items():
+        born[life.first].append(buffer)
+        dying[life.last].append(buffer)
+    arena, offsets = Arena(), {}
+    for step in sorted({*born, *dying}):
+        for buffer in born[step]:
+            offsets[buffer] = arena.take(_padded(buffer))
+        for buffer in dying[step] if reuse else ():
+            arena.give_back(offsets[buffer], _padded(buffer))
+    return offsets, arena.size
+
+
+def _padded(buffer: Buffer) -> int:
+    return max(1, -(-buffer.size // ALIGNMENT)) * ALIGNMENT

@@ -1,0 +1,15 @@
+"""The optimisations. Each can be switched off by name, and none changes a result by more than rounding."""
+
+from __future__ import annotations
+
+from torchdag.runtime.passes.dead_calls import drop_dead_calls
+from torchdag.runtime.trace import Trace
+
+TRACE_PASSES = (drop_dead_calls,)
+OPTIMIZATIONS = (*(function.__name__ for function in TRACE_PASSES), "reuse_memory", "native_replay")
+
+
+def optimize(trace: Trace, disabled: frozenset[str]) -> None:
+    for function in TRACE_PASSES:
+        if function.__name__ not in disabled:
+            function(trace)

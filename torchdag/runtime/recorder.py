@@ -1,0 +1,158 @@
+"""Record the ATen calls that ordinary torch code makes, by running it once under a dispatch mode."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from functools import cache
+from typing import Any
+from weakref import WeakKeyDictionary
+
+import torch
+from torch import Tensor
+from torch._ops import OpOverload
+from torch.overrides import TorchFunctionMode
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from torchdag.errors import RunError
+from torchdag.kernels.tape import View, extent
+from torchdag.runtime.host import HOST, held
+from torchdag.runtime.op import Op
+from torchdag.runtime.trace import Buffer, Call, Trace, aten, map_views, written_arguments
+
+_EMPTY = {"empty", "empty_like", "empty_strided", "new_empty", "new_empty_strided"}
+_FILLED = {"zeros": 0, "zeros_like": 0, "new_zeros": 0, "ones": 1, "ones_like": 1, "new_ones": 1}
+_FILLED_BY = {"full": "fill_value", "full_like": "fill_value", "new_full": "fill_value", "scalar_tensor": "s"}
+_COPIES = {"clone", "_to_copy", "lift_fresh_copy"}
+_NOT_REPLAYABLE = "which a replay would not repeat. Compute it with tensors, or set `replayable = False`."
+
+
+class Recorder(TorchDispatchMode):
+    """Views leave no call: they only say where in a buffer a later call reads or writes."""
+
+    origin: Op
+
+    def __init__(self) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+        self.trace = Trace()
+        self._buffers: WeakKeyDictionary[torch.UntypedStorage, Buffer] = WeakKeyDictionary()
+        self._constants: list[Buffer] = []
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # the default imports dynamo, which takes a second
+
+    def give(self, tensor: Tensor) -> Tensor:
+        """A stand-in for a tensor that each run will pass. Call this while not recording.
+
+        It has a storage of its own, because one tensor may be fed twice and parameters share a flat buffer.
+        """
+        start = tensor.storage_offset() * tensor.element_size()
+        size = extent(tensor.shape, tensor.stride()) * tensor.element_size()
+        storage = (
+            tensor.untyped_storage()[start : start + size] if size else torch.UntypedStorage(0, device=tensor.device)
+        )
+        self._buffers[storage] = buffer = Buffer(size, tensor.device, given=True)
+        self.trace.given.append(buffer)
+        return torch.empty(0, dtype=tensor.dtype, device=tensor.device).set_(storage, 0, tensor.shape, tensor.stride())
+
+    def finish(self) -> Trace:
+        self.trace.given += self._constants
+        return self.trace
+
+    def view(self, tensor: Tensor) -> View:
+        storage = tensor.untyped_storage()
+        if (buffer := self._buffers.get(storage)) is None:
+            # Made outside the recording, as torch.tensor(...) is.
+            self._buffers[storage] = buffer = Buffer(storage.nbytes(), tensor.device, given=True)
+            self._constants.append(buffer)
+            self.trace.constants.append(torch.empty(0, dtype=torch.uint8, device=tensor.device).set_(storage))
+        return View(buffer, tensor.dtype, tensor.storage_offset(), tuple(tensor.shape), tensor.stride())
+
+    def __torch_dispatch__(
+        self, op: OpOverload, types: Any, args: Sequence[Any] = (), kwargs: Mapping[str, Any] | None = None
+    ) -> Any:
+        kwargs = kwargs or {}
+        if op.is_view:
+            return op(*args, **kwargs)
+        names, name = _inspect(op)
+        given = {**dict(zip(names, args, strict=False)), **kwargs}
+        call = Call(op, {key: map_views(self.view, value, Tensor) for key, value in given.items()}, (), self.origin)
+        if op is HOST:
+            self.trace.callbacks.append(held(given["function"]))
+        if op is HOST or any(view.buffer.given for view in call.updated):
+            # Recording must leave no mark, and the values that it computes are of no use anyway.
+            self.trace.calls.append(call)
+            return self._unchanged(op, given, call)
+        return self._record(name, call, op(*args, **kwargs))
+
+    def _unchanged(self, op: OpOverload, given: dict[str, Any], call: Call) -> Any:
+        """What a call that writes into given memory returns, without making it."""
+        written = written_arguments(op)
+        if all(result.alias_info for result in op._schema.returns):
+            results = [given[name] for name in written][: len(op._schema.returns)]
+            return results[0] if len(results) == 1 else tuple(results) or None
+        self.trace.calls.pop()
+        copies = {name: map_views(Tensor.clone, given.get(name), Tensor) for name in written}
+        return self._record("", call, op(**{**given, **copies}))
+
+    def _record(self, name: str, call: Call, result: Any) -> Any:
+        views: list[View | None] = []
+
+        def adopt(value: Any) -> Any:
+            if isinstance(value, list | tuple):
+                return type(value)(adopt(item) for item in value)
+            if not isinstance(value, Tensor) or value.untyped_storage() in self._buffers:
+                views.append(None)
+                return value
+            if value.storage_offset() or extent(value.shape, value.stride()) != value.numel():
+                value = value.clone()
+            self._buffers[value.untyped_storage()] = Buffer(value.numel() * value.element_size(), value.device)
+            views.append(self.view(value))
+            return value
+
+        result = adopt(result)
+        if name in _EMPTY:
+            result.zero_()  # a later call may take it for indices
+        elif name in _FILLED or name in _FILLED_BY:
+            value = _FILLED[name] if name in _FILLED else call.args[_FILLED_BY[name]]
+            self.trace.calls.append(Call(aten.fill_.Scalar, {"self": views[0], "value": value}, (), self.origin))
+        elif name in _COPIES:
+            self.trace.calls.append(
+                Call(aten.copy_.default, {"self": views[0], "src": call.args["self"]}, (), self.origin)
+            )
+        elif any(views) or call.updated:
+            self.trace.calls.append(Call(call.op, call.args, tuple(views) if any(views) else (), self.origin))
+        return result
+
+
+@cache
+def _inspect(op: OpOverload) -> tuple[list[str], str]:
+    """The op's argument names and its plain name. Refuses an op that cannot be replayed."""
+    name = op.overloadpacket.__name__
+    if torch.Tag.data_dependent_output in op.tags:
+        raise RunError(f"It reads a tensor's value in Python ({name}), {_NOT_REPLAYABLE}")
+    if torch.Tag.dynamic_output_shape in op.tags and op is not aten.index.Tensor:
+        raise RunError(f"It makes a shape that depends on values ({name}), {_NOT_REPLAYABLE}")
+    if torch.Tag.nondeterministic_seeded in op.tags:
+        raise RunError(f"It draws from torch's global generator ({name}). Set `random = True` and use ctx.uniform.")
+    is_out_form = any(arg.is_out for arg in op._schema.arguments)
+    return [arg.name for arg in op._schema.arguments], "" if is_out_form or op.namespace != "aten" else name
+
+
+class _HostReadGuard(TorchFunctionMode):
+    """Catches the reads that never reach the dispatcher, and indexing by a mask."""
+
+    def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func in (Tensor.tolist, Tensor.numpy, Tensor.__array__, Tensor.__dlpack__, Tensor.data_ptr):
+            raise RunError(f"It reads a tensor's value in Python ({func.__name__}), {_NOT_REPLAYABLE}")
+        if func is Tensor.__getitem__:
+            indices = args[1] if isinstance(args[1], tuple) else args[1:]
+            if any(isinstance(index, Tensor) and index.dtype in (torch.bool, torch.uint8) for index in indices):
+                raise RunError(f"It makes a shape that depends on values (indexing by a mask), {_NOT_REPLAYABLE}")
+        return func(*args, **(kwargs or {}))
+
+
+def refusing_host_reads(layer: object) -> AbstractContextManager[Any]:
+    """The guard slows recording down, so built-in layers, which their tests cover, go without."""
+    return nullcontext() if type(layer).__module__.startswith("torchdag.") else _HostReadGuard()

@@ -1,0 +1,216 @@
+"""Blob and Scope: where all of a net's state lives."""
+
+from __future__ import annotations
+
+import itertools
+import math
+import threading
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any, Protocol
+from weakref import WeakKeyDictionary
+
+import torch
+from torch import Tensor
+
+from torchdag.errors import RunError, suggest
+
+DTYPES = (torch.float32, torch.float64, torch.bfloat16, torch.float16)
+ALIGNMENT = 64  # bytes: a cache line, and the widest vector
+
+
+@contextmanager
+def plain_tensors() -> Iterator[None]:
+    """Run torch calls with grad, inference mode and autocast off, whatever the caller has set."""
+    with torch.inference_mode(False), torch.no_grad(), torch._C._DisableAutocast():
+        yield
+
+
+class Blob:
+    """A tensor and its diff. Both are live: write into them, or assign to them to copy values in."""
+
+    def _data(self) -> Tensor:
+        raise NotImplementedError
+
+    def _diff(self) -> Tensor:
+        raise NotImplementedError
+
+    @property
+    def data(self) -> Tensor:
+        return self._data()
+
+    @data.setter
+    def data(self, values: Any) -> None:
+        _assign(self._data(), values)
+
+    @property
+    def diff(self) -> Tensor:
+        return self._diff()
+
+    @diff.setter
+    def diff(self, values: Any) -> None:
+        _assign(self._diff(), values)
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return tuple(self._data().shape)
+
+    def __repr__(self) -> str:
+        return f"Blob(shape={self.shape})"
+
+
+def _assign(target: Tensor, values: Any) -> None:
+    with plain_tensors():
+        source = torch.as_tensor(values, dtype=target.dtype)
+        if source.dim() and source.shape != target.shape:
+            raise RunError(f"A blob of shape {tuple(target.shape)} cannot take values of shape {tuple(source.shape)}.")
+        target.copy_(source)
+
+
+class ParamBlock:
+    """Parameters that were created together, in one flat buffer. Their diffs get another when first needed."""
+
+    def __init__(self, shapes: Sequence[tuple[int, ...]], device: torch.device, dtype: torch.dtype) -> None:
+        self._step = ALIGNMENT // dtype.itemsize
+        self._shapes = shapes
+        *self._offsets, size = itertools.accumulate((self.aligned(math.prod(shape)) for shape in shapes), initial=0)
+        with plain_tensors():
+            self.data = torch.zeros(size, device=device, dtype=dtype)
+        self.diff: Tensor | None = None
+        self._lock = threading.Lock()
+
+    def blobs(self) -> list[ParamBlob]:
+        return [ParamBlob(self, offset, shape) for offset, shape in zip(self._offsets, self._shapes, strict=True)]
+
+    def aligned(self, count: int) -> int:
+        return -(-count // self._step) * self._step
+
+    def make_diff(self) -> Tensor:
+        with self._lock, plain_tensors():
+            if self.diff is None:
+                self.diff = torch.zeros_like(self.data)
+            return self.diff
+
+
+class ParamBlob(Blob):
+    def __init__(self, block: ParamBlock, offset: int, shape: tuple[int, ...]) -> None:
+        self.block, self.offset, self._shape = block, offset, shape
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self._shape
+
+    def within(self, flat: Tensor) -> Tensor:
+        with plain_tensors():
+            return flat[self.offset : self.offset + math.prod(self._shape)].view(self._shape)
+
+    def _data(self) -> Tensor:
+        return self.within(self.block.data)
+
+    def _diff(self) -> Tensor:
+        return self.within(self.block.make_diff())
+
+
+class Run(Protocol):
+    """What one net's last forward left in a scope."""
+
+    def names(self) -> Sequence[str]: ...
+
+    def blob(self, name: str, scope: Scope, net: Any) -> Blob | None: ...
+
+
+class Family:
+    """What a root scope shares with all of its descendants."""
+
+    def __init__(self) -> None:
+        self.lock = threading.RLock()  # held while parameters, their diffs or statistics change
+        self.version = 0  # counts the changes to which parameters a scope sees
+        self.seeded = False
+        self._keys = itertools.count()
+        self.plans: WeakKeyDictionary[Any, Any] = WeakKeyDictionary()  # by net
+        self.pool: Any = None  # idle memory, made on the first run
+
+    def seed(self, seed: int) -> None:
+        self.seeded, self._keys = True, itertools.count(seed * 0x9E3779B97F4A7C15)
+
+    def next_key(self) -> int:
+        """The key of one run's random draws."""
+        return next(self._keys) % 2**62
+
+
+class Scope:
+    """Parameters, and the values of the nets that ran here, on one device and in one dtype."""
+
+    __slots__ = ("__weakref__", "_bindings", "_busy", "_device", "_dtype", "_family", "_params", "_parent", "_runs")
+
+    def __init__(self, device: torch.device | str = "cpu", dtype: torch.dtype = torch.float32) -> None:
+        if dtype not in DTYPES:
+            raise RunError(f"A scope's dtype is one of {', '.join(map(str, DTYPES))}, not {dtype!r}.")
+        self._start(resolve_device(device), dtype, None, Family())
+
+    def _start(self, device: torch.device, dtype: torch.dtype, parent: Scope | None, family: Family) -> None:
+        self._device, self._dtype, self._parent, self._family = device, dtype, parent, family
+        self._params: dict[tuple[str, int], ParamBlob] = {}  # by layer name and position
+        self._bindings: WeakKeyDictionary[Any, Any] | None = None  # by net; a cache of the runtime's
+        self._runs: dict[Any, Run] = {}  # by a weak reference to the net, the latest last
+        self._busy = threading.Lock()
+
+    @property
+    def device(self) -> torch.device:
+        return self._device
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return self._dtype
+
+    @property
+    def parent(self) -> Scope | None:
+        return self._parent
+
+    def child(self) -> Scope:
+        """A scope that sees this one's parameters and has its own activations."""
+        child = Scope.__new__(Scope)
+        child._start(self._device, self._dtype, self, self._family)
+        return child
+
+    def seed(self, seed: int) -> None:
+        """Restart the random draws, such as Dropout's, of the root scope and all of its descendants."""
+        self._family.seed(seed)
+
+    def __getitem__(self, name: str) -> Blob:
+        """A blob of the latest net that ran forward here and has this name."""
+        if (blob := self._find_blob(name)) is None:
+            known = [name for run in self._runs.values() for name in run.names()]
+            hint = suggest(name, known) or " Blobs appear with forward; parameters are in net.params(scope)."
+            raise RunError(f'This scope holds no blob "{name}".{hint}')
+        return blob
+
+    def __contains__(self, name: str) -> bool:
+        return self._find_blob(name) is not None
+
+    def __repr__(self) -> str:
+        return f"Scope(device={str(self._device)!r}, dtype={self._dtype})"
+
+    def _find_blob(self, name: str) -> Blob | None:
+        for net, run in reversed(list(self._runs.items())):
+            if (blob := run.blob(name, self, net)) is not None:
+                return blob
+        return None
+
+    def _lineage(self) -> Iterator[Scope]:
+        scope: Scope | None = self
+        while scope is not None:
+            yield scope
+            scope = scope._parent
+
+    def _find_param(self, slot: tuple[str, int]) -> ParamBlob | None:
+        return next((scope._params[slot] for scope in self._lineage() if slot in scope._params), None)
+
+
+def resolve_device(device: torch.device | str) -> torch.device:
+    """The device with its index, as tensors report it."""
+    try:
+        return torch.empty(0, device=device).device
+    except (RuntimeError, AssertionError, TypeError, ImportError) as error:
+        reason = str(error).partition("\n")[0]
+        raise RunError(f"The device {device!r} cannot be used: {reason}") from None

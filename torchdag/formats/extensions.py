@@ -68,8 +68,7 @@ def _add_option(file: FileDescriptorProto, block: DescriptorProto, option: Optio
         enum = _add_enum(block, option.name, option.choices)
     if any(field.name == option.name for field in block.field):  # another layer shares the block
         return
-    item_types = {type(choice) for choice in option.choices} or {option.item}
-    item = item_types.pop() if len(item_types) == 1 else None
+    item = option.item_type
     nested = next((name for name, kind in NESTED.items() if kind.annotation == item), None)
     if is_enum:
         field = _add_field(block, option.name, FieldDescriptorProto.TYPE_ENUM)
@@ -77,7 +76,7 @@ def _add_option(file: FileDescriptorProto, block: DescriptorProto, option: Optio
     elif nested:
         field = _add_field(block, option.name, FieldDescriptorProto.TYPE_MESSAGE)
         field.type_name = f"{scope}.{nested}"
-    elif item in _SCALARS:
+    elif isinstance(item, type) and item in _SCALARS:
         field = _add_field(block, option.name, _SCALARS[item])
     else:
         return

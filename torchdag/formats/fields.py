@@ -28,6 +28,11 @@ class Option:
     """Its value when a prototxt leaves it out; MISSING when it must be given."""
 
     @property
+    def item_type(self) -> Any:
+        """`item`, or for a Literal the type of its choices."""
+        return _only([type(choice) for choice in self.choices]) if self.choices else self.item
+
+    @property
     def choices(self) -> tuple[Any, ...]:
         return typing.get_args(self.item) if typing.get_origin(self.item) is Literal else ()
 
@@ -44,8 +49,13 @@ def options_of(cls: type) -> dict[str, Option]:
 
 def _tuple_item(annotation: Any) -> Any:
     """X for `tuple[X, ...]` or `tuple[X, X]`, and otherwise None."""
-    items = set(typing.get_args(annotation)) - {...}
-    return items.pop() if typing.get_origin(annotation) is tuple and len(items) == 1 else None
+    if typing.get_origin(annotation) is not tuple:
+        return None
+    return _only([item for item in typing.get_args(annotation) if item is not ...])
+
+
+def _only(items: list[Any]) -> Any:
+    return items[0] if items and all(item == items[0] for item in items) else None
 
 
 def _option(field: dataclasses.Field[Any], annotation: Any) -> Option:
@@ -59,7 +69,7 @@ def _option(field: dataclasses.Field[Any], annotation: Any) -> Option:
         absent = field.default if field.default_factory is MISSING else field.default_factory()
     return Option(
         name=field.name,
-        item=items[0] if all(item == items[0] for item in items) else None,
+        item=_only(items),
         one=not all(map(_tuple_item, members)),
         many=any(map(_tuple_item, members)),
         absent=absent,

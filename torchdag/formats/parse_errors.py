@@ -17,13 +17,15 @@ from torchdag.formats.unknown import describe_unknown
 
 # Comments and strings match too, so that what is inside them does not.
 _BLOCK = re.compile(r"""#.*|"(?:[^"\\\n]|\\.)*"|'(?:[^'\\\n]|\\.)*'|\b(\w+_param)\s*(?::\s*)?[{<]""")
+_LIST = re.compile(r"(?<=:)\s*\[\s*([-+.\w]+)(?:\s*,\s*[-+.\w]+)*\s*\]")
 
 
 def explain(error: Exception, text: str, partial: Message, source: str) -> str:
     """`partial` holds what was parsed before the error."""
     lenient = type(partial)()
     with suppress(text_format.ParseError, ValueError, RecursionError):
-        text_format.Merge(text, lenient, allow_unknown_field=True)
+        # protobuf 3.20 cannot skip a list in an unknown field, so each list is cut to its first value.
+        text_format.Merge(_LIST.sub(r"\1", text), lenient, allow_unknown_field=True)
     if lenient.layers:
         return f"{source}: {OLD_LAYERS}"
 

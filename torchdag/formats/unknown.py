@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
+from difflib import SequenceMatcher
 
 from torchdag.errors import suggest
 from torchdag.formats.schema import Message
@@ -18,13 +19,11 @@ def describe_unknown(net: Message, block_lines: Mapping[str, int] | None = None)
     lines = []
     for kind, names in users.items():
         others = f" and {len(names) - 1} more" if len(names) > 1 else ""
-        lines.append(f'  layer type "{kind}", in layer "{names[0]}"{others}.{suggest(kind, layer_types())}')
-    # Without the ending that they all share, which would make any two look alike.
+        lines.append(f'  layer type "{kind}", in layer "{names[0]}"{others}.{_typo_hint(kind, layer_types())}')
     fields = net.DESCRIPTOR.fields_by_name["layer"].message_type.fields
-    known = [field.name.removesuffix("_param") for field in fields if field.name.endswith("_param")]
+    blocks = [field.name for field in fields if field.name.endswith("_param")]
     for block, line in (block_lines or {}).items():
-        hint = suggest(block.removesuffix("_param"), known).replace('"?', '_param"?')
-        lines.append(f'  option block "{block}", on line {line}.{hint}')
+        lines.append(f'  option block "{block}", on line {line}.{_typo_hint(block, blocks)}')
     if not lines:
         return ""
     remedy = (
@@ -32,3 +31,14 @@ def describe_unknown(net: Message, block_lines: Mapping[str, int] | None = None)
         "the net. The fields of a class MyLayer are read from the block my_layer_param."
     )
     return "\n".join(["the net uses what torchdag does not know:", *lines, remedy])
+
+
+def _typo_hint(name: str, known: Iterable[str]) -> str:
+    """Stricter than `suggest`: PReLU is no misspelling of ReLU, and taking it for one would change the net."""
+
+    def is_typo(candidate: str) -> bool:
+        given, meant = (word.lower().removesuffix("_param") for word in (name, candidate))
+        is_relative = given in meant or meant in given
+        return given == meant or (not is_relative and SequenceMatcher(None, given, meant).ratio() >= 0.8)
+
+    return suggest(name, filter(is_typo, known))

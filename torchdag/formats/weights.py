@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 from google.protobuf.message import DecodeError
@@ -25,16 +25,11 @@ def read_weights(path: FilePath) -> dict[str, list[np.ndarray]]:
     """The blobs of each layer that has some, in their stored shapes and dtypes. A repeated name gets #2, #3, ..."""
     net = _read_net(path)
     layers = [*(old.layer if old.HasField("layer") else old for old in net.layers), *net.layer]
-    seen: Counter[str] = Counter()
-    weights = {}
-    for layer in layers:
-        name = layer.name.decode(errors="replace")
-        seen[name] += 1
-        if seen[name] > 1:
-            name = f"{name}#{seen[name]}"
-        if layer.blobs:
-            weights[name] = [_array(blob, f'{path}: blob {i} of layer "{name}"') for i, blob in enumerate(layer.blobs)]
-    return weights
+    return {
+        name: [_array(blob, f'{path}: blob {index} of layer "{name}"') for index, blob in enumerate(layer.blobs)]
+        for name, layer in zip(_unique_names(layers), layers, strict=True)
+        if layer.blobs
+    }
 
 
 def write_weights(path: FilePath, net_name: str, layers: Sequence[tuple[str, str, Sequence[np.ndarray]]]) -> None:
@@ -84,6 +79,19 @@ def _why_not_weights(data: bytes) -> str:
         f"is cut short (truncated), damaged or not a caffemodel. Compare its size, {len(data):,} bytes, "
         "with the original's, and download it again."
     )
+
+
+def _unique_names(layers: Sequence[Message]) -> Iterator[str]:
+    """The names that a net gives these layers: the type for a missing one, and the next free suffix for a repeat."""
+    stems = [(layer.name or getattr(layer, "type", b"")).decode(errors="replace") for layer in layers]
+    seen: Counter[str] = Counter()
+    for stem in stems:
+        name = stem
+        seen[stem] += 1
+        if seen[stem] > 1:
+            while (name := f"{stem}#{seen[stem]}") in stems:
+                seen[stem] += 1
+        yield name
 
 
 def _array(encoded: bytes, where: str) -> np.ndarray:

@@ -1,0 +1,147 @@
+import pytest
+
+import torchdag as td
+from torchdag.formats.prototxt import format_net, parse_net
+from torchdag.graph.definition import ParamSpec, Rule, State
+
+NET = """\
+name: "small"
+# A comment.
+layer { name: "x" type: "Input" top: "x" input_param { shape { dim: 2 dim: 3 dim: 4 dim: 4 } } }
+layer {
+  name: "fc" type: "InnerProduct" bottom: "x" top: "y"
+  inner_product_param { num_output: 5 bias_term: false }
+}
+"""
+
+
+def load(tmp_path, data):
+    path = tmp_path / "my net é.prototxt"
+    path.write_bytes(data)
+    return td.Net.load(path)
+
+
+@pytest.mark.parametrize(
+    "data",
+    [
+        pytest.param(NET.encode("utf-8-sig"), id="bom"),
+        pytest.param(NET.replace("\n", "\r\n").encode(), id="crlf"),
+        pytest.param(NET.replace("\n", "\r").encode(), id="cr"),
+        pytest.param(NET.replace('"', "'").encode(), id="single quotes"),
+        pytest.param(NET.replace("false", "False").encode(), id="False"),
+        pytest.param(NET.replace("A comment", "卷积层").encode("gbk"), id="gbk comment"),
+        pytest.param(NET.replace("A comment", "réseau").encode("latin-1"), id="latin-1 comment"),
+        pytest.param(f"debug_info: true\n{NET}".encode(), id="debug_info"),
+        pytest.param(NET.replace('top: "y"', 'top: "y" pooling_param { pool: AVE }').encode(), id="foreign block"),
+    ],
+)
+def test_variations_read_like_the_clean_file(tmp_path, data):
+    assert load(tmp_path, data).to_prototxt() == td.Net.parse(NET).to_prototxt()
+
+
+def test_a_saved_net_loads_again(tmp_path):
+    td.Net.parse(NET.replace('"y"', r'"é \"y\""')).save(tmp_path / "net.prototxt")
+    assert td.Net.load(tmp_path / "net.prototxt").shapes['é "y"'] == (2, 5)
+
+
+def test_every_part_of_a_definition_survives():
+    net = parse_net("""
+        name: "all" force_backward: true state { phase: TRAIN level: 2 stage: "a" stage: "b" }
+        layer {
+          name: "twice" type: "ReLU" bottom: "x" top: "y" phase: TEST loss_weight: 0.1 propagate_down: false
+          param { name: "w" lr_mult: 0 share_mode: PERMISSIVE } param { } param { decay_mult: 1 }
+          include { phase: TRAIN min_level: 0 stage: "a" not_stage: "c" } exclude { max_level: -1 } exclude { }
+        }
+        layer { name: "twice" type: "ReLU" }
+        layer { type: "ReLU" }
+    """)
+    first = net.layers[0]
+    assert (net.name, net.force_backward, net.state) == ("all", True, State("train", 2, ("a", "b")))
+    assert [layer.name for layer in net.layers] == ["twice", "twice", ""]
+    assert (first.phase, first.loss_weights, first.propagate_down) == ("test", (0.1,), (False,))
+    assert first.params == (
+        ParamSpec(name="w", lr_mult=0, share_mode="PERMISSIVE"),
+        ParamSpec(),
+        ParamSpec(decay_mult=1),
+    )
+    assert first.include == (Rule(phase="train", min_level=0, stages=("a",), not_stages=("c",)),)
+    assert first.exclude == (Rule(max_level=-1), Rule())
+    assert parse_net(format_net(net)) == net
+
+
+@pytest.mark.parametrize(
+    "shapes",
+    ["input_dim: [1, 2, 3, 4, 5, 6, 7, 8]", "input_shape { dim: [1, 2, 3, 4] } input_shape { dim: [5, 6, 7, 8] }"],
+)
+def test_net_level_inputs_become_the_first_layer(shapes):
+    net = td.Net.parse(f'layer {{ name: "r" type: "ReLU" bottom: "a" top: "y" }} input: "a" input: "b" {shapes}')
+    assert (net.layers[0].name, net.layers[0].type) == ("input", "Input")
+    assert (net.shapes["a"], net.shapes["b"]) == ((1, 2, 3, 4), (5, 6, 7, 8))
+
+
+@pytest.mark.parametrize(
+    ("text", "words"),
+    [
+        (NET.replace("num_output", "num_ouput"), ["line 6", '"fc"', "num_ouput", 'Did you mean "num_output"']),
+        (NET.replace("bias_term", "ceil_mode"), ["line 6", "ceil_mode", "transpose"]),
+        (NET.replace("num_output: 5", ""), ['"fc"', "num_output", "inner_product_param"]),
+        (NET.replace("num_output: 5", "num_output: -5"), ["line 6", "-5"]),
+        (NET.replace("num_output: 5", "num_output: 5 num_output: 6"), ["line 6", "num_output", "twice"]),
+        (NET.replace('top: "y"', "phase: DEPLOY"), ["line 5", "DEPLOY", "TRAIN, TEST"]),
+        (NET.replace("} } }", "} }"), ["line 4", '"x"', 'closing "}"']),
+        (NET[:-2], ["line 6", '"}"']),
+        (NET.replace('type: "InnerProduct"', ""), ['"fc"', "no type"]),
+        (NET.replace("InnerProduct", "innerproduct"), ['"fc"', 'Did you mean "InnerProduct"']),
+        (NET.replace('top: "y"', 'top: "y" blobs { data: 1 }'), ['"fc"', "blobs", "caffemodel"]),
+        ('layers { name: "r" type: RELU }', ["V1", "upgrade_net_proto_text"]),
+        ('layers { name: "r" type: FROM_A_FORK }', ["V1"]),
+        ('layers { layer { name: "r" type: "relu" } }', ["V0"]),
+        ('input: "a" input_dim: [1, 2, 3]', ["need 4 input_dim", "has 3"]),
+        ('input: "a"', ["need 1 input_shape", "has 0"]),
+        ('net: "train.prototxt" base_lr: 0.1', ["solver"]),
+        ("# Only a comment.", ["empty"]),
+        ("", ["empty"]),
+        ("<!DOCTYPE html><html></html>", ["HTML"]),
+        ("\n\x05small\x12\x02\x08\x01", ["binary", "swapped"]),
+    ],
+)
+def test_errors_say_where_and_what(tmp_path, text, words):
+    with pytest.raises(td.Error) as caught:
+        load(tmp_path, text.encode())
+    assert [word for word in ["my net é.prototxt", *words] if word not in str(caught.value)] == []
+
+
+def test_one_error_lists_all_unknown_types_and_blocks():
+    with pytest.raises(td.Error) as caught:
+        td.Net.parse("""
+            layer { name: "a" type: "Warp" warp_param { order: [0, 2] mode: FAST inner { size: -1.5 } } }
+            # ghost_param { }
+            layer { name: "quoted_param {" type: "ReLU" glow_param: { } }
+            layer { name: "c" type: "Twist" }
+        """)
+    message = str(caught.value)
+    for word in ('"Warp"', '"Twist"', '"warp_param", on line 2', '"glow_param", on line 4', "register_layer"):
+        assert word in message
+    assert "ghost_param" not in message
+    assert "quoted_param" not in message
+
+
+def test_only_misspellings_get_a_suggestion():
+    with pytest.raises(td.Error, match='(?s)Did you mean "Convolution".*Did you mean "pooling_param"'):
+        td.Net.parse('layer { type: "Convoluton" poolnig_param { } }')
+    with pytest.raises(td.Error) as caught:
+        td.Net.parse('layer { type: "QReLU" permuted_param { } }')
+    assert "Did you mean" not in str(caught.value)
+
+
+def test_an_unknown_field_does_not_hide_unknown_types():
+    with pytest.raises(td.Error, match="(?s)wobble.*Twist"):
+        td.Net.parse('layer { type: "ReLU" relu_param { wobble: 1 } } layer { type: "Twist" }')
+
+
+def test_every_truncation_loads_or_is_refused():
+    for end in range(len(NET)):
+        try:
+            td.Net.parse(NET[:end])
+        except td.Error as error:
+            assert "prototxt" in str(error) or "layer" in str(error)

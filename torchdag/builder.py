@@ -118,6 +118,7 @@ class Builder:
             known = [*LayerOptions.__annotations__, "top", "tops"]
             raise DefinitionError(f'add has no option "{option}".{suggest(option, known)}')
         name = options.get("name") or self._automatic_name(layer.type)
+        top_names: tuple[str, ...]
         if tops is None:
             top_names = (top or name,) if layer.top_count[1] != 0 else ()
         else:

@@ -159,8 +159,8 @@ def _configure(definition: NetDef, options: dict[str, Any]) -> NetDef:
     for name in options.keys() - NetOptions.__annotations__:
         raise DefinitionError(f'A net has no option "{name}".{suggest(name, NetOptions.__annotations__)}')
     state = definition.state
-    phase = str(options.get("phase", state.phase)).lower()
-    if phase != "train" and phase != "test":
+    phase: Any = str(options.get("phase", state.phase)).lower()
+    if phase not in ("train", "test"):
         raise DefinitionError(f'The phase is "train" or "test", not {options["phase"]!r}.')
     disabled = frozenset(name_list(options.get("disable", definition.disabled)) or ())
     for name in disabled.difference(OPTIMIZATIONS):

@@ -12,7 +12,7 @@ from torchdag.layers import Param, Shape
 def infer_shapes(nodes: Sequence[Node]) -> tuple[dict[str, Shape], dict[str, Sequence[Param]]]:
     """The shape of each value and the parameters of each layer, for the declared input shapes."""
     shapes: dict[str, Shape] = {}
-    params = {}
+    params: dict[str, Sequence[Param]] = {}
     for node in nodes:
         tops, params[node.name] = node_shapes(node, [shapes[bottom] for bottom in node.bottoms])
         shapes.update(zip(node.tops, tops, strict=True))

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from torchdag.graph.backward import default_parameters, diff_flow
 from torchdag.graph.cut import whole
 from torchdag.graph.graph import Graph
+from torchdag.graph.parameters import Parameter
 
 FLOAT_BYTES = 4
 
@@ -37,7 +38,7 @@ def list_layers(graph: Graph) -> tuple[LayerInfo, ...]:
 
 def format_table(graph: Graph) -> str:
     rows = [("layer", "type", "bottoms", "tops", "parameters", "backward")]
-    counted = set()
+    counted: set[Parameter] = set()
     for node, info in zip(graph.nodes, list_layers(graph), strict=True):
         params = {graph.slots[use.slot] for use in graph.uses[node.name]}
         count = f"{sum(math.prod(param.shape) for param in params):,}" if params else ""

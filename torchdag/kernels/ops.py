@@ -31,6 +31,7 @@ _define(
     "Tensor rate, Tensor? diff_scale, float momentum, float momentum2, float delta",
 )
 _define(twins.indices, "Tensor labels, int count, int? ignore_label, Tensor(a!) out")
+_define(twins.gemm, "Tensor a, Tensor b, Tensor? start, Tensor(a!) out")
 _define(twins.uniform, "Tensor key, int stream, Tensor(a!) out")
 
 

@@ -159,6 +159,11 @@ def indices(labels: Tensor, count: int, ignore_label: int | None, out: Tensor) -
     out.copy_(result)
 
 
+def gemm(a: Tensor, b: Tensor, start: Tensor | None, out: Tensor) -> None:
+    """Overwrites ``out``, which may be ``start``, with ``start + a @ b``."""
+    out.copy_(torch.mm(a, b) if start is None else torch.addmm(start, a, b))
+
+
 # The hash of csrc/uniform_hash.h. torch has no unsigned arithmetic, but int64 products wrap to the same bits.
 _LOW_32 = 2**32 - 1
 _GOLDEN = 0x9E3779B97F4A7C15

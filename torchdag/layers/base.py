@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
@@ -77,7 +78,7 @@ class Layer:
         own = vars(cls)
         if "type" not in own:
             cls.type = cls.__name__
-        if "option_blocks" not in own and (own.get("__annotations__") or not hasattr(cls, "option_blocks")):
+        if "option_blocks" not in own and (inspect.get_annotations(cls) or not hasattr(cls, "option_blocks")):
             block = re.sub(r"(?<=[a-z0-9])(?=[A-Z])", "_", cls.type).lower() + "_param"
             cls.option_blocks = (*getattr(cls, "option_blocks", ()), block)
         if "replayable" not in own and ("forward" in own or "backward" in own):

@@ -13,6 +13,7 @@ from torch import Tensor
 from torchdag.errors import DefinitionError, RunError
 from torchdag.graph.graph import Graph
 from torchdag.graph.parameters import Parameter
+from torchdag.layers.tensors import wide_dtype
 from torchdag.runtime import op as names
 from torchdag.scope import ParamBlob, ParamBlock, Scope, plain_tensors
 
@@ -53,11 +54,15 @@ def create_params(graph: Graph, scope: Scope, seed: int, unfilled: Collection[Pa
     with scope._family.lock, plain_tensors():
         blobs = {parameter: find_param(parameter, scope) for parameter in graph.parameters}
         missing = [parameter for parameter, blob in blobs.items() if blob is None]
-        block = ParamBlock([parameter.shape for parameter in missing], scope.device, scope.dtype)
-        for parameter, blob in zip(missing, block.blobs(), strict=True):
-            blobs[parameter] = blob
-            if parameter not in unfilled:
-                blob.within(block.data).copy_(draw(parameter, seed))
+        # Statistics are sums over many batches, which a half type cannot hold.
+        dtypes = {parameter: scope.dtype if parameter.learned else wide_dtype(scope.dtype) for parameter in missing}
+        for dtype in set(dtypes.values()):
+            group = [parameter for parameter in missing if dtypes[parameter] == dtype]
+            block = ParamBlock([parameter.shape for parameter in group], scope.device, dtype)
+            for parameter, blob in zip(group, block.blobs(), strict=True):
+                blobs[parameter] = blob
+                if parameter not in unfilled:
+                    blob.within(block.data).copy_(draw(parameter, seed))
         for parameter, found in blobs.items():
             for use in parameter.uses:
                 if found is not None and scope._find_param(use.slot) is None:

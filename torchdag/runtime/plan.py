@@ -32,7 +32,7 @@ class Result(NamedTuple):
     def tensor(self, name: str) -> Tensor:
         view = self.plan.kept[name]
         with plain_tensors():
-            return view.within(self.bases[view.buffer])  # type: ignore[no-any-return]
+            return view.within(self.bases[view.buffer])
 
 
 class Request(NamedTuple):
@@ -47,6 +47,8 @@ class Request(NamedTuple):
 
 class Plan:
     """It holds no memory and no parameter, so it serves every scope of a family, in any number of threads."""
+
+    kept: dict[str, Any]  # views, and what layers saved, on the bases of a Result
 
     def __init__(self, request: Request, scope: Scope, stored: Mapping[str, Tensor], disabled: frozenset[str]) -> None:
         kernels.load_extension(scope.device)

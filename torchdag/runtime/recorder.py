@@ -33,7 +33,7 @@ class Recorder(TorchDispatchMode):
     origin: Op
 
     def __init__(self) -> None:
-        super().__init__()  # type: ignore[no-untyped-call]
+        super().__init__()
         self.trace = Trace()
         self._buffers: WeakKeyDictionary[torch.UntypedStorage, Buffer] = WeakKeyDictionary()
         self._constants: list[Buffer] = []
@@ -67,7 +67,7 @@ class Recorder(TorchDispatchMode):
             self._buffers[storage] = buffer = Buffer(storage.nbytes(), tensor.device, given=True)
             self._constants.append(buffer)
             self.trace.constants.append(torch.empty(0, dtype=torch.uint8, device=tensor.device).set_(storage))
-        return View(buffer, tensor.dtype, tensor.storage_offset(), tuple(tensor.shape), tensor.stride())
+        return View(buffer, tensor.dtype, int(tensor.storage_offset()), tuple(tensor.shape), tensor.stride())
 
     def __torch_dispatch__(
         self, op: OpOverload, types: Any, args: Sequence[Any] = (), kwargs: Mapping[str, Any] | None = None

@@ -82,7 +82,7 @@ class Runner:
             with family.lock:
                 found = Binding([self.graph], scope), family.plans.setdefault(self, PlanCache())
                 scope._bindings[self] = found
-        return found  # type: ignore[no-any-return]
+        return found
 
     def forward(
         self, scope: Scope, feeds: Feeds | None, outputs: Iterable[str] | None, keep: bool

@@ -81,6 +81,11 @@ def map_views(change: Callable[[Any], Any], value: Any, kind: type = View) -> An
     return value
 
 
+def broadcast(view: View, shape: tuple[int, ...]) -> View:
+    strides = (0 if size == 1 else stride for size, stride in zip(view.shape, view.strides, strict=True))
+    return view._replace(shape=shape, strides=(0,) * (len(shape) - len(view.shape)) + tuple(strides))
+
+
 @cache
 def written_arguments(op: OpOverload) -> tuple[str, ...]:
     if op is aten.native_batch_norm.default:
@@ -89,9 +94,10 @@ def written_arguments(op: OpOverload) -> tuple[str, ...]:
 
 
 # Other ops own their results: some `out=` forms allocate and then copy, and some resize their output on the way.
-WRITE_IN_PLACE = frozenset(
-    ["mm", "addmm", "bmm", "baddbmm", "mv", "addmv", "cat", "sum", "mean", "amax", "index_select", "gather", "_softmax", "_log_softmax", "_softmax_backward_data", "_log_softmax_backward_data"]
-)
+_HAVE_OUT_FORMS = {
+    *("mm", "addmm", "bmm", "baddbmm", "mv", "addmv", "cat", "sum", "mean", "amax", "index_select", "gather"),
+    *("_softmax", "_log_softmax", "_softmax_backward_data", "_log_softmax_backward_data"),
+}
 
 
 @cache
@@ -100,7 +106,7 @@ def out_form(op: OpOverload) -> tuple[OpOverload, str] | None:
     schema = op._schema
     if len(schema.returns) != 1 or written_arguments(op) or op.namespace != "aten":
         return None
-    if torch.Tag.pointwise not in op.tags and op.overloadpacket.__name__ not in WRITE_IN_PLACE:
+    if torch.Tag.pointwise not in op.tags and op.overloadpacket.__name__ not in _HAVE_OUT_FORMS:
         return None
     signature = [(arg.name, str(arg.type)) for arg in schema.arguments]
     for name in op.overloadpacket.overloads():

@@ -21,7 +21,7 @@ class UpdateRule:
     def __post_init__(self) -> None:
         for name in (field.name for field in fields(self)):
             value, limit = getattr(self, name), 1 if name.startswith("momentum") else math.inf
-            if not (isinstance(value, Real) and 0 <= value < limit):
+            if not (isinstance(value, Real) and 0 <= float(value) < limit):
                 allowed = "from 0 to below 1" if limit == 1 else "of 0 or more"
                 raise DefinitionError(f"{type(self).__name__}: {name} must be a number {allowed}, not {value!r}.")
 

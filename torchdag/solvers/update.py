@@ -9,6 +9,7 @@ from torch import Tensor
 
 from torchdag.errors import DefinitionError
 from torchdag.graph.parameters import Parameter
+from torchdag.layers.tensors import wide_dtype
 from torchdag.runtime import op as names
 from torchdag.runtime.op import Op, Setting
 from torchdag.runtime.params import Binding
@@ -23,11 +24,6 @@ def history(parameter: Parameter, index: int) -> str:
     return f"history({parameter.slot[0]}, {parameter.slot[1]}, {index})"
 
 
-def wide(dtype: torch.dtype) -> torch.dtype:
-    """Sums over many steps or many numbers need at least float32."""
-    return torch.promote_types(dtype, torch.float32)
-
-
 class SolverState(dict[str, Tensor]):
     """The rate and the history, by the names that ops use. Other names are the parameters'."""
 
@@ -36,7 +32,7 @@ class SolverState(dict[str, Tensor]):
         self.parameters = _distinct(binding)
         learned = [parameter for parameter in self.parameters if parameter.lr_mult]
         slots = [(parameter, index) for index in range(rule.history_size) for parameter in learned]
-        block = ParamBlock([parameter.shape for parameter, _ in slots], scope.device, wide(scope.dtype))
+        block = ParamBlock([parameter.shape for parameter, _ in slots], scope.device, wide_dtype(scope.dtype))
         for (parameter, index), blob in zip(slots, block.blobs(), strict=True):
             self[history(parameter, index)] = blob.within(block.data)
         with plain_tensors():
@@ -81,7 +77,7 @@ def update_ops(rule: UpdateRule, learned: Sequence[Parameter], iter_size: int, c
     count, scaled = len(learned), clip is not None or iter_size > 1
 
     def scale(setting: Setting, *diffs: Tensor) -> list[Tensor]:
-        dtype = wide(setting.dtype)
+        dtype = wide_dtype(setting.dtype)
         if clip is None:
             return [torch.full((1,), 1 / iter_size, dtype=dtype, device=setting.device)]
         norms = torch.stack([torch.linalg.vector_norm(diff, dtype=dtype).to(setting.device) for diff in diffs])

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 from torchdag.runtime.passes.dead_calls import drop_dead_calls
+from torchdag.runtime.passes.gemm import small_gemm
 from torchdag.runtime.trace import Trace
 
-TRACE_PASSES = (drop_dead_calls,)
+TRACE_PASSES = (drop_dead_calls, small_gemm)
 OPTIMIZATIONS = (*(function.__name__ for function in TRACE_PASSES), "reuse_memory", "native_replay")
 
 

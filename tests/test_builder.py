@@ -73,3 +73,18 @@ def test_a_mistake_is_named_at_once(mistake, words):
     b = td.Builder()
     with pytest.raises(td.Error, match=words):
         mistake(b, b.input("x", (2, 4)))
+
+
+def test_unnamed_builders_do_not_share_names():
+    builders = td.Builder(), td.Builder()
+    assert len({b.add(ReLU(), b.input("x", 3)).name for b in builders}) == 2
+
+
+def test_rules_take_what_build_takes():
+    b = td.Builder()
+    b.add(ReLU(), b.input("x", (2,)), name="y", include=td.Rule(phase="TEST", stages="deploy"))
+    assert b.build(phase="test", stages="deploy").outputs == ["y"]
+    with pytest.raises(td.Error, match="phase is 'testing'"):
+        td.Rule(phase="testing")
+    with pytest.raises(td.Error, match="needs a Rule"):
+        b.add(ReLU(), "x", include="test")

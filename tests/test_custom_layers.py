@@ -96,6 +96,11 @@ def test_python_runs_on_each_call_unless_the_layer_opts_in(replayable, calls):
         (lambda ctx, x: torch.from_numpy(x.numpy()), "numpy"),
         (lambda ctx, x: x * x[x > 0].sum(), "depends on values"),
         (lambda ctx, x: x * x.nonzero().sum(), "depends on values"),
+        (lambda ctx, x: x * torch.tensor([x[0, 0]]), "tensor of a list"),
+        (lambda ctx, x: (x * 2).resize_(2, 3), "shape or memory in place"),
+        (lambda ctx, x: torch.fft.fft(x).conj().imag, "conjugates"),
+        (lambda ctx, x: x.mul_(2), "changes a bottom"),
+        (lambda ctx, x, total=torch.zeros(2, 3): total.add_(x), "made outside"),  # noqa: B008
         (lambda ctx, x: x * torch.rand_like(x), "ctx.uniform"),
         (lambda ctx, x: x * ctx.uniform((2, 3)), "random = True"),
     ],
@@ -120,6 +125,26 @@ def test_a_layers_mistake_names_the_layer(forward, words, replayable):
         chain(layer_with(forward, replayable=replayable)).forward(td.Scope(), {"x": torch.ones(2, 3)})
 
 
+@pytest.mark.parametrize(
+    "forward",
+    [
+        lambda ctx, x: torch.tensor(0.0).add_(x.sum()) * torch.ones_like(x),
+        lambda ctx, x: (x * 2).unsqueeze_(0).squeeze_(0),
+        lambda ctx, x: (x * 2).t_().reshape(2, 3),
+    ],
+)
+def test_in_place_work_on_a_layers_own_tensors_replays(forward):
+    net, scope = chain(layer_with(forward, replayable=True)), td.Scope()
+    for x in torch.randn(3, 2, 3):
+        assert_close(net.predict(scope, {"x": x})["y"], forward(None, x))
+
+
+def test_a_replayable_backward_may_not_change_its_top_diff():
+    layer = layer_with(lambda ctx, x: x * 2, lambda ctx, diff: diff.mul_(2), replayable=True)
+    with pytest.raises(td.Error, match="a top diff.*in place"):
+        td.check_gradients(layer, (2, 3))
+
+
 def test_two_calls_at_once_in_one_scope_raise():
     inside, done = threading.Event(), threading.Event()
     net = chain(layer_with(lambda ctx, x: inside.set() or (done.wait(30) and x)))
@@ -140,7 +165,8 @@ def test_two_calls_at_once_in_one_scope_raise():
     [
         (lambda ctx, x: 2 * x, lambda ctx, diff: 2.001 * diff, r"bottom 0 at \(0, 0\)"),
         (lambda ctx, x: x.flip(0), lambda ctx, diff: diff, "finite differences give"),
-        (lambda ctx, x: 2 * x, lambda ctx, diff: None, "is 0,"),
+        (lambda ctx, x: 2 * x, lambda ctx, diff: [None], "is 0,"),
+        (lambda ctx, x: 2 * x, lambda ctx, diff: None, "returned nothing"),
         (lambda ctx, x: 2 * x, lambda ctx, diff: diff * torch.nan, "is nan"),
         (lambda ctx, x: x * torch.nan, lambda ctx, diff: diff, "give nan"),
         (lambda ctx, x: x * torch.inf, lambda ctx, diff: diff * torch.inf, "give nan"),

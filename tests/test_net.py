@@ -10,7 +10,7 @@ from nets import assert_diffs_match, batch, leaves, ready, residual_net, residua
 from torch.testing import assert_close
 
 import torchdag as td
-from torchdag.layers import BatchNorm, Dropout, Eltwise, Embed, InnerProduct, ReLU, SoftmaxWithLoss, Split, TanH
+from torchdag.layers import BatchNorm, Concat, Dropout, Eltwise, Embed, InnerProduct, ReLU, SoftmaxWithLoss, Split, TanH
 
 
 def test_blobs_and_their_diffs_are_readable_and_match_autograd(device):
@@ -296,3 +296,32 @@ def test_running_statistics_survive_many_batches_in_a_half_scope(dtype, device):
     assert float(net.with_state(phase="test").predict(scope, {"x": [[23.0]]})["norm"]) == pytest.approx(
         2**0.5, rel=0.01
     )
+
+
+def test_backward_refuses_when_the_outputs_cut_the_loss_off():
+    net = residual_net()
+    scope = ready(net)
+    net.forward(scope, batch(), outputs=["head"])
+    with pytest.raises(td.Error, match="left the losses out"):
+        net.backward(scope)
+
+
+def test_a_run_that_draws_nothing_leaves_the_draws_of_others_alone():
+    b = td.Builder()
+    b.add(Dropout(), b.input("x", (64,)), name="y")
+    net, scope, feeds = b.build(), td.Scope(), {"x": torch.ones(64)}
+    scope.seed(np.int64(3))
+    wanted = net.predict(scope, feeds)["y"]
+    scope.seed(3)
+    net.with_state(phase="test").predict(scope, feeds)
+    assert torch.equal(net.predict(scope, feeds)["y"], wanted)
+
+
+def test_indices_pass_through_concat_unrounded():
+    b = td.Builder()
+    joined = b.add(Concat(axis=0), b.input("a", (1,)), b.input("b", (1,)))
+    b.add(Embed(num_output=2, input_dim=300), joined, name="rows")
+    net = b.build()
+    scope = ready(net, dtype=torch.bfloat16)
+    rows = net.predict(scope, {"a": [257], "b": [299]})["rows"]
+    assert torch.equal(rows, net.params(scope)["rows"][0].data[[257, 299]])

@@ -4,8 +4,8 @@ from torchdag import layers
 from torchdag.builder import Builder
 from torchdag.errors import Error
 from torchdag.gradient_check import check_gradients
-from torchdag.graph.definition import ParamSpec, Rule
 from torchdag.layers.base import Layer
+from torchdag.layers.definition import ParamSpec, Rule
 from torchdag.layers.registry import register_layer
 from torchdag.net import Net
 from torchdag.scope import Blob, Scope

@@ -2,21 +2,26 @@
 
 from __future__ import annotations
 
+import itertools
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from numbers import Real
 from typing import Any, TypedDict, overload
 
 from typing_extensions import Unpack
 
 from torchdag.errors import DefinitionError, suggest
-from torchdag.graph.definition import LayerDef, NetDef, ParamSpec, Rule, State
 from torchdag.graph.filtering import filter_layers, name_uniquely
 from torchdag.graph.shapes import node_shapes
 from torchdag.graph.wiring import make_node
 from torchdag.layers import Input, Shape
 from torchdag.layers.base import Layer
+from torchdag.layers.definition import LayerDef, NetDef, ParamSpec, Rule, State
+from torchdag.layers.options import as_tuple
 from torchdag.net import Net, NetOptions
+
+_unnamed = itertools.count(1)
 
 
 @dataclass(frozen=True)
@@ -41,7 +46,9 @@ class LayerOptions(TypedDict, total=False):
 class Builder:
     """Checks each layer's shapes as it is added. Automatic names start with the net's, as in `mlp/relu1`."""
 
-    def __init__(self, name: str = "net") -> None:
+    def __init__(self, name: str | None = None) -> None:
+        # Nets of one name would share their automatically named layers' parameters by accident.
+        name = name or f"net{next(_unnamed)}"
         self._net = NetDef(name, state=State("train"))
         self._layers: list[LayerDef] = []
         self._tops: dict[str, Top] = {}
@@ -88,7 +95,7 @@ class Builder:
 
     def input(self, name: str, shape: Sequence[int]) -> Top:
         """Declare an input. Calls may feed other shapes, such as another batch size."""
-        return self.add(Input(shape=(tuple(shape),)), name=name)
+        return self.add(Input(shape=(as_tuple(shape),)), name=name)
 
     @overload
     def add(
@@ -131,7 +138,7 @@ class Builder:
             layer,
             tuple(source.name for source in sources),
             top_names,
-            loss_weights=tuple(map(float, _several(options.get("loss_weight", ()), int | float))),
+            loss_weights=tuple(map(float, _several(options.get("loss_weight", ()), Real))),
             params=_several(options.get("params", ()), ParamSpec),
             propagate_down=_several(options.get("propagate_down", ()), bool),
             include=_several(options.get("include", ()), Rule),
@@ -174,7 +181,10 @@ class Builder:
 
 
 def _several(value: Any, kind: Any) -> tuple[Any, ...]:
-    return (value,) if isinstance(value, kind) else tuple(value)
+    values = as_tuple(value)
+    if not all(isinstance(item, kind) for item in values):
+        raise DefinitionError(f"The builder needs a {kind.__name__} or a list of them here, not {value!r}.")
+    return values
 
 
 def _trunk(layers: Sequence[LayerDef], ends: Sequence[str]) -> list[LayerDef]:

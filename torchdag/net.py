@@ -15,10 +15,10 @@ from typing_extensions import Unpack
 from torchdag import weights
 from torchdag.errors import DefinitionError, suggest
 from torchdag.formats.prototxt import format_net, parse_net, read_net, write_net
-from torchdag.graph.definition import NetDef, State
 from torchdag.graph.graph import build_graph
 from torchdag.graph.summary import LayerInfo, format_table, list_layers
 from torchdag.layers import Shape
+from torchdag.layers.definition import NetDef, State
 from torchdag.runtime import op as names
 from torchdag.runtime.feeds import Feeds, name_list
 from torchdag.runtime.params import create_params
@@ -54,6 +54,8 @@ class Net:
 
     @classmethod
     def load(cls, path: Path, **options: Unpack[NetOptions]) -> Net:
+        if isinstance(path, str) and "{" in path and not os.path.exists(path) and "layer" in path:
+            raise DefinitionError("Net.load takes a path. For the text of a prototxt, use Net.parse.")
         return cls(read_net(path), **options)
 
     @classmethod
@@ -110,6 +112,8 @@ class Net:
     def init(self, scope: Scope, seed: int = 0) -> None:
         """Create and fill the parameters that the scope cannot already see. The first call also seeds the scope."""
         create_params(self._graph, require_scope(scope), seed)
+        if not scope._family.seeded:
+            scope.seed(seed)
 
     def params(self, scope: Scope) -> dict[str, list[Blob]]:
         """Each layer's parameters, in Caffe's order and shapes."""

@@ -7,6 +7,7 @@ import math
 import threading
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from numbers import Integral
 from typing import Any, Protocol
 from weakref import WeakKeyDictionary
 
@@ -175,7 +176,7 @@ class Scope:
 
     def seed(self, seed: int) -> None:
         """Restart the random draws, such as Dropout's, of the root scope and all of its descendants."""
-        self._family.seed(seed)
+        self._family.seed(whole_seed(seed))
 
     def __getitem__(self, name: str) -> Blob:
         """A blob of the latest net that ran forward here and has this name."""
@@ -205,6 +206,12 @@ class Scope:
 
     def _find_param(self, slot: tuple[str, int]) -> ParamBlob | None:
         return next((scope._params[slot] for scope in self._lineage() if slot in scope._params), None)
+
+
+def whole_seed(seed: Any) -> int:
+    if not isinstance(seed, Integral):
+        raise RunError(f"A seed is a whole number, not {seed!r}.")
+    return int(seed)
 
 
 def resolve_device(device: torch.device | str) -> torch.device:

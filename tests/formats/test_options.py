@@ -7,9 +7,9 @@ import pytest
 
 import torchdag as td
 from torchdag.formats.prototxt import format_net, parse_net
-from torchdag.graph.definition import LayerDef, NetDef
 from torchdag.layers import Convolution, InnerProduct, Input, ReLU, Reshape, Scale
 from torchdag.layers.base import Shape
+from torchdag.layers.definition import LayerDef, NetDef
 from torchdag.layers.fillers import Filler
 
 if TYPE_CHECKING:

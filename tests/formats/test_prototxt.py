@@ -2,7 +2,7 @@ import pytest
 
 import torchdag as td
 from torchdag.formats.prototxt import format_net, parse_net
-from torchdag.graph.definition import ParamSpec, Rule, State
+from torchdag.layers.definition import ParamSpec, Rule, State
 
 NET = """\
 name: "small"

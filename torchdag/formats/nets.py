@@ -11,7 +11,7 @@ from torchdag.formats.legacy import upgrade
 from torchdag.formats.options import get, put, read_layer, write_layer
 from torchdag.formats.schema import Message
 from torchdag.formats.unknown import describe_unknown
-from torchdag.graph.definition import LayerDef, NetDef, ParamSpec, Phase, Rule, State
+from torchdag.layers.definition import LayerDef, NetDef, ParamSpec, Phase, Rule, State
 from torchdag.layers.registry import layer_types
 
 # The attributes that are one field each, and those fields' names.

@@ -12,7 +12,7 @@ from torchdag.formats.files import FilePath, read_bytes, replacing
 from torchdag.formats.mistakes import is_binary, known_mistake
 from torchdag.formats.nets import net_from_message, net_to_message
 from torchdag.formats.parse_errors import explain
-from torchdag.graph.definition import NetDef
+from torchdag.layers.definition import NetDef
 
 
 def parse_net(text: str, source: str = "") -> NetDef:

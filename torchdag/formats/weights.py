@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 
 import numpy as np
 from google.protobuf.message import DecodeError
@@ -14,6 +13,7 @@ from torchdag.formats import schema
 from torchdag.formats.files import FilePath, read_bytes, replacing
 from torchdag.formats.mistakes import is_binary, known_mistake
 from torchdag.formats.schema import Message
+from torchdag.graph.filtering import unique_names
 from torchdag.layers.base import Shape
 
 _MAX_BYTES = 2**31 - 1  # protobuf's limit for one message
@@ -25,9 +25,10 @@ def read_weights(path: FilePath) -> dict[str, list[np.ndarray]]:
     """The blobs of each layer that has some, in their stored shapes and dtypes. A repeated name gets #2, #3, ..."""
     net = _read_net(path)
     layers = [*(old.layer if old.HasField("layer") else old for old in net.layers), *net.layer]
+    stems = [(layer.name or getattr(layer, "type", b"")).decode(errors="replace") for layer in layers]
     return {
         name: [_array(blob, f'{path}: blob {index} of layer "{name}"') for index, blob in enumerate(layer.blobs)]
-        for name, layer in zip(_unique_names(layers), layers, strict=True)
+        for name, layer in zip(unique_names(stems), layers, strict=True)
         if layer.blobs
     }
 
@@ -79,19 +80,6 @@ def _why_not_weights(data: bytes) -> str:
         f"is cut short (truncated), damaged or not a caffemodel. Compare its size, {len(data):,} bytes, "
         "with the original's, and download it again."
     )
-
-
-def _unique_names(layers: Sequence[Message]) -> Iterator[str]:
-    """The names that a net gives these layers: the type for a missing one, and the next free suffix for a repeat."""
-    stems = [(layer.name or getattr(layer, "type", b"")).decode(errors="replace") for layer in layers]
-    seen: Counter[str] = Counter()
-    for stem in stems:
-        name = stem
-        seen[stem] += 1
-        if seen[stem] > 1:
-            while (name := f"{stem}#{seen[stem]}") in stems:
-                seen[stem] += 1
-        yield name
 
 
 def _array(encoded: bytes, where: str) -> np.ndarray:

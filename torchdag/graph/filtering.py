@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from torchdag.errors import DefinitionError
-from torchdag.graph.definition import LayerDef, Rule, State
 from torchdag.graph.node import describe
+from torchdag.layers.definition import LayerDef, Rule, State
 
 
 def filter_layers(layers: Sequence[LayerDef], state: State) -> list[LayerDef]:
@@ -36,15 +36,21 @@ def _holds(rule: Rule, state: State) -> bool:
 
 
 def name_uniquely(layers: Sequence[LayerDef]) -> list[LayerDef]:
-    """Parameters are found by layer name, so a repeated name gets `#2`, `#3` and a missing one is the type."""
-    written = {layer.name for layer in layers}
+    """Parameters are found by layer name, so each layer needs its own. A missing one is the type."""
+    names = unique_names([layer.name or layer.layer.type for layer in layers])
+    return [
+        layer if name == layer.name else replace(layer, name=name) for layer, name in zip(layers, names, strict=True)
+    ]
+
+
+def unique_names(stems: Sequence[str]) -> Iterator[str]:
+    """A repeated name gets the next free one of `#2`, `#3` and so on."""
+    written = set(stems)
     seen: Counter[str] = Counter()
-    named = []
-    for layer in layers:
-        stem = name = layer.name or layer.layer.type
+    for stem in stems:
+        name = stem
         seen[stem] += 1
         if seen[stem] > 1:
             while (name := f"{stem}#{seen[stem]}") in written:
                 seen[stem] += 1
-        named.append(layer if name == layer.name else replace(layer, name=name))
-    return named
+        yield name

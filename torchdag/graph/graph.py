@@ -7,7 +7,6 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from torchdag.errors import DefinitionError, RunError, suggest
-from torchdag.graph.definition import NetDef
 from torchdag.graph.filtering import filter_layers, name_uniquely
 from torchdag.graph.node import Node
 from torchdag.graph.parameters import Parameter, Slot, Use, collect_uses, share_parameters
@@ -15,6 +14,7 @@ from torchdag.graph.shapes import infer_shapes
 from torchdag.graph.splits import insert_splits
 from torchdag.graph.wiring import wire
 from torchdag.layers import Shape
+from torchdag.layers.definition import NetDef
 
 
 @dataclass(frozen=True, eq=False)
@@ -43,6 +43,8 @@ class Graph:
 
     def value(self, name: str, *, prefer_input: bool = False) -> str:
         """The value that a blob name stands for: its last writer's, or else the net input's."""
+        if not isinstance(name, str):
+            raise RunError(f"Blobs go by their names, such as a Builder top's `.name`, not by {name!r}.")
         if prefer_input and name in self.inputs:
             return self.inputs[name]
         if name not in self.shapes:

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from torchdag.graph.definition import ParamSpec
 from torchdag.layers import Input
 from torchdag.layers.base import Layer
+from torchdag.layers.definition import ParamSpec
 
 
 @dataclass(frozen=True, eq=False)

@@ -8,9 +8,9 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from torchdag.errors import DefinitionError
-from torchdag.graph.definition import ParamSpec
 from torchdag.graph.node import Node
 from torchdag.layers import Param, Shape
+from torchdag.layers.definition import ParamSpec
 
 Slot = tuple[str, int]  # a layer's name and the position of one of its parameters
 

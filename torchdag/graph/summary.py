@@ -54,7 +54,7 @@ def format_table(graph: Graph) -> str:
     lines = ["  ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True)).rstrip() for row in rows]
 
     weights = sum(math.prod(param.shape) for param in graph.parameters)
-    views = {top for node in graph.nodes if node.layer.moves_data for top in node.tops}
+    views = {top for node in graph.nodes if node.layer.moves_data and len(node.bottoms) == 1 for top in node.tops}
     data = sum(math.prod(graph.shapes[value]) for value in graph.blobs if value not in views)
     total = (
         f"{weights:,} parameters. Memory required in float32: {_size(weights * FLOAT_BYTES)} for parameters, "

@@ -8,9 +8,9 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from torchdag.errors import DefinitionError, suggest
-from torchdag.graph.definition import LayerDef, NetDef
 from torchdag.graph.node import Node, describe
 from torchdag.layers import Split
+from torchdag.layers.definition import LayerDef, NetDef
 
 
 def wire(layers: Sequence[LayerDef], net: NetDef) -> tuple[list[Node], dict[str, str]]:

@@ -66,7 +66,7 @@ class Layer:
     index_bottoms: ClassVar[tuple[int, ...]] = ()
     """Bottoms that hold labels or indices. They get no diff, and come in the dtype in which they were fed."""
     moves_data: ClassVar[bool] = False
-    """The tops only rearrange the bottom's numbers, so labels may pass through in their own dtype."""
+    """The tops only rearrange the bottoms' numbers, so labels may pass through in their own dtype."""
     is_loss: ClassVar[bool] = False
     """The first top has a loss weight of 1 by default, and may be left unnamed."""
     random: ClassVar[bool] = False
@@ -106,7 +106,7 @@ class Layer:
     def backward(self, ctx: Context, *top_diffs: Any, **_: Any) -> Tensor | Sequence[Tensor | None] | None:
         """Add to `ctx.param_diffs`, and return the bottom's diff or a sequence with one for each bottom.
 
-        None stands for zeros, or for a diff that is not wanted.
+        In a sequence, None stands for zeros. It may also stand for a diff that is not wanted.
         """
         raise DefinitionError(f"{type(self).__name__} has no backward method; write one.")
 

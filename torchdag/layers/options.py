@@ -53,3 +53,11 @@ def check_repeated_ints(layer: object, *names: str, least: int | None = None) ->
 def check_floats(layer: object, *names: str) -> None:
     for name in names:
         object.__setattr__(layer, name, real_number(name, getattr(layer, name)))
+
+
+def check_names(layer: object, *names: str) -> None:
+    for name in names:
+        values = as_tuple(getattr(layer, name))
+        if not all(isinstance(value, str) for value in values):
+            raise DefinitionError(f"{name} must be a name or a list of names, not {getattr(layer, name)!r}.")
+        object.__setattr__(layer, name, values)

@@ -23,6 +23,7 @@ class Concat(Layer):
     concat_dim: int | None = None
 
     bottom_count = (1, None)
+    moves_data = True
 
     def __post_init__(self) -> None:
         check_ints(self, "axis")

@@ -13,6 +13,7 @@ from torchdag.errors import RunError
 from torchdag.scope import plain_tensors
 
 Feeds = Mapping[str, Any]
+_STRIDED = torch.strided
 
 
 def take_feeds(feeds: Feeds | None) -> tuple[list[Tensor], tuple[Any, ...]]:
@@ -25,7 +26,7 @@ def take_feeds(feeds: Feeds | None) -> tuple[list[Tensor], tuple[Any, ...]]:
                 f'Pass a mapping from blob names to tensors, as in {{"data": x}}, not a {type(feeds).__name__}.'
             )
         for name, value in feeds.items():
-            if type(value) is not Tensor or value.layout is not torch.strided or not value.is_contiguous():
+            if type(value) is not Tensor or value.layout is not _STRIDED or not value.is_contiguous() or value.is_neg():
                 value = _dense(name, value)
             tensors.append(value)
             signature += name, value.shape, value.dtype, value.device
@@ -49,7 +50,7 @@ def name_list(names: Iterable[str] | None) -> tuple[str, ...] | None:
 def _dense(name: str, value: Any) -> Tensor:
     with plain_tensors():
         if isinstance(value, Tensor):
-            return value.detach().to_dense().contiguous().as_subclass(Tensor)
+            return value.detach().to_dense().resolve_neg().contiguous().as_subclass(Tensor)
         try:
             array = np.asarray(value)
             return torch.from_numpy(np.require(array, array.dtype.newbyteorder("="), ["C", "A", "W"]))

@@ -21,7 +21,7 @@ from torchdag.layers import Context, Shape, Split
 from torchdag.runtime import op as names
 from torchdag.runtime.host import Held, call_on_host, held
 from torchdag.runtime.op import Op, Saved, Setting
-from torchdag.runtime.recorder import refusing_host_reads
+from torchdag.runtime.recorder import Recorder
 
 
 @dataclass(frozen=True, eq=False)
@@ -86,7 +86,7 @@ class Forward(LayerCall):
         if not layer.replayable:
             return self.on_host(setting, shapes, bottoms, params, [next(rest) for _ in range(1 + layer.random)])
         ctx = self.context(setting, shapes, params, next(rest) if layer.random else None)
-        with refusing_host_reads(layer):
+        with Recorder.current().guarding(layer, bottoms):
             tops = self.checked(ctx, layer.forward(ctx, *bottoms))
         if not all(tensor is None or isinstance(tensor, Tensor) for tensor in ctx.saved):
             raise RunError("ctx.save takes tensors and None in a replayable layer.")
@@ -168,7 +168,7 @@ class Backward(LayerCall):
         ]
         params = [next(rest) for _ in self.need.params]
         if layer.replayable:
-            with refusing_host_reads(layer):
+            with Recorder.current().guarding(layer, [*top_diffs, *saved.tensors]):
                 return self.run(setting, saved, top_diffs, params, list(rest))
 
         shapes = list(compress(saved.bottom_shapes, self.need.bottoms))
@@ -193,6 +193,8 @@ class Backward(LayerCall):
         ctx.saved, ctx.needs_diff = saved.tensors, self.need.bottoms
         ctx.param_diffs = self.shaped([next(rest) if needed else None for needed in self.need.params])
         result = self.node.layer.backward(ctx, *top_diffs)
+        if result is None and any(self.need.bottoms):
+            raise RunError("backward returned nothing, but a bottom's diff is wanted. Return it, or [None] for zeros.")
         diffs = _checked(
             "backward", "bottom", [None] * len(self.need.bottoms) if result is None else result, saved.bottom_shapes
         )

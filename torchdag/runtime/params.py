@@ -15,7 +15,7 @@ from torchdag.graph.graph import Graph
 from torchdag.graph.parameters import Parameter
 from torchdag.layers.tensors import wide_dtype
 from torchdag.runtime import op as names
-from torchdag.scope import ParamBlob, ParamBlock, Scope, plain_tensors
+from torchdag.scope import ParamBlob, ParamBlock, Scope, plain_tensors, whole_seed
 
 
 def find_param(parameter: Parameter, scope: Scope) -> ParamBlob | None:
@@ -41,7 +41,7 @@ def find_param(parameter: Parameter, scope: Scope) -> ParamBlob | None:
 
 def draw(parameter: Parameter, seed: int) -> Tensor:
     """First values. They depend on the seed and the layer's name, not on what other layers there are."""
-    digest = hashlib.blake2b(repr((seed, parameter.slot)).encode(), digest_size=7).digest()
+    digest = hashlib.blake2b(repr((whole_seed(seed), parameter.slot)).encode(), digest_size=7).digest()
     generator = torch.Generator().manual_seed(int.from_bytes(digest, "little"))
     try:
         return parameter.uses[0].param.filler.draw(parameter.shape, generator)
@@ -53,6 +53,7 @@ def create_params(graph: Graph, scope: Scope, seed: int, unfilled: Collection[Pa
     """Create what the scope cannot see yet, in one flat buffer, and fill all but the `unfilled`."""
     with scope._family.lock, plain_tensors():
         blobs = {parameter: find_param(parameter, scope) for parameter in graph.parameters}
+        whole_seed(seed)
         missing = [parameter for parameter, blob in blobs.items() if blob is None]
         # Statistics are sums over many batches, which a half type cannot hold.
         dtypes = {parameter: scope.dtype if parameter.learned else wide_dtype(scope.dtype) for parameter in missing}
@@ -68,8 +69,6 @@ def create_params(graph: Graph, scope: Scope, seed: int, unfilled: Collection[Pa
                 if found is not None and scope._find_param(use.slot) is None:
                     scope._params[use.slot] = ParamBlob(found.block, found.offset, use.param.shape)
                     scope._family.version += 1
-        if not scope._family.seeded:
-            scope.seed(seed)
 
 
 class Binding(dict[str, Tensor]):

@@ -14,12 +14,14 @@ from torchdag.errors import Error, RunError
 from torchdag.kernels.tape import View, new_player, new_pool
 from torchdag.runtime import op as names
 from torchdag.runtime.assembly import Assembly
-from torchdag.runtime.host import Held
+from torchdag.runtime.host import HOST, Held
 from torchdag.runtime.op import Op, Setting
 from torchdag.runtime.passes import optimize
 from torchdag.runtime.recorder import Recorder
 from torchdag.runtime.trace import Trace, map_views
 from torchdag.scope import Scope, plain_tensors
+
+UNIFORM = torch.ops.torchdag.uniform.default
 
 
 class Result(NamedTuple):
@@ -75,6 +77,8 @@ class Plan:
         self.tape, self.kept, self._origins = assembly.tape, assembly.kept, assembly.origins
         self._constants, self._callbacks = trace.constants, trace.callbacks
         self._changes_state = any(view.buffer.given for call in trace.calls for view in call.updated)
+        # A run that draws nothing, such as a test between training steps, must not shift the draws of others.
+        self._draws = any(call.op is UNIFORM or call.op is HOST for call in trace.calls)
         self._players: list[Any] = []  # idle ones
 
     def run(self, scope: Scope, given: list[Tensor], stored: Mapping[str, Tensor]) -> tuple[dict[str, Tensor], Result]:
@@ -84,7 +88,9 @@ class Plan:
         for name in self._ambient:
             if name == names.SESSION:
                 session = Held([])
-            number = session.number if session and name == names.SESSION else scope._family.next_key()
+                number = session.number
+            else:
+                number = scope._family.next_key() if self._draws else 0
             given.append(torch.full((1,), number, dtype=torch.int64, device=_ambient_device(name, scope)))
         given += self._constants
         try:
@@ -167,7 +173,7 @@ def _record(request: Request, stored: Mapping[str, Tensor], setting: Setting) ->
             copy = value.to(setting.device, setting.dtype, copy=True, memory_format=torch.contiguous_format)
             returned[name][index] = recorder.view(copy)
 
-    with recorder:
+    with recorder.recording():
         for op in request.ops:
             recorder.origin = op
             with blaming(op):

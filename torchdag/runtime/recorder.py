@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
 from functools import cache
 from typing import Any
 from weakref import WeakKeyDictionary
@@ -24,7 +25,13 @@ _EMPTY = {"empty", "empty_like", "empty_strided", "new_empty", "new_empty_stride
 _FILLED = {"zeros": 0, "zeros_like": 0, "new_zeros": 0, "ones": 1, "ones_like": 1, "new_ones": 1}
 _FILLED_BY = {"full": "fill_value", "full_like": "fill_value", "new_full": "fill_value", "scalar_tensor": "s"}
 _COPIES = {"clone", "_to_copy", "lift_fresh_copy"}
+_IN_PLACE_VIEWS = {
+    getattr(packet, overload)
+    for packet in (aten.t_, aten.transpose_, aten.squeeze_, aten.unsqueeze_)
+    for overload in packet.overloads()
+}
 _NOT_REPLAYABLE = "which a replay would not repeat. Compute it with tensors, or set `replayable = False`."
+_current: ContextVar[Recorder] = ContextVar("recorder")
 
 
 class Recorder(TorchDispatchMode):
@@ -37,6 +44,32 @@ class Recorder(TorchDispatchMode):
         self.trace = Trace()
         self._buffers: WeakKeyDictionary[torch.UntypedStorage, Buffer] = WeakKeyDictionary()
         self._constants: list[Buffer] = []
+        self._read_only: set[Buffer] = set()
+
+    @staticmethod
+    def current() -> Recorder:
+        return _current.get()
+
+    @contextmanager
+    def recording(self) -> Iterator[None]:
+        token = _current.set(self)
+        try:
+            with self:
+                yield
+        finally:
+            _current.reset(token)
+
+    @contextmanager
+    def guarding(self, layer: object, inputs: Iterable[Tensor | None]) -> Iterator[None]:
+        """Hold a user's layer to the rules. That slows recording, so built-in layers rely on their tests."""
+        if type(layer).__module__.startswith("torchdag."):
+            yield
+            return
+        guarded = {self.view(tensor).buffer for tensor in inputs if tensor is not None} - self._read_only
+        self._read_only |= guarded
+        with _HostReadGuard():
+            yield
+        self._read_only -= guarded
 
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
@@ -61,11 +94,14 @@ class Recorder(TorchDispatchMode):
         return self.trace
 
     def view(self, tensor: Tensor) -> View:
+        if tensor.is_conj() or tensor.is_neg():
+            raise RunError(f"It conjugates a tensor lazily, {_NOT_REPLAYABLE}")
         storage = tensor.untyped_storage()
         if (buffer := self._buffers.get(storage)) is None:
             # Made outside the recording, as torch.tensor(...) is.
             self._buffers[storage] = buffer = Buffer(storage.nbytes(), tensor.device, given=True)
             self._constants.append(buffer)
+            self._read_only.add(buffer)
             self.trace.constants.append(torch.empty(0, dtype=torch.uint8, device=tensor.device).set_(storage))
         return View(buffer, tensor.dtype, int(tensor.storage_offset()), tuple(tensor.shape), tensor.stride())
 
@@ -73,11 +109,18 @@ class Recorder(TorchDispatchMode):
         self, op: OpOverload, types: Any, args: Sequence[Any] = (), kwargs: Mapping[str, Any] | None = None
     ) -> Any:
         kwargs = kwargs or {}
-        if op.is_view:
+        if op is aten.lift_fresh.default:
+            op = aten.clone.default  # each run gets its own torch.tensor(...), which it may change
+        if op.is_view or op in _IN_PLACE_VIEWS:
             return op(*args, **kwargs)
         names, name = _inspect(op)
         given = {**dict(zip(names, args, strict=False)), **kwargs}
         call = Call(op, {key: map_views(self.view, value, Tensor) for key, value in given.items()}, (), self.origin)
+        if any(view.buffer in self._read_only for view in call.updated):
+            raise RunError(
+                f"It changes a bottom, a top diff, or a tensor made outside the call in place ({op.__name__}). "
+                "Other layers and later runs read these, so compute a new tensor instead."
+            )
         if op is HOST:
             self.trace.callbacks.append(held(given["function"]))
         if op is HOST or any(view.buffer.given for view in call.updated):
@@ -134,6 +177,8 @@ def _inspect(op: OpOverload) -> tuple[list[str], str]:
         raise RunError(f"It reads a tensor's value in Python ({name}), {_NOT_REPLAYABLE}")
     if torch.Tag.dynamic_output_shape in op.tags and op is not aten.index.Tensor:
         raise RunError(f"It makes a shape that depends on values ({name}), {_NOT_REPLAYABLE}")
+    if torch.Tag.inplace_view in op.tags:
+        raise RunError(f"It changes a tensor's shape or memory in place ({name}), {_NOT_REPLAYABLE}")
     if torch.Tag.nondeterministic_seeded in op.tags:
         raise RunError(f"It draws from torch's global generator ({name}). Set `random = True` and use ctx.uniform.")
     is_out_form = any(arg.is_out for arg in op._schema.arguments)
@@ -146,6 +191,8 @@ class _HostReadGuard(TorchFunctionMode):
     def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func in (Tensor.tolist, Tensor.numpy, Tensor.__array__, Tensor.__dlpack__, Tensor.data_ptr):
             raise RunError(f"It reads a tensor's value in Python ({func.__name__}), {_NOT_REPLAYABLE}")
+        if func in (torch.tensor, torch.as_tensor, torch.asarray, Tensor.new_tensor) and any(map(_lists_tensor, args)):
+            raise RunError(f"It reads a tensor's value in Python ({func.__name__} of a list), {_NOT_REPLAYABLE}")
         if func is Tensor.__getitem__:
             indices = args[1] if isinstance(args[1], tuple) else args[1:]
             if any(isinstance(index, Tensor) and index.dtype in (torch.bool, torch.uint8) for index in indices):
@@ -153,6 +200,5 @@ class _HostReadGuard(TorchFunctionMode):
         return func(*args, **(kwargs or {}))
 
 
-def refusing_host_reads(layer: object) -> AbstractContextManager[Any]:
-    """The guard slows recording down, so built-in layers, which their tests cover, go without."""
-    return nullcontext() if type(layer).__module__.startswith("torchdag.") else _HostReadGuard()
+def _lists_tensor(value: Any) -> bool:
+    return isinstance(value, list | tuple) and any(isinstance(item, Tensor) or _lists_tensor(item) for item in value)

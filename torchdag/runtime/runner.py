@@ -189,9 +189,10 @@ class Runner:
                 raise RunError(
                     f'The diff for "{value}" has the shape {tuple(tensor.shape)}, but the blob has {shapes[value]}.'
                 )
-        if not seeds and not loss_weights(graph):
+        if not seeds and not cut.loss_weights:
+            cause = "the last forward's outputs left the losses out" if loss_weights(graph) else "the net has no loss"
             raise RunError(
-                "backward has nothing to start from, as the net has no loss. "
+                f"backward has nothing to start from, as {cause}. "
                 f'Give it the diff of a blob: net.backward(scope, {{"{(graph.outputs or ("top",))[-1]}": diff}}).'
             )
         refuse_index_gradients(graph, cut, wrt.values())

@@ -6,8 +6,10 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from torchdag.layers.base import Layer
+from torchdag.layers.options import check_choice, check_floats, check_names, check_optional_ints
 
 Phase = Literal["train", "test"]
+ShareMode = Literal["STRICT", "PERMISSIVE"]
 
 
 @dataclass(frozen=True)
@@ -29,6 +31,13 @@ class Rule:
     stages: tuple[str, ...] = ()
     not_stages: tuple[str, ...] = ()
 
+    def __post_init__(self) -> None:
+        if self.phase is not None:
+            object.__setattr__(self, "phase", str(self.phase).lower())
+            check_choice("phase", self.phase, Phase)
+        check_optional_ints(self, "min_level", "max_level")
+        check_names(self, "stages", "not_stages")
+
 
 @dataclass(frozen=True, kw_only=True)
 class ParamSpec:
@@ -37,7 +46,11 @@ class ParamSpec:
     name: str = ""
     lr_mult: float | None = None
     decay_mult: float | None = None
-    share_mode: Literal["STRICT", "PERMISSIVE"] = "STRICT"
+    share_mode: ShareMode = "STRICT"
+
+    def __post_init__(self) -> None:
+        check_choice("share_mode", self.share_mode, ShareMode)
+        check_floats(self, *(name for name in ("lr_mult", "decay_mult") if getattr(self, name) is not None))
 
 
 @dataclass(frozen=True)

@@ -94,8 +94,6 @@ class Recorder(TorchDispatchMode):
         return self.trace
 
     def view(self, tensor: Tensor) -> View:
-        if tensor.is_conj() or tensor.is_neg():
-            raise RunError(f"It conjugates a tensor lazily, {_NOT_REPLAYABLE}")
         storage = tensor.untyped_storage()
         if (buffer := self._buffers.get(storage)) is None:
             # Made outside the recording, as torch.tensor(...) is.
@@ -111,6 +109,8 @@ class Recorder(TorchDispatchMode):
         kwargs = kwargs or {}
         if op is aten.lift_fresh.default:
             op = aten.clone.default  # each run gets its own torch.tensor(...), which it may change
+        if op in (aten._conj.default, aten._neg_view.default):
+            raise RunError(f"It conjugates a tensor lazily, {_NOT_REPLAYABLE}")
         if op.is_view or op in _IN_PLACE_VIEWS:
             return op(*args, **kwargs)
         names, name = _inspect(op)

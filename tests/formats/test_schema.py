@@ -25,10 +25,11 @@ def test_the_default_pool_is_left_alone():
         descriptor_pool.Default().FindMessageTypeByName("torchdag.NetParameter")
 
 
-def test_built_in_layers_have_only_options_that_caffe_knows():
+def test_caffes_layers_have_only_options_that_caffe_knows():
+    beyond_caffe = {"Add", "LayerNorm", "MatMul", "Multiply", "Permute"}
     blocks = schema.messages("caffe.proto")["LayerParameter"].DESCRIPTOR.fields_by_name
     for cls in layer_types().values():
-        if cls.__module__.startswith("torchdag."):
+        if cls.__module__.startswith("torchdag.") and cls.type not in beyond_caffe:
             own = [blocks[name].message_type for name in cls.option_blocks if name in blocks]
             known = {field.name for block in own for field in block.fields}
             assert {field.name for field in dataclasses.fields(cls) if field.init} <= known, cls

@@ -3,18 +3,21 @@
 from torchdag.layers.activations import Dropout, ReLU, Sigmoid, Softmax, TanH
 from torchdag.layers.arithmetic import Eltwise, Reduction, Scale
 from torchdag.layers.base import Context, Param, Shape
+from torchdag.layers.broadcasting import Add, MatMul, Multiply
 from torchdag.layers.convolution import Convolution
 from torchdag.layers.fillers import Filler
 from torchdag.layers.linear import Embed, InnerProduct
 from torchdag.layers.losses import Accuracy, EuclideanLoss, SoftmaxWithLoss
-from torchdag.layers.normalization import LRN, BatchNorm
+from torchdag.layers.lstm_unit import LSTMUnit
+from torchdag.layers.normalization import LRN, BatchNorm, LayerNorm
 from torchdag.layers.pooling import Pooling
-from torchdag.layers.shaping import Concat, Flatten, Reshape, Slice
+from torchdag.layers.shaping import Concat, Flatten, Permute, Reshape, Slice
 from torchdag.layers.wiring import Input, Silence, Split
 
 __all__ = [
     "LRN",
     "Accuracy",
+    "Add",
     "BatchNorm",
     "Concat",
     "Context",
@@ -27,7 +30,12 @@ __all__ = [
     "Flatten",
     "InnerProduct",
     "Input",
+    "LSTMUnit",
+    "LayerNorm",
+    "MatMul",
+    "Multiply",
     "Param",
+    "Permute",
     "Pooling",
     "ReLU",
     "Reduction",

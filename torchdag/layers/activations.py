@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from math import inf
 
 import torch
 from torch import Tensor
 
 from torchdag.layers.base import Context, Layer, Shape, canonical_axis, require
+from torchdag.layers.broadcasting import broadcast_shape
 from torchdag.layers.options import check_floats, check_ints
 from torchdag.layers.registry import register_layer
 from torchdag.layers.tensors import aten
@@ -95,22 +97,40 @@ class Dropout(Layer):
 
 @register_layer
 class Softmax(Layer):
-    """exp(x), normalised to sum to 1 along an axis."""
+    """exp(x), normalised to sum to 1 along an axis.
+
+    A second bottom is a mask that broadcasts to the first. Where it is 0, the top and the diff are 0.
+    """
 
     axis: int = 1
+
+    bottom_count = (1, 2)
+    index_bottoms = (1,)
 
     def __post_init__(self) -> None:
         check_ints(self, "axis")
 
     def top_shapes(self, bottoms: Sequence[Shape], tops: int) -> Sequence[Shape]:
         canonical_axis(self.axis, bottoms[0])
+        require(
+            broadcast_shape(bottoms, "the scores and the mask") == bottoms[0],
+            f"the mask {bottoms[-1]} must broadcast to the scores {bottoms[0]}, but would enlarge them.",
+        )
         return [bottoms[0]]
 
-    def forward(self, ctx: Context, bottom: Tensor) -> Tensor:
-        top = torch.softmax(bottom, self.axis)
-        ctx.save(top)
+    def forward(self, ctx: Context, bottom: Tensor, mask: Tensor | None = None) -> Tensor:
+        masked = None if mask is None else mask == 0
+        # The second fill clears the NaNs of a row that is masked throughout.
+        top = _filled(torch.softmax(_filled(bottom, masked, -inf), self.axis), masked, 0)
+        ctx.save(top, masked)
         return top
 
-    def backward(self, ctx: Context, top_diff: Tensor) -> Tensor:
-        (top,) = ctx.saved
-        return aten._softmax_backward_data(top_diff, top, self.axis, ctx.dtype)
+    def backward(self, ctx: Context, top_diff: Tensor) -> Tensor | Sequence[Tensor | None]:
+        top, masked = ctx.saved
+        # A top of 0 does not stop an infinite diff, such as that of its logarithm, from spreading over the row.
+        diff = aten._softmax_backward_data(_filled(top_diff, masked, 0), top, self.axis, ctx.dtype)
+        return diff if masked is None else (_filled(diff, masked, 0), None)
+
+
+def _filled(blob: Tensor, places: Tensor | None, value: float) -> Tensor:
+    return blob if places is None else blob.masked_fill(places, value)

@@ -1,15 +1,17 @@
-"""Layers that normalise by statistics of the batch, or of each element's neighbours."""
+"""Layers that normalise by statistics of the batch, of each sample, or of each element's neighbours."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
 from functools import reduce
+from math import prod
 from typing import Literal
 
 import torch
 from torch import Tensor
 
-from torchdag.layers.base import Context, Layer, Param, Shape, require
+from torchdag.layers.base import Context, Layer, Param, Shape, canonical_axis, require
+from torchdag.layers.fillers import Filler
 from torchdag.layers.options import check_choice, check_floats, check_ints
 from torchdag.layers.registry import register_layer
 from torchdag.layers.tensors import aten, reshaped, scaled, wide_dtype, widened
@@ -92,6 +94,61 @@ def _unit_gain(ctx: Context) -> Tensor | None:
     """For a half type, float32 ones: without them the CPU kernel rounds its statistics to that type."""
     dtype = wide_dtype(ctx.dtype)
     return None if dtype == ctx.dtype else torch.ones(ctx.params[0].shape, dtype=dtype, device=ctx.device)
+
+
+@register_layer
+class LayerNorm(Layer):
+    """Gives the axes from `axis` on a mean of 0 and a variance of 1, then applies a gain and a bias of their shape."""
+
+    axis: int = -1
+    eps: float = 1e-5
+    scale_term: bool = True
+    bias_term: bool = True
+
+    def __post_init__(self) -> None:
+        check_ints(self, "axis")
+        check_floats(self, "eps")
+        require(self.eps >= 0, f"eps must not be negative, but is {self.eps}.")
+
+    def top_shapes(self, bottoms: Sequence[Shape], tops: int) -> Sequence[Shape]:
+        axis = canonical_axis(self.axis, bottoms[0])
+        require(0 not in bottoms[0][axis:], f"the axes from axis {axis} on are empty, so they have no mean.")
+        return [bottoms[0]]
+
+    def params(self, bottoms: Sequence[Shape]) -> Sequence[Param]:
+        shape = bottoms[0][self.axis :]
+        gain = [Param(shape, Filler(value=1))] if self.scale_term else []
+        return [*gain, Param(shape)] if self.bias_term else gain
+
+    def forward(self, ctx: Context, bottom: Tensor) -> Tensor:
+        rows = self._rows(bottom)
+        normalised, mean, inverse_std = aten.native_layer_norm(rows, rows.shape[1:], None, None, self.eps)
+        ctx.save(rows, mean, inverse_std, normalised if self.scale_term else None)
+        top = reshaped(normalised, ctx.top_shapes[0])
+        if self.scale_term and self.bias_term:
+            top = torch.addcmul(ctx.params[1], top, ctx.params[0])
+        elif ctx.params:
+            top = top * ctx.params[0] if self.scale_term else top + ctx.params[0]
+        return top.to(ctx.dtype)
+
+    def backward(self, ctx: Context, top_diff: Tensor) -> Tensor | None:
+        rows, mean, inverse_std, normalised = ctx.saved
+        diff_rows = self._rows(top_diff)
+        if self.scale_term and (gain_diff := ctx.param_diffs[0]) is not None:
+            gain_diff.add_(reshaped((diff_rows * normalised).sum(0), gain_diff.shape))
+        if self.bias_term and (bias_diff := ctx.param_diffs[-1]) is not None:
+            bias_diff.add_(reshaped(diff_rows.sum(0), bias_diff.shape))
+        if not ctx.needs_diff[0]:
+            return None
+        normalised_diff = diff_rows * reshaped(ctx.params[0], rows.shape[1:]) if self.scale_term else diff_rows
+        diff, _, _ = aten.native_layer_norm_backward(
+            normalised_diff, rows, rows.shape[1:], mean, inverse_std, None, None, [True, False, False]
+        )
+        return reshaped(diff, ctx.bottom_shapes[0]).to(ctx.dtype)
+
+    def _rows(self, blob: Tensor) -> Tensor:
+        """(rows, features), widened because the CPU kernel rounds its statistics to the dtype of its input."""
+        return reshaped(widened(blob), (prod(blob.shape[: self.axis]), prod(blob.shape[self.axis :])))
 
 
 @register_layer

@@ -1,4 +1,4 @@
-"""Layers that join, cut and reshape blobs without changing their numbers."""
+"""Layers that join, cut, reshape and reorder blobs without changing their numbers."""
 
 from __future__ import annotations
 
@@ -155,6 +155,34 @@ class Reshape(Layer):
 
     def backward(self, ctx: Context, top_diff: Tensor) -> Tensor:
         return reshaped(top_diff, ctx.bottom_shapes[0])
+
+
+@register_layer
+class Permute(Layer):
+    """Reorders the axes: first those that `order` lists, then the others as they stand."""
+
+    order: tuple[int, ...] = ()
+
+    moves_data = True
+
+    def __post_init__(self) -> None:
+        check_repeated_ints(self, "order", least=0)
+        require(len(set(self.order)) == len(self.order), f"order may name each axis only once, but is {self.order}.")
+
+    def _axes(self, shape: Shape) -> list[int]:
+        """The bottom's axis for each of the top's."""
+        listed = [canonical_axis(axis, shape) for axis in self.order]
+        return listed + [axis for axis in range(len(shape)) if axis not in listed]
+
+    def top_shapes(self, bottoms: Sequence[Shape], tops: int) -> Sequence[Shape]:
+        return [tuple(bottoms[0][axis] for axis in self._axes(bottoms[0]))]
+
+    def forward(self, ctx: Context, bottom: Tensor) -> Tensor:
+        return bottom.permute(self._axes(ctx.bottom_shapes[0]))
+
+    def backward(self, ctx: Context, top_diff: Tensor) -> Tensor:
+        axes = self._axes(ctx.bottom_shapes[0])
+        return top_diff.permute([axes.index(axis) for axis in range(len(axes))])
 
 
 def _resized(shape: Shape, axis: int, size: int) -> Shape:

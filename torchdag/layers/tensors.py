@@ -25,3 +25,10 @@ def wide_dtype(dtype: torch.dtype) -> torch.dtype:
 
 def widened(tensor: Tensor) -> Tensor:
     return tensor.to(wide_dtype(tensor.dtype))
+
+
+def summed_to(tensor: Tensor, shape: Sequence[int]) -> Tensor:
+    """The tensor summed over the axes along which `shape` was broadcast to it."""
+    added = tensor.dim() - len(shape)
+    axes = [axis for axis, size in enumerate(tensor.shape) if size != (1 if axis < added else shape[axis - added])]
+    return reshaped(tensor.sum(axes) if axes else tensor, shape)

@@ -1,21 +1,14 @@
 #include "tape.h"
 
 #include <ATen/ScalarOps.h>
-#include <ATen/core/LegacyTypeDispatch.h>
 #include <ATen/ops/empty_strided.h>
-#include <c10/core/InferenceMode.h>
+#include <c10/core/impl/VirtualGuardImpl.h>
 #include <torch/library.h>
+
+#include <chrono>
 
 namespace torchdag {
 namespace {
-
-// Whatever the caller has set, calls run without autograd and autocast, and make ordinary tensors.
-struct PlainTensors {
-  c10::InferenceMode inference{false};
-  c10::AutoGradMode grad{false};
-  at::AutoDispatchBelowADInplaceOrView autograd;
-  c10::impl::ExcludeDispatchKeyGuard autocast{c10::autocast_dispatch_keyset};
-};
 
 bool same_layout(const at::Tensor& first, const at::Tensor& second) {
   for (int64_t axis = 0; axis < first.dim(); ++axis) {
@@ -31,12 +24,13 @@ void Tape::add_base(int64_t bytes, c10::Device device) {
   bases_.push_back({bytes, device, {}, {}, at::empty({0}, at::device(device)).storage()});
 }
 
-void Tape::add_view(int64_t base, at::ScalarType dtype, int64_t offset, Indices shape, Indices strides) {
+// `travel` is how far the loops move the view.
+void Tape::add_view(int64_t base, at::ScalarType dtype, int64_t offset, Indices shape, Indices strides, int64_t travel) {
   PlainTensors plain;
   Base& home = bases_.at(base);
   at::Tensor tensor = at::empty({0}, at::dtype(dtype).device(home.device));
   tensor.unsafeGetTensorImpl()->set_sizes_and_strides(at::IntArrayRef(shape), at::IntArrayRef(strides));
-  int64_t last = offset;
+  int64_t last = offset + travel;
   for (size_t axis = 0; axis < shape.size(); ++axis) {
     TORCH_CHECK(strides[axis] >= 0, "a view has a negative stride");
     last += (shape[axis] - 1) * strides[axis];
@@ -66,7 +60,7 @@ c10::IValue Tape::argument(const c10::IValue& value, const c10::TypePtr& type) c
 void Tape::add_call(std::string name, std::string overload, std::vector<std::string> names, c10::IValue values,
                     Indices results) {
   PlainTensors plain;
-  Step step{c10::Dispatcher::singleton().findSchemaOrThrow(name.c_str(), overload.c_str()), {}, std::move(results), {}};
+  Step step{c10::Dispatcher::singleton().findSchemaOrThrow(name.c_str(), overload.c_str()), {}, std::move(results)};
   for (const auto& parameter : step.op->schema().arguments()) {
     const auto given = std::find(names.begin(), names.end(), parameter.name());
     step.arguments.push_back(given == names.end()
@@ -78,10 +72,30 @@ void Tape::add_call(std::string name, std::string overload, std::vector<std::str
 
 void Tape::add_release(Indices bases) { steps_.push_back({std::nullopt, {}, {}, std::move(bases)}); }
 
+void Tape::add_loop(int64_t length, int64_t count, bool reverse, Indices views, Indices strides) {
+  TORCH_CHECK(length >= 0 && count > 0 && views.size() == strides.size(), "a loop is malformed");
+  steps_.push_back({std::nullopt, {}, {}, {}, Loop{length, count, reverse, std::move(views), std::move(strides)}});
+}
+
 void Tape::set_ends(int64_t given, Indices pooled, Indices returned) {
   given_ = given;
   pooled_ = std::move(pooled);
   returned_ = std::move(returned);
+  for (size_t step = 0; step < steps_.size(); step += 1 + (steps_[step].loop ? steps_[step].loop->length : 0)) {
+    tasks_.push_back({step});
+  }
+}
+
+void Tape::set_schedule(std::vector<Indices> after) {
+  TORCH_CHECK(!scheduled_ && after.size() == tasks_.size(), "a schedule does not fit its tape");
+  for (size_t task = 0; task < tasks_.size(); ++task) {
+    for (const int64_t earlier : after[task]) {
+      TORCH_CHECK(earlier >= 0 && earlier < int64_t(task), "a task waits for a later one");
+      tasks_[earlier].before.push_back(task);
+    }
+    tasks_[task].after = std::move(after[task]);
+  }
+  scheduled_ = true;
 }
 
 void Tape::bind(Base& base, at::Tensor tensor) {
@@ -117,6 +131,8 @@ void Tape::release(Base& base) {
 }
 
 void Tape::open(std::vector<at::Tensor> given) {
+  PlainTensors plain;
+  failed_step_ = -1;
   TORCH_CHECK(given.size() == given_, "a plan takes ", given_, " tensors, not ", given.size());
   for (size_t index = 0; index < given_; ++index) bind(bases_.at(index), std::move(given[index]));
   for (const int64_t index : pooled_) {
@@ -125,25 +141,74 @@ void Tape::open(std::vector<at::Tensor> given) {
   }
 }
 
-void Tape::run(const Step& step, torch::jit::Stack& stack) {
-  if (step.op) {
-    stack = step.arguments;
-    step.op->callBoxed(stack);
-    size_t position = 0;
-    const auto take = [&](at::Tensor result) {
-      const int64_t view = step.results.at(position++);
-      if (view >= 0) adopt(views_.at(view), std::move(result));
-    };
-    for (size_t index = 0; !step.results.empty() && index < stack.size(); ++index) {
-      if (stack[index].isTensorList()) {
-        for (at::Tensor& result : stack[index].toTensorVector()) take(std::move(result));
-      } else {
-        take(stack[index].isTensor() ? std::move(stack[index]).toTensor() : at::Tensor());
-      }
+void Tape::call(const Step& step, torch::jit::Stack& stack) {
+  stack = step.arguments;
+  step.op->callBoxed(stack);
+  size_t position = 0;
+  const auto take = [&](at::Tensor result) {
+    const int64_t view = step.results.at(position++);
+    if (view >= 0) adopt(views_.at(view), std::move(result));
+  };
+  for (size_t index = 0; !step.results.empty() && index < stack.size(); ++index) {
+    if (stack[index].isTensorList()) {
+      for (at::Tensor& result : stack[index].toTensorVector()) take(std::move(result));
+    } else {
+      take(stack[index].isTensor() ? std::move(stack[index]).toTensor() : at::Tensor());
     }
-    stack.clear();
   }
+  stack.clear();
+}
+
+void Tape::time_call(size_t step, Worker& worker) {
+  const auto now = [] { return std::chrono::nanoseconds(std::chrono::steady_clock::now().time_since_epoch()).count(); };
+  const auto is_elsewhere = [](const Base& base) { return !base.device.is_cpu(); };
+  const auto elsewhere = std::find_if(bases_.begin(), bases_.end(), is_elsewhere);
+  const int64_t start = now();
+  call(steps_[step], worker.stack);
+  if (elsewhere != bases_.end()) {
+    c10::impl::VirtualGuardImpl(elsewhere->device.type()).getStream(elsewhere->device).synchronize();
+  }
+  const int64_t end = now();
+  std::lock_guard<std::mutex> guard(timings_mutex_);
+  timings_.insert(timings_.end(), {int64_t(step), worker.index, start, end});
+}
+
+void Tape::move_views(const Loop& loop, int64_t frames) {
+  for (size_t index = 0; index < loop.views.size(); ++index) {
+    c10::TensorImpl* view = views_.at(loop.views[index]).tensor.unsafeGetTensorImpl();
+    view->set_storage_offset(view->storage_offset() + frames * loop.strides[index]);
+  }
+}
+
+// Returns the step that follows.
+size_t Tape::run(size_t index, Worker& worker) {
+  const Step& step = steps_.at(index);
+  worker.step = index;
+  if (step.op) timed_ ? time_call(index, worker) : call(step, worker.stack);
   for (const int64_t base : step.released) release(bases_.at(base));
+  if (!step.loop) return index + 1;
+
+  const Loop& loop = *step.loop;
+  const size_t end = index + 1 + loop.length;
+  if (loop.reverse) move_views(loop, loop.count - 1);
+  for (int64_t frame = 0; frame < loop.count; ++frame) {
+    if (frame > 0) move_views(loop, loop.reverse ? -1 : 1);
+    for (size_t inner = index + 1; inner < end;) inner = run(inner, worker);
+  }
+  if (!loop.reverse) move_views(loop, 1 - loop.count);
+  return end;
+}
+
+void Tape::run_task(int64_t task) {
+  PlainTensors plain;
+  Worker worker;
+  try {
+    run(tasks_.at(task).step, worker);
+  } catch (...) {
+    int64_t none = -1;
+    failed_step_.compare_exchange_strong(none, worker.step);
+    throw;
+  }
 }
 
 std::vector<at::Tensor> Tape::close() {
@@ -153,34 +218,48 @@ std::vector<at::Tensor> Tape::close() {
   return results;
 }
 
-std::vector<at::Tensor> Tape::replay(std::vector<at::Tensor> given) {
+std::vector<at::Tensor> Tape::replay_with(std::vector<at::Tensor> given,
+                                          const std::function<void(Worker&)>& run_tasks) {
   PlainTensors plain;
-  failed_step_ = -1;
+  Worker worker;
   try {
     open(std::move(given));
-    torch::jit::Stack stack;
-    for (const Step& step : steps_) {
-      ++failed_step_;
-      run(step, stack);
-    }
+    run_tasks(worker);
   } catch (...) {
+    failed_step_ = worker.step;
     close();
     throw;
   }
   return close();
 }
 
+std::vector<at::Tensor> Tape::replay(std::vector<at::Tensor> given) {
+  return replay_with(std::move(given), [&](Worker& worker) {
+    for (const Task& task : tasks_) run(task.step, worker);
+  });
+}
+
 TORCH_LIBRARY_FRAGMENT(torchdag, library) {
   library.class_<Pool>("Pool").def(torch::init<>());
+  library.class_<Crew>("Crew").def(torch::init<>());
   library.class_<Tape>("Tape")
       .def(torch::init<c10::intrusive_ptr<Pool>>())
       .def("add_base", &Tape::add_base)
       .def("add_view", &Tape::add_view)
       .def("add_call", &Tape::add_call)
       .def("add_release", &Tape::add_release)
+      .def("add_loop", &Tape::add_loop)
       .def("set_ends", &Tape::set_ends)
+      .def("set_schedule", &Tape::set_schedule)
       .def("replay", &Tape::replay)
-      .def("failed_step", &Tape::failed_step);
+      .def("replay_on_threads", &Tape::replay_on_threads)
+      .def("replay_on_streams", &Tape::replay_on_streams)
+      .def("open", &Tape::open)
+      .def("run_task", &Tape::run_task)
+      .def("close", &Tape::close)
+      .def("failed_step", &Tape::failed_step)
+      .def("start_timing", &Tape::start_timing)
+      .def("stop_timing", &Tape::stop_timing);
 }
 
 }  // namespace torchdag

@@ -4,33 +4,65 @@
 // its views there, so one tape serves any scope. torchdag/kernels/tape.py describes tapes and has the plain twin.
 #pragma once
 
+#include <ATen/core/LegacyTypeDispatch.h>
 #include <ATen/core/Tensor.h>
 #include <ATen/core/dispatch/Dispatcher.h>
+#include <c10/core/InferenceMode.h>
 #include <torch/custom_class.h>
 
+#include <atomic>
 #include <optional>
 #include <string>
 #include <vector>
 
+#include "crew.h"
 #include "pool.h"
 
 namespace torchdag {
 
 using Indices = std::vector<int64_t>;
 
+// Whatever the caller has set, calls run without autograd and autocast, and make ordinary tensors.
+struct PlainTensors {
+  c10::InferenceMode inference{false};
+  c10::AutoGradMode grad{false};
+  at::AutoDispatchBelowADInplaceOrView autograd;
+  c10::impl::ExcludeDispatchKeyGuard autocast{c10::autocast_dispatch_keyset};
+};
+
+// What an executor schedules: a step outside the loops, or a whole loop.
+struct Task {
+  size_t step;
+  Indices after, before;  // the tasks that it waits for, and those that wait for it
+};
+
 class Tape : public torch::CustomClassHolder {
  public:
   explicit Tape(c10::intrusive_ptr<Pool> pool) : pool_(std::move(pool)) {}
 
   void add_base(int64_t bytes, c10::Device device);
-  void add_view(int64_t base, at::ScalarType dtype, int64_t offset, Indices shape, Indices strides);
+  void add_view(int64_t base, at::ScalarType dtype, int64_t offset, Indices shape, Indices strides, int64_t travel);
   void add_call(std::string name, std::string overload, std::vector<std::string> names, c10::IValue values,
                 Indices results);
   void add_release(Indices bases);
+  // The next `length` steps run `count` times, and each time the `views` lie one of their `strides` further on.
+  void add_loop(int64_t length, int64_t count, bool reverse, Indices views, Indices strides);
   void set_ends(int64_t given, Indices pooled, Indices returned);
+  void set_schedule(std::vector<Indices> after);
 
   std::vector<at::Tensor> replay(std::vector<at::Tensor> given);
+  std::vector<at::Tensor> replay_on_threads(std::vector<at::Tensor> given, c10::intrusive_ptr<Crew> crew,
+                                            int64_t workers);
+  std::vector<at::Tensor> replay_on_streams(std::vector<at::Tensor> given, c10::Device device, Indices lanes);
+  // A replay in pieces, for executors that are written in Python.
+  void open(std::vector<at::Tensor> given);
+  void run_task(int64_t task);
+  std::vector<at::Tensor> close();
+
   int64_t failed_step() const { return failed_step_; }
+  void start_timing() { timed_ = true; }
+  // For each call since start_timing: its step, its worker, and its start and end in nanoseconds.
+  Indices stop_timing() { return timed_ = false, std::exchange(timings_, {}); }
 
  private:
   struct Base {
@@ -44,17 +76,29 @@ class Tape : public torch::CustomClassHolder {
     at::Tensor tensor;
     int64_t base, offset;
   };
+  struct Loop {
+    int64_t length, count;
+    bool reverse;
+    Indices views, strides;
+  };
   struct Step {
     std::optional<c10::OperatorHandle> op;
     torch::jit::Stack arguments;
     Indices results;   // for each tensor that the op returns, the view that it becomes, or -1
     Indices released;  // bases
+    std::optional<Loop> loop;
+  };
+  struct Worker {
+    int64_t index = 0, step = -1;
+    torch::jit::Stack stack;
   };
 
   c10::IValue argument(const c10::IValue& value, const c10::TypePtr& type) const;
-  void open(std::vector<at::Tensor> given);
-  void run(const Step& step, torch::jit::Stack& stack);
-  std::vector<at::Tensor> close();
+  std::vector<at::Tensor> replay_with(std::vector<at::Tensor> given, const std::function<void(Worker&)>& run_tasks);
+  size_t run(size_t step, Worker& worker);
+  void call(const Step& step, torch::jit::Stack& stack);
+  void time_call(size_t step, Worker& worker);
+  void move_views(const Loop& loop, int64_t frames);
   void bind(Base& base, at::Tensor tensor);
   void adopt(const View& view, at::Tensor result);
   void release(Base& base);
@@ -63,9 +107,13 @@ class Tape : public torch::CustomClassHolder {
   std::vector<Base> bases_;
   std::vector<View> views_;
   std::vector<Step> steps_;
+  std::vector<Task> tasks_;
+  std::vector<c10::Stream> streams_;
   size_t given_ = 0;
-  Indices pooled_, returned_;
-  int64_t failed_step_ = -1;
+  Indices pooled_, returned_, timings_;
+  std::atomic<int64_t> failed_step_ = -1;
+  bool scheduled_ = false, timed_ = false;
+  std::mutex timings_mutex_;
 };
 
 }  // namespace torchdag

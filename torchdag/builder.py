@@ -4,16 +4,18 @@ from __future__ import annotations
 
 import itertools
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from numbers import Real
 from typing import Any, TypedDict, overload
 
+import torch
 from typing_extensions import Unpack
 
+from torchdag.embedding import relocated, with_named_params, with_own_params
 from torchdag.errors import DefinitionError, suggest
+from torchdag.graph.build import Assembler, build_graph
 from torchdag.graph.filtering import filter_layers, name_uniquely
-from torchdag.graph.shapes import node_shapes
 from torchdag.graph.wiring import make_node
 from torchdag.layers import Input, Shape
 from torchdag.layers.base import Layer
@@ -41,6 +43,8 @@ class LayerOptions(TypedDict, total=False):
     propagate_down: bool | Sequence[bool]
     include: Rule | Sequence[Rule]
     exclude: Rule | Sequence[Rule]
+    device: torch.device | str
+    execution_chain: str | Sequence[str]
 
 
 class Builder:
@@ -54,6 +58,7 @@ class Builder:
         self._tops: dict[str, Top] = {}
         self._dropped_inputs: dict[str, Shape] = {}
         self._taken: set[str] = set()
+        self._weighted: set[str] = set()  # the names that parameters go by
         self._counts: Counter[str] = Counter()
 
     @classmethod
@@ -76,6 +81,7 @@ class Builder:
         builder._taken = {name for layer in layers for name in (layer.name, *layer.tops)}
         builder._layers = layers if upto is None else _trunk(layers, _several(upto, str))
         kept = {layer.name for layer in builder._layers}
+        builder._weighted = {use.slot[0] for name in kept for use in net._graph.uses.get(name, ())}
         tops = {top for layer in builder._layers for top in layer.tops}
         for node in net._graph.nodes:
             for value in node.tops:
@@ -143,17 +149,74 @@ class Builder:
             propagate_down=_several(options.get("propagate_down", ()), bool),
             include=_several(options.get("include", ()), Rule),
             exclude=_several(options.get("exclude", ()), Rule),
+            device=str(options["device"]) if options.get("device") else None,
+            chains=_several(options.get("execution_chain", ()), str),
         )
         node = make_node(definition, definition.bottoms, definition.tops, training=True)
-        shapes = node_shapes(node, [source.shape for source in sources])[0]
+        _, shapes, uses = Assembler(self._net).settle(node, [source.shape for source in sources])
         if not (definition.include or definition.exclude):
             for taken in set(top_names).intersection(self._tops).difference(definition.bottoms):
                 raise DefinitionError(f'{node} writes the top "{taken}", which exists already. Give it another name.')
         results = tuple(map(Top, top_names, shapes))
         self._layers.append(definition)
+        self._weighted.update(use.slot[0] for use in uses)
         self._taken.update((name, *top_names))
         self._tops.update((result.name, result) for result in results)
         return results[0] if tops is None and results else results
+
+    def embed(
+        self,
+        net: Net,
+        inputs: Mapping[str, Top | str],
+        *,
+        name: str | None = None,
+        prefix: str = "",
+        share: bool = False,
+    ) -> dict[str, Top]:
+        """Add all layers of a net, with `inputs` connected to blobs of this one. Returns its blobs by their old names.
+
+        They are now called `<name>/<blob>`, and inputs that were not connected become inputs of this net. Layers with
+        parameters keep their names, so both nets find the same ones in a scope; a `prefix` gives them new ones.
+        """
+        if not isinstance(net, Net) or not isinstance(inputs, Mapping):
+            raise DefinitionError('embed takes a Net, and a mapping from its inputs to blobs, as in {"x": top}.')
+        graph, definition = net._graph, net._definition
+        for blob in (blob for blob in inputs if blob not in graph.inputs):
+            raise DefinitionError(f'The net has no input "{blob}"; its inputs are {net.inputs}.')
+        weighted = {prefix + layer for layer, _ in graph.slots}
+        for taken in sorted(weighted & self._weighted if not share else ()):
+            raise DefinitionError(
+                f'This net already has parameters under the name "{taken}". Pass a prefix such as "second/" to give '
+                "the embedded net its own, or share=True to use the same."
+            )
+        space = name or self._automatic_name(net.name or "net")
+        again = weighted & self._weighted
+        counts = Counter(prefix + layer for layer, _ in graph.slots if prefix + layer in again)
+        own = {node.name for node in graph.nodes if (node.name, 0) in graph.slots}
+        active = filter_layers(definition.layers, definition.state)
+        renamed = dict(zip(map(id, active), name_uniquely(active), strict=True))
+        layers = [
+            with_own_params(layer, prefix)
+            for layer in relocated(
+                [renamed.get(id(layer), layer) for layer in definition.layers],
+                {blob: self._source(source).name for blob, source in inputs.items()},
+                lambda blob: f"{space}/{blob}",
+                lambda layer: prefix + layer if layer in own else f"{space}/{layer.removeprefix(net.name + '/')}",
+            )
+        ]
+        earlier = [with_named_params(layer, counts) for layer in self._layers]
+        layers = [
+            replace(with_named_params(layer, counts), name=f"{space}/{layer.name}") if layer.name in again else layer
+            for layer in layers
+        ]
+        state = replace(self._net.state, phase=definition.state.phase)
+        joined = build_graph(replace(self._net, layers=(*earlier, *layers), state=state))
+        self._layers = earlier + layers
+        self._weighted |= weighted
+        self._taken.update((space, *(taken for layer in layers for taken in (layer.name, *layer.tops))))
+        tops = {blob: f"{space}/{blob}" for blob in graph.blobs if f"{space}/{blob}" in joined.shapes}
+        self._tops.update((top, Top(top, joined.shapes[top])) for top in tops.values())
+        return {blob: self._tops[top] for blob, top in tops.items()}
 
     def build(self, **options: Unpack[NetOptions]) -> Net:
         """The net so far, in the train phase unless another is given. The builder can go on."""

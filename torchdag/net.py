@@ -13,13 +13,16 @@ from torch import Tensor
 from typing_extensions import Unpack
 
 from torchdag import weights
-from torchdag.errors import DefinitionError, suggest
+from torchdag.errors import DefinitionError, RunError, suggest
 from torchdag.formats.prototxt import format_net, parse_net, read_net, write_net
-from torchdag.graph.graph import build_graph
+from torchdag.graph.build import build_graph
+from torchdag.graph.parameters import Use
 from torchdag.graph.summary import LayerInfo, format_table, list_layers
 from torchdag.layers import Shape
 from torchdag.layers.definition import NetDef, State
+from torchdag.layers.options import whole_number
 from torchdag.runtime import op as names
+from torchdag.runtime.executors import find_executor
 from torchdag.runtime.feeds import Feeds, name_list
 from torchdag.runtime.params import create_params
 from torchdag.runtime.passes import OPTIMIZATIONS
@@ -36,6 +39,10 @@ class NetOptions(TypedDict, total=False):
     stages: Iterable[str] | None
     level: int | None
     force_backward: bool | None
+    executor: str | None
+    """Either "simple", "dag", or a name given to `register_executor`."""
+    workers: int | None
+    debug_info: bool | None
     disable: Iterable[str] | None
     """The optimisations to switch off, out of `Net.OPTIMIZATIONS`."""
 
@@ -50,7 +57,7 @@ class Net:
             raise DefinitionError("Make a net with Net.load(path), Net.parse(text) or a Builder.")
         self._definition = _configure(definition, {key: value for key, value in options.items() if value is not None})
         self._graph = build_graph(self._definition)
-        self._runner = Runner(self._graph, self._definition.disabled)
+        self._runner = Runner(self._graph, self._definition)
 
     @classmethod
     def load(cls, path: Path, **options: Unpack[NetOptions]) -> Net:
@@ -83,6 +90,7 @@ class Net:
 
     @property
     def inputs(self) -> list[str]:
+        """Last come the first states of loops, which are zeros unless they are fed."""
         return list(self._graph.inputs)
 
     @property
@@ -118,12 +126,12 @@ class Net:
     def params(self, scope: Scope) -> dict[str, list[Blob]]:
         """Each layer's parameters, in Caffe's order and shapes."""
         blobs = self._runner.bind(require_scope(scope))[0].blobs
-        params: dict[str, list[Blob]] = {}
-        for uses in self._graph.uses.values():
-            for use in uses:
-                blob = blobs[self._graph.slots[use.slot]]
-                params.setdefault(use.slot[0], []).append(ParamBlob(blob.block, blob.offset, use.param.shape))
-        return params
+
+        def shaped(use: Use) -> Blob:
+            blob = blobs[self._graph.slots[use.slot]]
+            return ParamBlob(blob.block, blob.offset, use.param.shape)
+
+        return {name: list(map(shaped, uses)) for name, (_, uses) in self._graph.holders.items()}
 
     def load_weights(self, scope: Scope, path: Path, strict: bool = True, *, seed: int = 0) -> list[str]:
         """Read a caffemodel. With `strict=False`, layers that it does not fit are filled anew and returned."""
@@ -133,25 +141,58 @@ class Net:
         weights.save_weights(self._graph, require_scope(scope), path)
 
     def forward(
-        self, scope: Scope, feeds: Feeds | None = None, outputs: Iterable[str] | None = None
+        self,
+        scope: Scope,
+        feeds: Feeds | None = None,
+        outputs: Iterable[str] | None = None,
+        *,
+        start: str | None = None,
+        end: str | None = None,
     ) -> dict[str, Tensor]:
-        """Compute the outputs. The blobs stay readable in the scope, and `backward` may follow."""
-        return self._runner.forward(scope, feeds, outputs, True)
+        """Compute the outputs. The blobs stay readable in the scope, and `backward` may follow.
+
+        With `start` or `end` it runs the layers from one to the other, on what is fed and what the last forward left.
+        """
+        if start is None and end is None:
+            return self._runner.forward(scope, feeds, outputs, True)
+        return self._runner.forward_stretch(scope, feeds, outputs, True, (start, end))
 
     def predict(
-        self, scope: Scope, feeds: Feeds | None = None, outputs: Iterable[str] | None = None
+        self,
+        scope: Scope,
+        feeds: Feeds | None = None,
+        outputs: Iterable[str] | None = None,
+        *,
+        start: str | None = None,
+        end: str | None = None,
     ) -> dict[str, Tensor]:
         """The values that `forward` gives, computed the fastest way. It keeps nothing."""
-        return self._runner.forward(scope, feeds, outputs, False)
+        if start is None and end is None:
+            return self._runner.forward(scope, feeds, outputs, False)
+        return self._runner.forward_stretch(scope, feeds, outputs, False, (start, end))
 
     def loss(self, scope: Scope) -> Tensor:
         """The sum of `loss_weight * sum(top)` in the last forward or solver step."""
         with plain_tensors():
-            return self._runner.last_run(scope, "loss").values.tensor(names.LOSS).clone()
+            values = self._runner.last_run(scope, "loss").values
+            if names.LOSS not in values.plan.kept:
+                raise RunError("The program has not run as far as its loss op in this scope.")
+            return values.tensor(names.LOSS).clone()
 
-    def backward(self, scope: Scope, diffs: Feeds | None = None, wrt: Iterable[str] | None = None) -> dict[str, Tensor]:
-        """Add the gradient of the losses and the given `diffs` to the parameters' diffs; return it for `wrt`."""
-        return self._runner.backward(scope, diffs, wrt)
+    def backward(
+        self,
+        scope: Scope,
+        diffs: Feeds | None = None,
+        wrt: Iterable[str] | None = None,
+        *,
+        start: str | None = None,
+        end: str | None = None,
+    ) -> dict[str, Tensor]:
+        """Add the gradient of the losses and the given `diffs` to the parameters' diffs; return it for `wrt`.
+
+        It runs from the layer `start` down to `end`. With an `end` and no `wrt`, it returns the `diffs` to go on with.
+        """
+        return self._runner.backward(scope, diffs, wrt, (start, end))
 
     def zero_diffs(self, scope: Scope) -> None:
         binding = self._runner.bind(require_scope(scope))[0]
@@ -169,8 +210,13 @@ def _configure(definition: NetDef, options: dict[str, Any]) -> NetDef:
     disabled = frozenset(name_list(options.get("disable", definition.disabled)) or ())
     for name in disabled.difference(OPTIMIZATIONS):
         raise DefinitionError(f'There is no optimisation "{name}"; there are {", ".join(OPTIMIZATIONS)}.')
+    executor = options.get("executor", definition.executor)
+    find_executor(executor)
     return replace(
         definition,
+        executor=executor,
+        workers=whole_number("workers", options.get("workers", definition.workers), least=1),
+        debug_info=bool(options.get("debug_info", definition.debug_info)),
         state=State(phase, options.get("level", state.level), name_list(options.get("stages", state.stages)) or ()),
         force_backward=options.get("force_backward", definition.force_backward),
         disabled=disabled,

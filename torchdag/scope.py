@@ -71,7 +71,11 @@ def _assign(target: Tensor, values: Any) -> None:
 class ParamBlock:
     """Parameters that were created together, in one flat buffer. Their diffs get another when first needed."""
 
-    def __init__(self, shapes: Sequence[tuple[int, ...]], device: torch.device, dtype: torch.dtype) -> None:
+    def __init__(
+        self, shapes: Sequence[tuple[int, ...]], device: torch.device, dtype: torch.dtype, *, wide: bool = False
+    ) -> None:
+        self.wide = wide  # for sums over many batches, which a half type cannot hold
+        dtype = torch.float32 if wide and dtype.itemsize < 4 else dtype
         self._step = ALIGNMENT // dtype.itemsize
         self._shapes = shapes
         *self._offsets, size = itertools.accumulate((self.aligned(math.prod(shape)) for shape in shapes), initial=0)
@@ -125,14 +129,20 @@ class Family:
 
     def __init__(self) -> None:
         self.lock = threading.RLock()  # held while parameters, their diffs or statistics change
-        self.version = 0  # counts the changes to which parameters a scope sees
+        self.version = 0  # counts the changes to which parameters a scope sees or has frozen
         self.seeded = False
         self._keys = itertools.count()
         self.plans: WeakKeyDictionary[Any, Any] = WeakKeyDictionary()  # by net
         self.pool: Any = None  # idle memory, made on the first run
+        self.crews: list[Any] = []  # idle threads of the DAG executor
 
     def seed(self, seed: int) -> None:
         self.seeded, self._keys = True, itertools.count(seed * 0x9E3779B97F4A7C15)
+
+    def continue_draws(self, other: Family) -> None:
+        """Draw what the other family will."""
+        key = next(other._keys)
+        self.seeded, self._keys, other._keys = other.seeded, itertools.count(key), itertools.count(key)
 
     def next_key(self) -> int:
         """The key of one run's random draws."""
@@ -142,7 +152,20 @@ class Family:
 class Scope:
     """Parameters, and the values of the nets that ran here, on one device and in one dtype."""
 
-    __slots__ = ("__weakref__", "_bindings", "_busy", "_device", "_dtype", "_family", "_params", "_parent", "_runs")
+    __slots__ = (
+        "__weakref__",
+        "_bindings",
+        "_busy",
+        "_debug_info",
+        "_device",
+        "_dtype",
+        "_family",
+        "_frozen",
+        "_memory",
+        "_params",
+        "_parent",
+        "_runs",
+    )
 
     def __init__(self, device: torch.device | str = "cpu", dtype: torch.dtype = torch.float32) -> None:
         if dtype not in DTYPES:
@@ -154,6 +177,9 @@ class Scope:
         self._params: dict[tuple[str, int], ParamBlob] = {}  # by layer name and position
         self._bindings: WeakKeyDictionary[Any, Any] | None = None  # by net; a cache of the runtime's
         self._runs: dict[Any, Run] = {}  # by a weak reference to the net, the latest last
+        self._frozen: dict[tuple[str, int], bool] | None = None  # what is not here is as in the parent
+        self._memory: WeakKeyDictionary[Any, dict[int, Tensor]] | None = None  # the states that loops remember
+        self._debug_info: Any = None
         self._busy = threading.Lock()
 
     @property
@@ -173,6 +199,59 @@ class Scope:
         child = Scope.__new__(Scope)
         child._start(self._device, self._dtype, self, self._family)
         return child
+
+    @property
+    def debug_info(self) -> Any:
+        """What the last forward here of a net with `debug_info` reported, and the backward after it; or None."""
+        return self._debug_info
+
+    def copy(self, device: torch.device | str | None = None, dtype: torch.dtype | None = None) -> Scope:
+        """A new root scope with copies of the parameters that this one sees, their diffs, and what is frozen."""
+        twin = Scope(self._device if device is None else device, self._dtype if dtype is None else dtype)
+        with self._family.lock, plain_tensors():
+            seen = {slot: blob for scope in reversed(list(self._lineage())) for slot, blob in scope._params.items()}
+            copies: dict[tuple[ParamBlock, int], ParamBlob] = {}  # layers that share a parameter go on sharing it
+            for block in dict.fromkeys(blob.block for blob in seen.values()):
+                olds = {blob.offset: blob for blob in seen.values() if blob.block is block}
+                home = twin._device if block.data.device == self._device else block.data.device
+                fresh = ParamBlock([old.shape for old in olds.values()], home, twin._dtype, wide=block.wide)
+                for old, new in zip(olds.values(), fresh.blobs(), strict=True):
+                    copies[block, old.offset] = new
+                    new.data.copy_(old.data)
+                    if block.diff is not None:
+                        new.diff.copy_(old.diff)
+            for slot, blob in seen.items():
+                new = copies[blob.block, blob.offset]
+                twin._params[slot] = ParamBlob(new.block, new.offset, blob.shape)
+            twin._frozen = {slot: True for slot in seen if self._is_frozen(slot)}
+            twin._family.continue_draws(self._family)
+        return twin
+
+    def freeze(self, layer: str, index: int | None = None) -> None:
+        """Keep a layer's parameters, or the one at `index`, from being trained in this scope and its descendants.
+
+        They get no diff from a backward here, a solver here leaves them be, and a BatchNorm's statistics stay.
+        """
+        self._set_frozen(layer, index, True)
+
+    def unfreeze(self, layer: str, index: int | None = None) -> None:
+        """Undo `freeze` for this scope and its descendants, even where a parent froze the parameters."""
+        self._set_frozen(layer, index, False)
+
+    def _set_frozen(self, layer: str, index: int | None, frozen: bool) -> None:
+        with self._family.lock:
+            seen = [slot for scope in self._lineage() for slot in scope._params]
+            if not (slots := [slot for slot in seen if slot[0] == layer and index in (None, slot[1])]):
+                which = "parameters" if index is None else f"parameter {index!r}"
+                hint = suggest(layer, {name for name, _ in seen} - {layer}) or " Its names are those of net.params."
+                raise RunError(f'This scope sees no {which} of a layer "{layer}".{hint}')
+            self._frozen = (self._frozen or {}) | dict.fromkeys(slots, frozen)
+            self._family.version += 1
+
+    def _is_frozen(self, slot: tuple[str, int]) -> bool:
+        return next(
+            (scope._frozen[slot] for scope in self._lineage() if scope._frozen and slot in scope._frozen), False
+        )
 
     def seed(self, seed: int) -> None:
         """Restart the random draws, such as Dropout's, of the root scope and all of its descendants."""

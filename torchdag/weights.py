@@ -21,20 +21,20 @@ def load_weights(graph: Graph, scope: Scope, path: str | os.PathLike[str], stric
     stored = read_weights(path)
     arrays: dict[Parameter, np.ndarray] = {}
     problems = {}
-    for layer, uses in graph.uses.items():
+    for layer, (_, uses) in graph.holders.items():
         wanted = [use.param.shape for use in uses]
         found = [array.shape for array in stored.get(layer, ())]
         if len(found) == len(wanted) and all(map(fits, found, wanted)):
             arrays.update(
                 (graph.slots[use.slot], array) for use, array in zip(uses, stored.get(layer, ()), strict=True)
             )
-        elif uses:
+        else:
             problems[layer] = f"the file has the shapes {found}, the net needs {wanted}" if found else ""
     # A layer that the file lacks is still filled when it shares all of its parameters with others.
     problems = {
         layer: problem or "not in the file"
         for layer, problem in problems.items()
-        if problem or any(graph.slots[use.slot] not in arrays for use in graph.uses[layer])
+        if problem or any(graph.slots[use.slot] not in arrays for use in graph.holders[layer][1])
     }
     if problems and strict:
         listing = "".join(f'\n  "{layer}": {problem}' for layer, problem in problems.items())
@@ -60,10 +60,12 @@ def load_weights(graph: Graph, scope: Scope, path: str | os.PathLike[str], stric
 
 def _warn_of_unscaled_statistics(graph: Graph, arrays: dict[Parameter, np.ndarray]) -> None:
     def is_unscaled(layer: str) -> bool:
-        mean, variance, factor = (arrays.get(graph.slots[use.slot], np.zeros(1)) for use in graph.uses[layer][:3])
+        mean, variance, factor = (arrays.get(graph.slots[use.slot], np.zeros(1)) for use in graph.holders[layer][1][:3])
         return not factor.any() and bool(mean.any() or variance.any())
 
-    if layers := [node.name for node in graph.nodes if isinstance(node.layer, BatchNorm) and is_unscaled(node.name)]:
+    if layers := [
+        name for name, (node, _) in graph.holders.items() if isinstance(node.layer, BatchNorm) and is_unscaled(name)
+    ]:
         warnings.warn(
             f"The BatchNorm layer(s) {layers} have statistics but a third blob of 0, as NVCaffe writes them. Like "
             "Caffe, they will use a mean and a variance of 0. To use the statistics, set that blob to 1.",
@@ -73,13 +75,11 @@ def _warn_of_unscaled_statistics(graph: Graph, arrays: dict[Parameter, np.ndarra
 
 def save_weights(graph: Graph, scope: Scope, path: str | os.PathLike[str]) -> None:
     dtype = torch.float64 if scope.dtype == torch.float64 else torch.float32
-    types = {node.name: node.layer.type for node in graph.nodes}
     with scope._family.lock, plain_tensors():
         blobs = Binding([graph], scope).blobs
         arrays = {parameter: blob.within(blob.block.data).to("cpu", dtype).numpy() for parameter, blob in blobs.items()}
         layers = [
-            (layer, types[layer], [arrays[graph.slots[use.slot]].reshape(use.param.shape) for use in uses])
-            for layer, uses in graph.uses.items()
-            if uses
+            (layer, node.layer.type, [arrays[graph.slots[use.slot]].reshape(use.param.shape) for use in uses])
+            for layer, (node, uses) in graph.holders.items()
         ]
         write_weights(path, graph.name, layers)

@@ -10,7 +10,7 @@ import torchdag as td
 FOLDER = Path(__file__).parent
 RECORDED = sorted(path.with_suffix(".prototxt") for path in FOLDER.glob("*/*.npz"))
 REJECTED = sorted(FOLDER.glob("reject/*.prototxt"))
-OPTIONS = {"optimised": {}, "plain": {"disable": td.Net.OPTIMIZATIONS}}
+OPTIONS = {"optimised": {}, "plain": {"disable": td.Net.OPTIMIZATIONS}, "dag": {"executor": "dag"}}
 
 
 def case_name(path):
@@ -35,11 +35,13 @@ def decoys(tensors):
 
 def test_the_cases_are_all_here():
     assert {
-        group: len(list(FOLDER.glob(f"{group}/*.prototxt"))) for group in ("core", "graph", "hazard", "reject")
+        group: len(list(FOLDER.glob(f"{group}/*.prototxt")))
+        for group in ("core", "graph", "hazard", "recurrent", "reject")
     } == {
         "core": 64,
         "graph": 26,
         "hazard": 12,
+        "recurrent": 8,
         "reject": 22,
     }
 

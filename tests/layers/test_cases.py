@@ -240,7 +240,8 @@ def assert_close(actual, expected, tolerance):
 
 def test_every_built_in_type_has_a_row():
     built_in = {name for name, cls in layer_types().items() if cls.__module__.startswith("torchdag.")}
-    assert built_in == {case.layer.type for case in CASES.values()} | {"Input"}  # Input feeds every row.
+    # Input feeds every row, and loops are held against autograd and Caffe's values elsewhere.
+    assert built_in == {case.layer.type for case in CASES.values()} | {"Input", "InitialState", "Unroll", "LSTM", "RNN"}
 
 
 @pytest.mark.parametrize("name", [name for name, case in CASES.items() if case.wrt or case.layer.params(case.shapes)])

@@ -9,7 +9,7 @@ from typing import Any
 
 from google.protobuf.descriptor_pb2 import DescriptorProto, FieldDescriptorProto, FileDescriptorProto
 
-from torchdag.formats import schema
+from torchdag.formats import nets, schema  # noqa: F401  (nets adds to NESTED)
 from torchdag.formats.fields import Option, options_of
 from torchdag.formats.options import NESTED
 from torchdag.formats.schema import Message

@@ -8,14 +8,14 @@ from typing import Any
 
 from torchdag.errors import DefinitionError
 from torchdag.formats.legacy import upgrade
-from torchdag.formats.options import get, put, read_layer, write_layer
+from torchdag.formats.options import NESTED, Nested, get, put, read_layer, write_layer
 from torchdag.formats.schema import Message
 from torchdag.formats.unknown import describe_unknown
 from torchdag.layers.definition import LayerDef, NetDef, ParamSpec, Phase, Rule, State
 from torchdag.layers.registry import layer_types
 
 # The attributes that are one field each, and those fields' names.
-_NET = {"name": "name", "force_backward": "force_backward"}
+_NET = {name: name for name in ("name", "force_backward", "executor", "workers", "debug_info")}
 _STATE = {"phase": "phase", "level": "level", "stages": "stage"}
 _LAYER = {
     "bottoms": "bottom",
@@ -23,6 +23,8 @@ _LAYER = {
     "loss_weights": "loss_weight",
     "propagate_down": "propagate_down",
     "phase": "phase",
+    "device": "device",
+    "chains": "execution_chain",
 }
 _PARAM = {name: name for name in ("name", "lr_mult", "decay_mult", "share_mode")}
 _RULE = {
@@ -54,6 +56,9 @@ def net_to_message(net: NetDef, message: Message) -> None:
     for index, definition in enumerate(net.layers):
         with _naming(index, definition.name, definition.layer.type):
             _write_layer(definition, message.layer.add())
+
+
+NESTED["NetParameter"] = Nested(NetDef, net_from_message, net_to_message)  # a step
 
 
 def _read_layer(message: Message) -> LayerDef:

@@ -1,1 +1,1 @@
-"""From a definition to a graph: small pure passes over a list of nodes. `graph.build_graph` lists them in order."""
+"""From a definition to a graph: small pure passes over a list of nodes. `build.py` lists them in order."""

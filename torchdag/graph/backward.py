@@ -38,9 +38,7 @@ def diff_flow(
     for node in cut.nodes:
         need = Need(
             tuple(
-                bottom in wanted
-                and node.layer.differentiable(index)
-                and (node.propagate_down[index] or graph.force_backward)
+                bottom in wanted and node.differentiable(index) and (node.propagate_down[index] or graph.force_backward)
                 for index, bottom in enumerate(node.bottoms)
             ),
             tuple(graph.slots[use.slot] in parameters for use in graph.uses[node.name]),
@@ -63,27 +61,29 @@ def index_readers(graph: Graph) -> dict[str, Node]:
     readers: dict[str, Node] = {}
     for node in reversed(graph.nodes):
         for index, bottom in enumerate(node.bottoms):
-            if index in node.layer.index_bottoms:
+            if node.reads_index(index):
                 readers[bottom] = node
             elif node.layer.moves_data and (top := next((top for top in node.tops if top in readers), None)):
                 readers[bottom] = readers[top]
     return readers
 
 
+def passes_gradient(nodes: Iterable[Node], value: str, ends: Collection[str] = ()) -> bool:
+    """Whether a layer computes with a value in a way that has a gradient, or it is moved to one of the `ends`."""
+    carried = {value}
+    for node in nodes:
+        if node.tops and any(bottom in carried and node.differentiable(i) for i, bottom in enumerate(node.bottoms)):
+            if not node.layer.moves_data:
+                return True
+            carried.update(node.tops)
+    return not carried.isdisjoint(ends)
+
+
 def refuse_index_gradients(graph: Graph, cut: Cut, wrt: Iterable[str]) -> None:
     """Zeros would pass for an answer where the only readers take a value as labels."""
     readers = index_readers(graph)
     for value in wrt:
-        if value not in readers:
-            continue
-        carried = {value}
-        for node in cut.nodes:
-            reads = [index for index, bottom in enumerate(node.bottoms) if bottom in carried]
-            if reads and node.layer.moves_data:
-                carried.update(node.tops)
-            elif node.tops and any(node.layer.differentiable(index) for index in reads):
-                break
-        else:
+        if value in readers and not passes_gradient(cut.nodes, value):
             raise RunError(
                 f'{readers[value]} reads "{graph.blob_names.get(value, value)}" as labels or indices, '
                 "which have no gradient. Leave it out of wrt."

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from itertools import compress
 
 from torchdag.errors import RunError
 from torchdag.graph.graph import Graph
@@ -22,17 +23,17 @@ def cut_graph(graph: Graph, fed: Collection[str], wanted: Iterable[str], *, sink
     """With `sinks`, layers without tops run too, as far as the feeds reach them."""
     computable = set(fed)
     for node in graph.nodes:
-        if not node.is_input and computable.issuperset(node.bottoms):
-            computable.update(node.tops)
+        if not node.is_input:
+            computable.update(top for index, top in enumerate(node.tops) if computable.issuperset(node.sources(index)))
 
     needed = set(wanted)
-    chosen = set()
+    chosen = {}
     for node in reversed(graph.nodes):
         is_sink = sinks and not node.tops and computable.issuperset(node.bottoms)
         if is_sink or any(top in needed and top not in fed for top in node.tops):
-            chosen.add(node)
-            needed.update(node.bottoms)
-    if missing := [name for name, value in graph.inputs.items() if value in needed and value not in fed]:
+            chosen[node] = _restrict(node, needed, computable)
+            needed.update(chosen[node].bottoms)
+    if missing := [name for name, value in graph.required_inputs.items() if value in needed and value not in fed]:
         raise RunError(
             f"The input(s) {missing} were not fed. Feed them, or ask only for outputs that do not depend on them."
         )
@@ -43,9 +44,34 @@ def cut_graph(graph: Graph, fed: Collection[str], wanted: Iterable[str], *, sink
         # A loss weight that moved to a Split still belongs to the value that was split.
         weighs = isinstance(node.layer, Split) and any(node.loss_weights) and node.bottoms[0] in present
         if node in chosen or weighs:
-            nodes.append(node)
-            present.update(node.tops)
+            nodes.append(chosen.get(node, node))
+            present.update(nodes[-1].tops)
     return Cut(nodes, frozenset(fed), {top: weight for top, weight in loss_weights(graph).items() if top in present})
+
+
+def _restrict(node: Node, needed: Collection[str], computable: Collection[str]) -> Node:
+    """A loop with only the tops that are needed and the losses that the feeds allow, so that labels may be left out."""
+    if (step := node.step) is None:
+        return node
+    tops = [
+        top in needed or (outlet.is_loss and top in computable)
+        for top, outlet in zip(node.tops, step.outlets, strict=True)
+    ]
+    sources = {value for outlet in compress(step.outlets, tops) for value in outlet.sources}
+    bottoms = [inlet.value in sources for inlet in step.inlets]
+    return replace(
+        node,
+        bottoms=tuple(compress(node.bottoms, bottoms)),
+        propagate_down=tuple(compress(node.propagate_down, bottoms)),
+        tops=tuple(compress(node.tops, tops)),
+        loss_weights=tuple(compress(node.loss_weights, tops)),
+        step=replace(
+            step,
+            inlets=tuple(compress(step.inlets, bottoms)),
+            outlets=tuple(compress(step.outlets, tops)),
+            states={earlier: later for earlier, later in step.states.items() if earlier in sources},
+        ),
+    )
 
 
 def loss_weights(graph: Graph) -> dict[str, float]:
@@ -56,4 +82,4 @@ def loss_weights(graph: Graph) -> dict[str, float]:
 
 def whole(graph: Graph) -> Cut:
     """Every layer, fed at the net's inputs."""
-    return cut_graph(graph, graph.inputs.values(), graph.shapes, sinks=True)
+    return cut_graph(graph, graph.required_inputs.values(), graph.shapes, sinks=True)

@@ -6,15 +6,10 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
-from torchdag.errors import DefinitionError, RunError, suggest
-from torchdag.graph.filtering import filter_layers, name_uniquely
+from torchdag.errors import RunError, suggest
 from torchdag.graph.node import Node
-from torchdag.graph.parameters import Parameter, Slot, Use, collect_uses, share_parameters
-from torchdag.graph.shapes import infer_shapes
-from torchdag.graph.splits import insert_splits
-from torchdag.graph.wiring import wire
+from torchdag.graph.parameters import Parameter, Slot, Use
 from torchdag.layers import Shape
-from torchdag.layers.definition import NetDef
 
 
 @dataclass(frozen=True, eq=False)
@@ -32,6 +27,24 @@ class Graph:
     @cached_property
     def parameters(self) -> list[Parameter]:
         return list(dict.fromkeys(self.slots.values()))
+
+    @cached_property
+    def holders(self) -> dict[str, tuple[Node, Sequence[Use]]]:
+        """The layers that parameters go by the names of, those inside loops too."""
+        holders = {}
+        for node in self.nodes:
+            uses = self.uses[node.name]
+            if node.step is not None and not getattr(node.layer, "owns_params", False):
+                holders.update(node.step.graph.holders)
+            elif uses:
+                holders[node.name] = node, uses
+        return holders
+
+    @cached_property
+    def required_inputs(self) -> dict[str, str]:
+        """The inputs that are not zeros when they are left out."""
+        required = {top for node in self.nodes if node.is_input for top in node.tops}
+        return {name: value for name, value in self.inputs.items() if value in required}
 
     @cached_property
     def blobs(self) -> list[str]:
@@ -53,29 +66,3 @@ class Graph:
             )
             raise RunError(f'The net has no blob "{name}".{hint}')
         return name
-
-
-def build_graph(net: NetDef) -> Graph:
-    try:
-        layers = name_uniquely(filter_layers(net.layers, net.state))
-        nodes, blob_names = wire(layers, net)
-        outputs = _outputs(nodes, blob_names)
-        nodes = insert_splits(nodes, blob_names)
-        shapes, params = infer_shapes(nodes)
-        uses = {node.name: collect_uses(node, params[node.name]) for node in nodes}
-        slots = share_parameters(uses)
-    except DefinitionError as error:
-        raise DefinitionError(f"{net.source}: {error}" if net.source else str(error)) from None
-    inputs = {blob_names[top]: top for node in nodes if node.is_input for top in node.tops}
-    return Graph(net.name, nodes, blob_names, inputs, outputs, shapes, uses, slots, net.force_backward)
-
-
-def _outputs(nodes: Sequence[Node], blob_names: Mapping[str, str]) -> tuple[str, ...]:
-    """The blobs that no layer reads, and those with a loss weight."""
-    read = {bottom for node in nodes for bottom in node.bottoms}
-    return tuple(
-        top
-        for node in nodes
-        for top, weight in zip(node.tops, node.loss_weights, strict=True)
-        if blob_names.get(top) == top and (weight or top not in read)
-    )

@@ -1,12 +1,45 @@
-"""The one record that the graph passes work on."""
+"""The one record that the graph passes work on, and the step that a looping layer's record holds."""
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import TYPE_CHECKING, Literal, NamedTuple
 
 from torchdag.layers import Input
 from torchdag.layers.base import Layer
 from torchdag.layers.definition import ParamSpec
+
+if TYPE_CHECKING:
+    from torchdag.graph.graph import Graph
+
+
+class Inlet(NamedTuple):
+    """The value of a step that one of its layer's bottoms feeds."""
+
+    kind: Literal["sequence", "static", "state"]
+    value: str
+    is_index: bool = False
+    differentiable: bool = True
+
+
+class Outlet(NamedTuple):
+    """The value of a step that makes one of its layer's tops."""
+
+    kind: Literal["stacked", "final", "summed"]
+    value: str  # for a final one, the state's input
+    is_loss: bool = False
+    sources: frozenset[str] = frozenset()  # the step's inputs that it depends on, through any number of frames
+
+
+@dataclass(frozen=True, eq=False)
+class Step:
+    graph: Graph
+    inlets: tuple[Inlet, ...]  # one for each bottom
+    outlets: tuple[Outlet, ...]  # one for each top
+    states: Mapping[str, str]  # an input -> the value that it takes in the next frame
+    reverse: bool
+    recompute: bool
 
 
 @dataclass(frozen=True, eq=False)
@@ -21,10 +54,28 @@ class Node:
     propagate_down: tuple[bool, ...]  # one for each bottom
     param_specs: tuple[ParamSpec, ...] = ()
     training: bool = False
+    device: str | None = None
+    chains: tuple[str, ...] = ()
+    step: Step | None = None
 
     @property
     def is_input(self) -> bool:
         return isinstance(self.layer, Input)
+
+    def reads_index(self, bottom: int) -> bool:
+        return self.step.inlets[bottom].is_index if self.step else bottom in self.layer.index_bottoms
+
+    def differentiable(self, bottom: int) -> bool:
+        return self.step.inlets[bottom].differentiable if self.step else self.layer.differentiable(bottom)
+
+    def sources(self, top: int) -> tuple[str, ...]:
+        """The bottoms that a top needs."""
+        if self.step is None:
+            return self.bottoms
+        needed = self.step.outlets[top].sources
+        return tuple(
+            bottom for bottom, inlet in zip(self.bottoms, self.step.inlets, strict=True) if inlet.value in needed
+        )
 
     def __str__(self) -> str:
         return describe(self.name, self.layer)

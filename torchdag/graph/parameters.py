@@ -21,6 +21,7 @@ class Use(NamedTuple):
     slot: Slot
     param: Param
     spec: ParamSpec
+    device: str | None
 
 
 @dataclass(frozen=True, eq=False)
@@ -48,7 +49,7 @@ def collect_uses(node: Node, params: Sequence[Param]) -> list[Use]:
             f"{node} has {len(node.param_specs)} param spec(s) for {len(params)} parameter(s); remove the extra ones."
         )
     specs = node.param_specs + (ParamSpec(),) * (len(params) - len(node.param_specs))
-    return [Use((node.name, index), *pair) for index, pair in enumerate(zip(params, specs, strict=True))]
+    return [Use((node.name, index), param, specs[index], node.device) for index, param in enumerate(params)]
 
 
 def share_parameters(uses: Mapping[str, Sequence[Use]]) -> dict[Slot, Parameter]:

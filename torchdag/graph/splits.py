@@ -22,7 +22,7 @@ def insert_splits(nodes: Sequence[Node], blob_names: Mapping[str, str]) -> list[
             count = uses[top] + bool(weight)
             if count < 2:
                 continue
-            name = _free_name(f"{blob_names[top]}_{node.name}_{index}_split", taken)
+            name = _free_name(f"{blob_names.get(top, top)}_{node.name}_{index}_split", taken)
             tops = tuple(_free_name(f"{name}_{branch}", taken) for branch in range(count))
             splits.append(Node(name, Split(), (top,), tops, (weight,) + (0.0,) * (count - 1), (True,)))
             branches[top] = iter(tops[bool(weight) :])

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from torchdag.graph.backward import default_parameters, diff_flow
@@ -24,14 +25,14 @@ class LayerInfo:
 
 def list_layers(graph: Graph) -> tuple[LayerInfo, ...]:
     seeded = graph.outputs if graph.force_backward else ()
-    needs = diff_flow(graph, whole(graph), seeded, (), default_parameters(graph)).needs
+    needs = {node.name for node in diff_flow(graph, whole(graph), seeded, (), default_parameters(graph)).needs}
     named = {*graph.blob_names, *graph.blobs}
 
     def names(values: tuple[str, ...]) -> tuple[str, ...]:
         return tuple(graph.blob_names.get(value, value) for value in values if value in named)
 
     return tuple(
-        LayerInfo(node.name, node.layer.type, names(node.bottoms), names(node.tops), node in needs)
+        LayerInfo(node.name, node.layer.type, names(node.bottoms), names(node.tops), node.name in needs)
         for node in graph.nodes
     )
 
@@ -50,8 +51,6 @@ def format_table(graph: Graph) -> str:
         counted |= params
         backward = "yes" if info.needs_backward else "no"
         rows.append((info.name, info.type, ", ".join(info.bottoms), ", ".join(tops), count, backward))
-    widths = [max(len(cell) for cell in column) for column in zip(*rows, strict=True)]
-    lines = ["  ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True)).rstrip() for row in rows]
 
     weights = sum(math.prod(param.shape) for param in graph.parameters)
     views = {top for node in graph.nodes if node.layer.moves_data and len(node.bottoms) == 1 for top in node.tops}
@@ -60,7 +59,12 @@ def format_table(graph: Graph) -> str:
         f"{weights:,} parameters. Memory required in float32: {_size(weights * FLOAT_BYTES)} for parameters, "
         f"{_size(data * FLOAT_BYTES)} for the blobs that forward keeps."
     )
-    return "\n".join([*lines, total])
+    return "\n".join([*align(rows), total])
+
+
+def align(rows: Sequence[Sequence[str]]) -> list[str]:
+    widths = [max(len(cell) for cell in column) for column in zip(*rows, strict=True)]
+    return ["  ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True)).rstrip() for row in rows]
 
 
 def _size(count: int) -> str:

@@ -43,7 +43,8 @@ def make_node(layer: LayerDef, bottoms: tuple[str, ...], tops: tuple[str, ...], 
         tops = tops or (f"@{layer.name}",)
     weights = layer.loss_weights or tuple(float(layer.layer.is_loss and index == 0) for index in range(len(tops)))
     propagate_down = layer.propagate_down or (True,) * len(bottoms)
-    return Node(layer.name, layer.layer, bottoms, tops, weights, propagate_down, layer.params, training)
+    placement = layer.device, layer.chains
+    return Node(layer.name, layer.layer, bottoms, tops, weights, propagate_down, layer.params, training, *placement)
 
 
 def _check_counts(layer: LayerDef) -> None:

@@ -7,15 +7,19 @@ from torchdag.layers.broadcasting import Add, MatMul, Multiply
 from torchdag.layers.convolution import Convolution
 from torchdag.layers.fillers import Filler
 from torchdag.layers.linear import Embed, InnerProduct
+from torchdag.layers.looping import InitialState, Unroll
 from torchdag.layers.losses import Accuracy, EuclideanLoss, SoftmaxWithLoss
 from torchdag.layers.lstm_unit import LSTMUnit
 from torchdag.layers.normalization import LRN, BatchNorm, LayerNorm
 from torchdag.layers.pooling import Pooling
+from torchdag.layers.recurrent import LSTM, RNN
 from torchdag.layers.shaping import Concat, Flatten, Permute, Reshape, Slice
 from torchdag.layers.wiring import Input, Silence, Split
 
 __all__ = [
     "LRN",
+    "LSTM",
+    "RNN",
     "Accuracy",
     "Add",
     "BatchNorm",
@@ -28,6 +32,7 @@ __all__ = [
     "EuclideanLoss",
     "Filler",
     "Flatten",
+    "InitialState",
     "InnerProduct",
     "Input",
     "LSTMUnit",
@@ -49,4 +54,5 @@ __all__ = [
     "SoftmaxWithLoss",
     "Split",
     "TanH",
+    "Unroll",
 ]

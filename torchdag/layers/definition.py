@@ -65,6 +65,8 @@ class LayerDef:
     include: tuple[Rule, ...] = ()
     exclude: tuple[Rule, ...] = ()
     phase: Phase | None = None  # overrides the net's phase for this layer's own behaviour
+    device: str | None = None  # overrides the scope's
+    chains: tuple[str, ...] = ()  # layers that share a chain never run side by side
 
 
 @dataclass(frozen=True)
@@ -73,5 +75,8 @@ class NetDef:
     layers: tuple[LayerDef, ...] = ()
     state: State = State()
     force_backward: bool = False
+    executor: str = "simple"
+    workers: int = 2
+    debug_info: bool = False
     disabled: frozenset[str] = field(default=frozenset(), compare=False)  # optimisations; never saved
     source: str = field(default="", compare=False)  # the file that it came from, for messages

@@ -7,10 +7,25 @@ from typing import Any
 
 import torch
 
-from torchdag.kernels.tape import Invoke, Release, Step, Tape, View
-from torchdag.runtime.memory import Life, place
+from torchdag.kernels.tape import Invoke, Release, Repeat, Step, Tape, View
+from torchdag.runtime.memory import Life, place, place_in_order
 from torchdag.runtime.op import Op
-from torchdag.runtime.trace import Buffer, Call, Trace, aten, map_views, out_form
+from torchdag.runtime.schedule import Access, accesses, dependencies, pasts
+from torchdag.runtime.trace import (
+    Buffer,
+    Call,
+    Item,
+    Loop,
+    Trace,
+    all_calls,
+    aten,
+    copy_call,
+    map_calls,
+    map_views,
+    out_form,
+    owns_result,
+)
+from torchdag.runtime.views import is_whole, new_view
 
 
 class Assembly:
@@ -18,16 +33,17 @@ class Assembly:
     the kept values, or a scratch one that goes back to the pool when the run ends.
     """
 
-    def __init__(self, trace: Trace, *, reuse_memory: bool) -> None:
+    def __init__(self, trace: Trace, *, reuse_memory: bool, concurrent: bool) -> None:
         self.bases: list[tuple[int, torch.device]] = []
         self.homes: dict[Buffer, tuple[int, int]] = {}  # base and offset in bytes
-        self.steps: list[Step] = []
-        self.origins: list[Op | None] = []  # for each step
+        self.origins: list[Op | None] = []  # for each step, in the order of `all_steps`
+        self.after: list[list[int]] = []  # if it is `concurrent`: for each task, those that it waits for
 
+        items = map_calls(_with_own_results, trace.calls)
         kept, returned = trace.kept_buffers(), {view.buffer: view for view in trace.returned}
         lasting = {*kept, *returned}
-        lives = _lives(trace.calls, lasting)
-        made = {view.buffer: None for call in trace.calls if not out_form(call.op) for view in call.results if view}
+        lives = _lives(items, lasting)
+        made = {view.buffer: None for call in all_calls(items) if owns_result(call) for view in call.results if view}
         for buffer in (*trace.given, *made, *(buffer for buffer in returned if buffer not in made)):
             self.homes[buffer] = self._add_base(buffer.size, buffer.device), 0
 
@@ -35,25 +51,31 @@ class Assembly:
         for buffer, life in lives.items():
             if buffer not in self.homes:
                 arenas[buffer.device, buffer in lasting][buffer] = life
-        pooled = [self._add_arena(device, group, reuse_memory) for (device, _), group in arenas.items()]
+        order = _order(items) if concurrent and reuse_memory else None
+        pooled = []
+        for (device, _), group in arenas.items():
+            offsets, size = place_in_order(group, *order) if order else place(group, reuse=reuse_memory)
+            pooled.append(self._add_base(size, device))
+            self.homes.update((buffer, (pooled[-1], offset)) for buffer, offset in offsets.items())
 
-        dying = defaultdict(list)
+        self._dying, self._position = defaultdict(list), 0
         for buffer in made:
             if buffer not in lasting:
-                dying[lives[buffer].last].append(self.homes[buffer][0])
+                self._dying[lives[buffer].last].append(self.homes[buffer][0])
+        tasks: list[tuple[Step, Item | None]] = []
         for buffer, view in returned.items():
             if buffer not in made:
                 options = {"size": view.shape, "stride": view.strides, "dtype": view.dtype, "device": buffer.device}
-                self._add_step(Invoke(aten.empty_strided.default, options, (self.locate(view),)), None)
-        for index, call in enumerate(trace.calls):
-            self._add_step(_invoke(call.with_views(self.locate)), call.origin)
-            if index in dying:
-                self._add_step(Release(dying[index]), None)
+                tasks.append((Invoke(aten.empty_strided.default, options, (self.locate(view),)), None))
+                self.origins.append(None)
+        tasks += self._steps(items)
+        if concurrent:
+            self.after = dependencies([self._accesses(*task) for task in tasks])
 
         # A run returns the caller's tensors, and then the bases that hold what is kept.
         kept_bases = {base: index for index, base in enumerate(dict.fromkeys(self.homes[buffer][0] for buffer in kept))}
         ends = [*(self.homes[buffer][0] for buffer in returned), *kept_bases]
-        self.tape = Tape(self.bases, self.steps, len(trace.given), pooled, ends)
+        self.tape = Tape(self.bases, [step for step, _ in tasks], len(trace.given), pooled, ends)
 
         def among_kept(view: View) -> View:
             view = self.locate(view)
@@ -63,31 +85,95 @@ class Assembly:
 
     def locate(self, view: View) -> View:
         base, start = self.homes[view.buffer]
-        return View(base, view.dtype, view.offset + start // view.dtype.itemsize, view.shape, view.strides)
+        return View(base, view.dtype, view.offset + start // view.dtype.itemsize, *view[3:])
 
     def _add_base(self, size: int, device: torch.device) -> int:
         self.bases.append((size, device))
         return len(self.bases) - 1
 
-    def _add_arena(self, device: torch.device, lives: dict[Buffer, Life], reuse: bool) -> int:
-        offsets, size = place(lives, reuse=reuse)
-        base = self._add_base(size, device)
-        self.homes.update((buffer, (base, offset)) for buffer, offset in offsets.items())
-        return base
+    def _steps(self, items: list[Item]) -> list[tuple[Step, Item | None]]:
+        """It counts positions as `_lives` does."""
+        steps: list[tuple[Step, Item | None]] = []
+        for item in items:
+            if isinstance(item, Loop):
+                self.origins.append(None)
+                steps.append((Repeat(item.clock, item.reverse, [step for step, _ in self._steps(item.calls)]), item))
+            else:
+                self.origins.append(item.origin)
+                steps.append((_invoke(item.with_views(self.locate)), item))
+            for base in self._dying.get(self._position, ()):
+                self.origins.append(None)
+                steps.append((Release([base]), None))
+            self._position += 1
+        return steps
 
-    def _add_step(self, step: Step, origin: Op | None) -> None:
-        self.steps.append(step)
-        self.origins.append(origin)
+    def _accesses(self, step: Step, item: Item | None) -> list[Access]:
+        """On the real memory, where buffers that share a place must wait for each other."""
+        if item is None:
+            bases = step.bases if isinstance(step, Release) else [view.buffer for view in step.results]  # type: ignore[union-attr]
+            return [Access(base, 0, self.bases[base][0] + 1, True) for base in bases]
+        found = accesses(map(self.locate, item.reads), map(self.locate, item.writes))
+        # Making or dropping a base moves its views, even if they are empty.
+        alone = [access for access in found if access.start == access.end]
+        return found + [access._replace(end=access.end + 1) for access in alone] + _chains(item)
 
 
-def _lives(calls: list[Call], lasting: set[Buffer]) -> dict[Buffer, Life]:
+def _chains(item: Item) -> list[Access]:
+    return [Access(name, 0, 1, True) for name in {name for call in all_calls([item]) for name in call.origin.chains}]
+
+
+def _order(items: list[Item]) -> tuple[dict[Buffer, int], list[int]]:
+    """In bits: the items that touch each buffer, and those that each item follows anyway."""
+    touched = [accesses(item.reads, item.writes) + _chains(item) for item in items]
+    users: dict[Any, int] = defaultdict(int)
+    for index, found in enumerate(touched):
+        for access in found:
+            users[access.place] |= 1 << index
+    return users, pasts(dependencies(touched))
+
+
+def _with_own_results(call: Call) -> list[Call]:
+    """A call that allocates cannot make just a part of a buffer, so such a result is copied there."""
+    if not owns_result(call):
+        return [call]
+    results = tuple(
+        view
+        if view is None or (is_whole(view) and not view.moves)
+        else new_view(view.shape, view.dtype, view.buffer.device)
+        for view in call.results
+    )
+    copies = [
+        copy_call(old, new, call.origin)
+        for old, new in zip(call.results, results, strict=True)
+        if old and new and old is not new
+    ]
+    return [Call(call.op, call.args, results, call.origin), *copies] if copies else [call]
+
+
+def _lives(items: list[Item], lasting: set[Buffer]) -> dict[Buffer, Life]:
+    """Each call takes one position, and each loop one more after its calls."""
     first: dict[Buffer, int] = {}
     last: dict[Buffer, int] = {}
-    for index, call in enumerate(calls):
-        for view in (*call.reads, *call.writes):
-            first.setdefault(view.buffer, index)
-            last[view.buffer] = index
-    last.update(dict.fromkeys(lasting, len(calls)))
+    loops: list[tuple[Loop, int, int]] = []
+
+    def visit(items: list[Item], position: int) -> int:
+        for item in items:
+            if isinstance(item, Loop):
+                loops.append((item, position, position := visit(item.calls, position)))
+            else:
+                for view in (*item.reads, *item.writes):
+                    first.setdefault(view.buffer, position)
+                    last[view.buffer] = position
+            position += 1
+        return position
+
+    last.update(dict.fromkeys(lasting, visit(items, 0)))
+    for loop, start, end in loops:
+        for view in (*loop.reads, *loop.writes):
+            buffer = view.buffer
+            # What outlives one frame must last through all of them.
+            if first[buffer] < start or last[buffer] > end or any(clock is loop.clock for clock, _ in view.moves):
+                first[buffer], last[buffer] = min(first[buffer], start), max(last[buffer], end)
     return {buffer: Life(first.get(buffer, 0), end) for buffer, end in last.items()}
 
 

@@ -35,6 +35,13 @@ class LayerCall:
     def param_names(self) -> tuple[str, ...]:
         return tuple(names.param(self.graph.slots[use.slot].slot) for use in self.graph.uses[self.node.name])
 
+    @property
+    def is_statistic(self) -> list[bool]:
+        return [not use.param.learned for use in self.graph.uses[self.node.name]]
+
+    def forward_writes(self, fed: frozenset[str]) -> tuple[str, ...]:
+        return (*(f"replaced({top})" if top in fed else top for top in self.node.tops), names.saved(self.node.name))
+
     def shaped(self, params: Sequence[Tensor | None]) -> list[Any]:
         """Parameters or their diffs in this layer's shapes, which PERMISSIVE sharing lets differ from the owner's."""
         uses = self.graph.uses[self.node.name]
@@ -50,32 +57,30 @@ class LayerCall:
             if key is None:
                 raise RunError("ctx.uniform works only in the forward of a layer that sets `random = True`.")
             draws += 1
-            return kernels.uniform(key, zlib.crc32(self.node.name.encode(), draws), tuple(shape))
+            return kernels.uniform(key.to(setting.device), zlib.crc32(self.node.name.encode(), draws), tuple(shape))
 
         shapes = saved.bottom_shapes, saved.top_shapes
-        return Context(*shapes, self.shaped(params), self.node.training, setting.dtype, setting.device, uniform)
+        params = self.shaped([param.to(setting.device) for param in params])
+        return Context(*shapes, params, self.node.training, setting.dtype, setting.device, uniform)
 
 
 @dataclass(frozen=True, eq=False)
 class Forward(LayerCall):
     saving: bool  # whether a backward may follow
 
-    @property
-    def is_statistic(self) -> list[bool]:
-        return [not use.param.learned for use in self.graph.uses[self.node.name]]
-
     def op(self, fed: frozenset[str]) -> Op:
         node, layer = self.node, self.node.layer
         ambient = (names.RANDOM_KEY,) * layer.random + (names.SESSION,) * (not layer.replayable)
-        tops = tuple(f"replaced({top})" if top in fed else top for top in node.tops)
         return Op(
             "forward",
             node.name,
             layer.type,
             self,
             reads=(*node.bottoms, *self.param_names, *ambient),
-            writes=(*tops, names.saved(node.name)),
+            writes=self.forward_writes(fed),
             updates=tuple(compress(self.param_names, self.is_statistic)),
+            device=node.device,
+            chains=node.chains,
         )
 
     def __call__(self, setting: Setting, *values: Tensor) -> list[Tensor | Saved]:
@@ -157,6 +162,8 @@ class Backward(LayerCall):
             reads=(names.saved(node.name), *top_diffs, *self.param_names),
             writes=tuple(map(names.diff, compress(node.bottoms, self.need.bottoms))),
             updates=tuple(map(names.diff, compress(self.param_names, self.need.params))),
+            device=node.device,
+            chains=node.chains,
         )
 
     def __call__(self, setting: Setting, saved: Saved, *values: Tensor) -> list[Tensor]:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import bisect
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from torchdag.runtime.trace import Buffer
@@ -63,3 +63,28 @@ def place(lives: Mapping[Buffer, Life], *, reuse: bool) -> tuple[dict[Buffer, in
 
 def _padded(buffer: Buffer) -> int:
     return max(1, -(-buffer.size // ALIGNMENT)) * ALIGNMENT
+
+
+def place_in_order(
+    lives: Mapping[Buffer, Life], users: Mapping[Buffer, int], done: Sequence[int]
+) -> tuple[dict[Buffer, int], int]:
+    """Like `place`, for tasks that run side by side: sharing memory must not make one wait for another.
+
+    In bits, `users` has the tasks that touch each buffer, and `done` has for each task itself and all that it follows.
+    """
+    offsets, size = {}, 0
+    tenants: dict[int, list[Buffer]] = defaultdict(list)  # the latest buffer in each block, by size
+    for buffer in sorted(lives, key=lambda buffer: lives[buffer].first):
+        tasks, past = users.get(buffer, 0), -1
+        while tasks:
+            task = tasks.bit_length() - 1
+            tasks, past = tasks ^ 1 << task, past & done[task]
+        blocks = tenants[_padded(buffer)]
+        over = (old for old in blocks[:-33:-1] if lives[old].last < lives[buffer].first and not users[old] & ~past)
+        if (old := next(over, None)) is None:
+            offsets[buffer], size = size, size + _padded(buffer)
+        else:
+            offsets[buffer] = offsets[old]
+            blocks.remove(old)
+        blocks.append(buffer)
+    return offsets, size

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
 
 import torch
+from torch import Tensor
 
 from torchdag.graph.parameters import Slot
 from torchdag.layers import Shape
@@ -16,6 +17,7 @@ Kind = Literal["forward", "backward", "update"]
 LOSS = "loss()"
 RANDOM_KEY = "random_key()"  # new on every run
 SESSION = "session()"  # where layers that run in Python keep what they save
+LOG = "log()"  # where debug_info collects magnitudes
 
 
 def fed(value: str) -> str:
@@ -24,6 +26,11 @@ def fed(value: str) -> str:
 
 def diff(value: str) -> str:
     return f"diff({value})"
+
+
+def given(value: str) -> str:
+    """The diff that a caller gives to a value."""
+    return f"given({value})"
 
 
 def saved(layer: str) -> str:
@@ -39,7 +46,8 @@ class Setting(NamedTuple):
 
     device: torch.device
     dtype: torch.dtype
-    disabled: frozenset[str]  # the optimisations that are switched off
+    frozen: frozenset[str] = frozenset()  # what must stay as it is, though ops update it
+    log: Tensor | None = None  # with debug_info
 
 
 @dataclass(frozen=True)
@@ -49,6 +57,7 @@ class Saved:
     tensors: tuple[Any, ...]
     bottom_shapes: Sequence[Shape]
     top_shapes: Sequence[Shape]
+    layout: Any = None  # of a loop: whose each tensor is
 
 
 @dataclass(frozen=True, eq=False)
@@ -62,6 +71,9 @@ class Op:
     reads: tuple[str, ...] = ()
     writes: tuple[str, ...] = ()
     updates: tuple[str, ...] = ()  # changed in place: parameters, their diffs, a solver's history
+    device: str | None = None  # where it runs, if not on the scope's device
+    chains: tuple[str, ...] = ()
+    is_loop: bool = False  # it only runs other ops
 
     def __str__(self) -> str:
         return f'{self.kind.capitalize()} of "{self.name}" ({self.type})'

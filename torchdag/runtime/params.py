@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import hashlib
 import math
+from collections import defaultdict
 from collections.abc import Collection, Iterable
 from typing import Any
 
@@ -13,9 +14,8 @@ from torch import Tensor
 from torchdag.errors import DefinitionError, RunError
 from torchdag.graph.graph import Graph
 from torchdag.graph.parameters import Parameter
-from torchdag.layers.tensors import wide_dtype
 from torchdag.runtime import op as names
-from torchdag.scope import ParamBlob, ParamBlock, Scope, plain_tensors, whole_seed
+from torchdag.scope import ParamBlob, ParamBlock, Scope, plain_tensors, resolve_device, whole_seed
 
 
 def find_param(parameter: Parameter, scope: Scope) -> ParamBlob | None:
@@ -50,16 +50,16 @@ def draw(parameter: Parameter, seed: int) -> Tensor:
 
 
 def create_params(graph: Graph, scope: Scope, seed: int, unfilled: Collection[Parameter] = ()) -> None:
-    """Create what the scope cannot see yet, in one flat buffer, and fill all but the `unfilled`."""
+    """Create what the scope cannot see yet, in flat buffers, and fill all but the `unfilled`."""
     with scope._family.lock, plain_tensors():
         blobs = {parameter: find_param(parameter, scope) for parameter in graph.parameters}
         whole_seed(seed)
         missing = [parameter for parameter, blob in blobs.items() if blob is None]
-        # Statistics are sums over many batches, which a half type cannot hold.
-        dtypes = {parameter: scope.dtype if parameter.learned else wide_dtype(scope.dtype) for parameter in missing}
-        for dtype in set(dtypes.values()):
-            group = [parameter for parameter in missing if dtypes[parameter] == dtype]
-            block = ParamBlock([parameter.shape for parameter in group], scope.device, dtype)
+        groups = defaultdict(list)
+        for parameter in missing:
+            groups[resolve_device(parameter.uses[0].device or scope.device), parameter.learned].append(parameter)
+        for (device, learned), group in groups.items():
+            block = ParamBlock([parameter.shape for parameter in group], device, scope.dtype, wide=not learned)
             for parameter, blob in zip(group, block.blobs(), strict=True):
                 blobs[parameter] = blob
                 if parameter not in unfilled:
@@ -93,6 +93,14 @@ class Binding(dict[str, Tensor]):
                 "Call net.init(scope) or net.load_weights(scope, path) first."
             )
         self._spans = _spans(self.blobs.values())
+        self.frozen = frozenset(
+            names.param(parameter.slot)
+            for parameter in self.blobs
+            if any(scope._is_frozen(use.slot) for use in parameter.uses)
+        )
+
+    def unfrozen(self, parameters: Iterable[Parameter]) -> list[Parameter]:
+        return [parameter for parameter in parameters if names.param(parameter.slot) not in self.frozen]
 
     def __missing__(self, name: str) -> Tensor:
         blob = self._diffs[name]

@@ -2,26 +2,35 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+import sys
+from collections.abc import Mapping
+from contextvars import ContextVar
 from typing import Any, NamedTuple
+from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor
 
 from torchdag import kernels
-from torchdag.errors import Error, RunError
-from torchdag.kernels.tape import View, new_player, new_pool
+from torchdag.kernels.players import NativePlayer, PlainPlayer, new_pool
+from torchdag.kernels.tape import all_steps
+from torchdag.layers.definition import NetDef
 from torchdag.runtime import op as names
 from torchdag.runtime.assembly import Assembly
+from torchdag.runtime.debug import DebugInfo
+from torchdag.runtime.evaluate import blaming
+from torchdag.runtime.executors import Player, Replay, Schedule, find_executor
 from torchdag.runtime.host import HOST, Held
 from torchdag.runtime.op import Op, Setting
 from torchdag.runtime.passes import optimize
-from torchdag.runtime.recorder import Recorder
-from torchdag.runtime.trace import Trace, map_views
+from torchdag.runtime.request import Request, record, unwritten
+from torchdag.runtime.trace import all_calls, map_views
 from torchdag.scope import Scope, plain_tensors
 
 UNIFORM = torch.ops.torchdag.uniform.default
+
+# While it is set, each run adds its steps' origins and its player's timings.
+timings: ContextVar[list[tuple[list[Op | None], list[int]]] | None] = ContextVar("timings", default=None)
 
 
 class Result(NamedTuple):
@@ -31,20 +40,10 @@ class Result(NamedTuple):
     bases: list[Tensor]
     session: Held | None  # what layers that run in Python saved
 
-    def tensor(self, name: str) -> Tensor:
-        view = self.plan.kept[name]
+    def tensor(self, name: str) -> Any:
+        """A tensor, or what a layer saved."""
         with plain_tensors():
-            return view.within(self.bases[view.buffer])
-
-
-class Request(NamedTuple):
-    """What to plan."""
-
-    ops: Sequence[Op]
-    feeds: Mapping[str, Tensor]  # examples of what each run will pass, in this order
-    earlier: Sequence[Result] = ()  # likewise: results whose values the ops read, a later one hiding an earlier
-    keep: Collection[str] = ()
-    returns: Mapping[str, str] = {}  # the caller's name -> the value's
+            return map_views(lambda view: view.within(self.bases[view.buffer]), self.plan.kept[name])
 
 
 class Plan:
@@ -52,139 +51,108 @@ class Plan:
 
     kept: dict[str, Any]  # views, and what layers saved, on the bases of a Result
 
-    def __init__(self, request: Request, scope: Scope, stored: Mapping[str, Tensor], disabled: frozenset[str]) -> None:
+    def __init__(self, request: Request, scope: Scope, stored: Mapping[str, Tensor], net: NetDef) -> None:
         kernels.load_extension(scope.device)
         family = scope._family
         if family.pool is None:
             family.pool = new_pool()
-        self._pool = None if "native_replay" in disabled else family.pool
+        self._pool = None if "native_replay" in net.disabled else family.pool
         self.last_used = 0
         self.detail: Any = None  # for whoever asked for the plan
         self.returns = tuple(request.returns)
 
         known = {*request.feeds, *(name for result in request.earlier for name in result.plan.kept)}
-        needed = [name for name in _unwritten(request.ops) if name not in known]
-        self._ambient = [name for name in needed if name in (names.RANDOM_KEY, names.SESSION)]
+        needed = [name for name in unwritten(request.ops) if name not in known] + [names.LOG] * net.debug_info
+        self._ambient = [name for name in needed if name in (names.RANDOM_KEY, names.SESSION, names.LOG)]
         self._stored = [name for name in needed if name not in self._ambient]
+        self._continues_log = all(op.kind != "forward" for op in request.ops)
 
         with plain_tensors():
             examples = {name: stored[name] for name in self._stored}
             for name in self._ambient:
                 examples[name] = torch.zeros(1, dtype=torch.int64, device=_ambient_device(name, scope))
-            trace = _record(request, examples, Setting(scope.device, scope.dtype, disabled))
-        optimize(trace, disabled)
-        assembly = Assembly(trace, reuse_memory="reuse_memory" not in disabled)
+            trace = record(request, examples, Setting(scope.device, scope.dtype, request.frozen))
+        optimize(trace, net.disabled)
+        concurrent = net.executor != "simple"
+        assembly = Assembly(trace, reuse_memory="reuse_memory" not in net.disabled, concurrent=concurrent)
         self.tape, self.kept, self._origins = assembly.tape, assembly.kept, assembly.origins
-        self._constants, self._callbacks = trace.constants, trace.callbacks
-        self._changes_state = any(view.buffer.given for call in trace.calls for view in call.updated)
+        self._constants, self._callbacks, self._remembered = trace.constants, trace.callbacks, trace.remembered
+        for device in {device for _, device in self.tape.bases}:
+            kernels.load_extension(device)  # a layer may name its own
+        self._executor = find_executor(net.executor)
+        self._schedule = Schedule(self.tape, assembly.after, self._task_names(concurrent), net.workers, family.crews)
+
+        calls, own = list(all_calls(trace.calls)), {view.buffer for view in trace.remembered.values()}
+        self._changes_state = any(
+            view.buffer.given and view.buffer not in own for call in calls for view in call.updated
+        )
         # A run that draws nothing, such as a test between training steps, must not shift the draws of others.
-        self._draws = any(call.op is UNIFORM or call.op is HOST for call in trace.calls)
-        self._players: list[Any] = []  # idle ones
+        self._draws = any(call.op is UNIFORM or call.op is HOST for call in calls)
+        self._players: list[tuple[Player, Replay]] = []  # idle ones
 
     def run(self, scope: Scope, given: list[Tensor], stored: Mapping[str, Tensor]) -> tuple[dict[str, Tensor], Result]:
         """`given` lists the feeds and then the bases of the earlier results; this adds to it."""
         given += [stored[name] for name in self._stored]
-        session = None
+        held: dict[str, Held] = {}
         for name in self._ambient:
-            if name == names.SESSION:
-                session = Held([])
-                number = session.number
-            else:
+            if name == names.RANDOM_KEY:
                 number = scope._family.next_key() if self._draws else 0
+            else:
+                number = held.setdefault(name, Held([])).number
             given.append(torch.full((1,), number, dtype=torch.int64, device=_ambient_device(name, scope)))
         given += self._constants
+        if self._remembered:
+            given += self._recall(scope)
         try:
-            player = self._players.pop()
+            player, replay = idle = self._players.pop()
         except IndexError:
-            player = _Player(new_player(self.tape, self._pool))
+            player = PlainPlayer(self.tape) if self._pool is None else NativePlayer(self.tape, self._pool)
+            player, replay = idle = player, self._executor(player, self._schedule)
+        if (timed := timings.get()) is not None:
+            player.start_timing()
         try:
             if self._changes_state:
                 with scope._family.lock:
-                    results = player.replay(given)
+                    results = replay(given)
             else:
-                results = player.replay(given)
+                results = replay(given)
         except Exception:
             step = player.failed_step()
             with blaming(self._origins[step] if step >= 0 else None):
                 raise
         finally:
-            self._players.append(player)
-        return dict(zip(self.returns, results, strict=False)), Result(self, results[len(self.returns) :], session)
+            if timed is not None:
+                timed.append((self._origins, player.stop_timing()))
+            self._players.append(idle)
+        if names.LOG in held:
+            self._report(scope, held[names.LOG].content)
+        result = Result(self, results[len(self.returns) :], held.get(names.SESSION))
+        return dict(zip(self.returns, results, strict=False)), result
 
+    def _recall(self, scope: Scope) -> list[Tensor]:
+        """What loops remember in the scope. Another batch size starts from zeros again."""
+        if scope._memory is None:
+            scope._memory = WeakKeyDictionary()
+        tensors = []
+        for (owner, index), view in self._remembered.items():
+            memory = scope._memory.setdefault(owner, {})
+            if index not in memory or memory[index].shape != view.shape:
+                with plain_tensors():
+                    memory[index] = torch.zeros(view.shape, dtype=view.dtype, device=view.buffer.device)
+            tensors.append(memory[index])
+        return tensors
 
-class _Player:
-    """Looking a native object's method up costs more than calling it."""
+    def _report(self, scope: Scope, readings: list[Any]) -> None:
+        if readings:
+            print(DebugInfo(readings), file=sys.stderr)
+            earlier = scope._debug_info.readings if self._continues_log and scope._debug_info else []
+            scope._debug_info = DebugInfo([old for old in earlier if old.kind == "forward"] + readings)
 
-    def __init__(self, player: Any) -> None:
-        self.replay, self.failed_step = player.replay, player.failed_step
-
-
-@contextmanager
-def blaming(op: Op | None) -> Iterator[None]:
-    """Say which op an error came from."""
-    try:
-        yield
-    except Exception as error:
-        ours = isinstance(error, Error)
-        message = str(error) if ours or isinstance(error, IndexError) else f"{type(error).__name__}: {error}"
-        if op is not None and not (ours and f'"{op.name}"' in message):
-            message = f"{op}: {message}"
-        raise RunError(message) from (error.__cause__ if ours else error)
+    def _task_names(self, wanted: bool) -> list[str]:
+        origins = iter(self._origins)
+        ops = [[op for op in [next(origins) for _ in all_steps([task])] if op] for task in self.tape.tasks * wanted]
+        return [str(found[0]) if found else "Memory" for found in ops]
 
 
 def _ambient_device(name: str, scope: Scope) -> torch.device:
     return scope.device if name == names.RANDOM_KEY else torch.device("cpu")
-
-
-def _unwritten(ops: Sequence[Op]) -> list[str]:
-    """What the ops use before any of them has written it."""
-    written: set[str] = set()
-    needed: dict[str, None] = {}
-    for op in ops:
-        needed.update((name, None) for name in (*op.reads, *op.updates) if name not in written)
-        written.update(op.writes)
-    return list(needed)
-
-
-def _record(request: Request, stored: Mapping[str, Tensor], setting: Setting) -> Trace:
-    recorder = Recorder()
-    feeds = {name: recorder.give(tensor) for name, tensor in request.feeds.items()}
-    used = {*_unwritten(request.ops), *request.returns.values()}
-    values: dict[str, Any] = {}
-    for result in request.earlier:
-        bases = [recorder.give(base) for base in result.bases]
-        for name in used & result.plan.kept.keys():
-            values[name] = map_views(lambda view: view.within(bases[view.buffer]), result.plan.kept[name])  # noqa: B023
-    values |= feeds | {name: recorder.give(tensor) for name, tensor in stored.items()}
-
-    # Each value is handed over after its last use, so that recording needs no more memory than a run.
-    last_uses = {name: op for op in request.ops for name in (*op.reads, *op.updates, *op.writes)}
-    keep, returned = set(request.keep), dict[str, list[View]]()
-    for name in request.returns.values():
-        returned.setdefault(name, []).append(None)  # type: ignore[arg-type]
-
-    def hand_over(name: str) -> None:
-        value = values.pop(name)
-        if name in keep:
-            if isinstance(value, Tensor) and 0 in value.stride():
-                value = value.contiguous()  # a user may write into it
-            recorder.trace.kept[name] = map_views(recorder.view, value, Tensor)
-        for index in range(len(returned.get(name, ()))):
-            copy = value.to(setting.device, setting.dtype, copy=True, memory_format=torch.contiguous_format)
-            returned[name][index] = recorder.view(copy)
-
-    with recorder.recording():
-        for op in request.ops:
-            recorder.origin = op
-            with blaming(op):
-                results = op.run(setting, *[values[name] for name in (*op.reads, *op.updates)])
-            values.update(zip(op.writes, results, strict=True))
-            del results
-            for name in dict.fromkeys((*op.reads, *op.updates, *op.writes)):
-                if last_uses[name] is op:
-                    hand_over(name)
-        for name in list(values):
-            hand_over(name)
-    trace = recorder.finish()
-    trace.returned = [returned[name].pop() for name in request.returns.values()]
-    return trace

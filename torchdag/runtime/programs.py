@@ -4,16 +4,19 @@ from __future__ import annotations
 
 from collections.abc import Collection, Iterable, Mapping
 from functools import partial
+from itertools import compress
 
 import torch
 from torch import Tensor
 
 from torchdag import kernels
-from torchdag.graph.backward import Flow, index_readers
-from torchdag.graph.cut import Cut
+from torchdag.graph.backward import Flow, Need, diff_flow, index_readers
+from torchdag.graph.cut import Cut, cut_graph
 from torchdag.graph.graph import Graph
+from torchdag.graph.node import Node, Step
 from torchdag.runtime import op as names
 from torchdag.runtime.layer_ops import Backward, Forward
+from torchdag.runtime.loop_ops import LoopBackward, LoopForward
 from torchdag.runtime.op import Kind, Op, Setting
 
 
@@ -24,7 +27,7 @@ def feed_ops(graph: Graph, values: Iterable[str], *, copy: bool) -> list[Op]:
 
 
 def seed_feed_ops(values: Iterable[str]) -> list[Op]:
-    return [_feed_op("backward", given(value), copy=True, keeps_dtype=False) for value in values]
+    return [_feed_op("backward", names.given(value), copy=True, keeps_dtype=False) for value in values]
 
 
 def _feed_op(kind: Kind, value: str, *, copy: bool, keeps_dtype: bool) -> Op:
@@ -35,7 +38,32 @@ def _feed_op(kind: Kind, value: str, *, copy: bool, keeps_dtype: bool) -> Op:
 
 
 def forward_ops(graph: Graph, cut: Cut, *, saving: bool) -> list[Op]:
-    return [Forward(graph, node, saving).op(cut.fed) for node in cut.nodes]
+    ops = []
+    for node in cut.nodes:
+        if (step := node.step) is None:
+            ops.append(Forward(graph, node, saving).op(cut.fed))
+        else:
+            inner = forward_ops(step.graph, _step_cut(step), saving=saving and not step.recompute)
+            ops.append(LoopForward(graph, node, step, inner, saving).op(cut.fed))
+    return ops
+
+
+def _step_cut(step: Step) -> Cut:
+    results = [outlet.value for outlet in step.outlets if outlet.kind != "final"]
+    fed = [*(inlet.value for inlet in step.inlets), *step.states]
+    return cut_graph(step.graph, fed, [*results, *step.states.values()], sinks=True)
+
+
+def _backward_op(graph: Graph, node: Node, need: Need, has_diff: tuple[bool, ...]) -> Op:
+    if (step := node.step) is None:
+        return Backward(graph, node, need, has_diff).op()
+    seeded = {outlet.value for outlet in compress(step.outlets, has_diff) if outlet.kind != "final"}
+    seeded.update(step.states.values())
+    wrt = [*(inlet.value for inlet in compress(step.inlets, need.bottoms)), *step.states]
+    parameters = {graph.slots[use.slot] for use in compress(graph.uses[node.name], need.params)}
+    cut = _step_cut(step)
+    inner = backward_ops(step.graph, cut, diff_flow(step.graph, cut, seeded, wrt, parameters), seeded)
+    return LoopBackward(graph, node, step, forward_ops(step.graph, cut, saving=True), inner, need, has_diff).op()
 
 
 def loss_op(weights: Mapping[str, float]) -> Op:
@@ -50,11 +78,6 @@ def loss_op(weights: Mapping[str, float]) -> Op:
     return Op("forward", "loss", "Loss", total, tuple(weights), (names.LOSS,))
 
 
-def given(value: str) -> str:
-    """The name of the diff that a caller gives to a value."""
-    return f"given({value})"
-
-
 def backward_ops(graph: Graph, cut: Cut, flow: Flow, seeded: Collection[str]) -> list[Op]:
     ops: list[Op] = []
     written: set[str] = set()
@@ -63,7 +86,7 @@ def backward_ops(graph: Graph, cut: Cut, flow: Flow, seeded: Collection[str]) ->
         """Add the given diff and the loss weight to what flowed in. Tells whether the value has a diff at all."""
         weight = cut.loss_weights.get(value, 0.0)
         if value in seeded or weight:
-            parts = (names.diff(value),) * (names.diff(value) in written) + (given(value),) * (value in seeded)
+            parts = (names.diff(value),) * (names.diff(value) in written) + (names.given(value),) * (value in seeded)
             reads = (value,) * bool(weight) + parts
             ops.append(Op("backward", value, "Seed", partial(_seed, weight), reads, (names.diff(value),)))
             written.add(names.diff(value))
@@ -72,7 +95,7 @@ def backward_ops(graph: Graph, cut: Cut, flow: Flow, seeded: Collection[str]) ->
     for node in reversed(cut.nodes):
         has_diff = tuple(top not in cut.fed and complete(top) for top in node.tops)
         if node in flow.needs and any(has_diff):
-            ops.append(Backward(graph, node, flow.needs[node], has_diff).op())
+            ops.append(_backward_op(graph, node, flow.needs[node], has_diff))
             written.update(ops[-1].writes)
     for value in sorted(cut.fed):
         complete(value)

@@ -37,12 +37,15 @@ _current: ContextVar[Recorder] = ContextVar("recorder")
 class Recorder(TorchDispatchMode):
     """Views leave no call: they only say where in a buffer a later call reads or writes."""
 
-    origin: Op
+    origin: Op = Op("forward", "", "", lambda setting: ())
 
     def __init__(self) -> None:
         super().__init__()
         self.trace = Trace()
+        self.made: list[Buffer] = []
         self._buffers: WeakKeyDictionary[torch.UntypedStorage, Buffer] = WeakKeyDictionary()
+        self._stand_ins: WeakKeyDictionary[torch.UntypedStorage, View] = WeakKeyDictionary()
+        self._paused = False
         self._constants: list[Buffer] = []
         self._read_only: set[Buffer] = set()
 
@@ -89,8 +92,26 @@ class Recorder(TorchDispatchMode):
         self.trace.given.append(buffer)
         return torch.empty(0, dtype=tensor.dtype, device=tensor.device).set_(storage, 0, tensor.shape, tensor.stride())
 
+    def stand_in(self, view: View, *, read: bool = True) -> Tensor:
+        """A tensor that is recorded as the view, though it has memory of its own: zeros, if calls will `read` it."""
+        self._paused = True
+        try:
+            make = torch.zeros if read else torch.empty
+            memory = make(extent(view.shape, view.strides), dtype=view.dtype, device=view.buffer.device)
+            self._buffers[memory.untyped_storage()] = view.buffer
+            self._stand_ins[memory.untyped_storage()] = view
+            return memory.as_strided(view.shape, view.strides)
+        finally:
+            self._paused = False
+
+    def remembered(self, key: Any, view: View) -> Tensor:
+        """A tensor that each scope keeps under the key from run to run. It starts as zeros."""
+        view.buffer.given = True
+        self.trace.remembered[key] = view
+        return self.stand_in(view)
+
     def finish(self) -> Trace:
-        self.trace.given += self._constants
+        self.trace.given += [*self._constants, *(view.buffer for view in self.trace.remembered.values())]
         return self.trace
 
     def view(self, tensor: Tensor) -> View:
@@ -101,7 +122,12 @@ class Recorder(TorchDispatchMode):
             self._constants.append(buffer)
             self._read_only.add(buffer)
             self.trace.constants.append(torch.empty(0, dtype=torch.uint8, device=tensor.device).set_(storage))
-        return View(buffer, tensor.dtype, int(tensor.storage_offset()), tuple(tensor.shape), tensor.stride())
+        view = View(buffer, tensor.dtype, int(tensor.storage_offset()), tuple(tensor.shape), tensor.stride())
+        if (place := self._stand_ins.get(storage)) is None:
+            return view
+        unit, size = place.dtype.itemsize, view.dtype.itemsize
+        moves = tuple((clock, stride * unit // size) for clock, stride in place.moves)
+        return view._replace(offset=view.offset + place.offset * unit // size, moves=moves)
 
     def __torch_dispatch__(
         self, op: OpOverload, types: Any, args: Sequence[Any] = (), kwargs: Mapping[str, Any] | None = None
@@ -111,7 +137,7 @@ class Recorder(TorchDispatchMode):
             op = aten.clone.default  # each run gets its own torch.tensor(...), which it may change
         if op in (aten._conj.default, aten._neg_view.default):
             raise RunError(f"It conjugates a tensor lazily, {_NOT_REPLAYABLE}")
-        if op.is_view or op in _IN_PLACE_VIEWS:
+        if self._paused or op.is_view or op in _IN_PLACE_VIEWS:
             return op(*args, **kwargs)
         names, name = _inspect(op)
         given = {**dict(zip(names, args, strict=False)), **kwargs}
@@ -150,7 +176,8 @@ class Recorder(TorchDispatchMode):
                 return value
             if value.storage_offset() or extent(value.shape, value.stride()) != value.numel():
                 value = value.clone()
-            self._buffers[value.untyped_storage()] = Buffer(value.numel() * value.element_size(), value.device)
+            self.made.append(Buffer(value.numel() * value.element_size(), value.device))
+            self._buffers[value.untyped_storage()] = self.made[-1]
             views.append(self.view(value))
             return value
 

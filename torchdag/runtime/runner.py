@@ -5,50 +5,30 @@ Small nets spend much of a call here, so the paths that find a plan do as little
 
 from __future__ import annotations
 
-import itertools
-import threading
 import weakref
-from collections.abc import Collection, Hashable, Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from torchdag.errors import RunError
-from torchdag.graph.backward import default_parameters, diff_flow, refuse_index_gradients
 from torchdag.graph.cut import Cut, cut_graph, loss_weights
 from torchdag.graph.graph import Graph
+from torchdag.graph.ranges import Stretch, find_stretch
+from torchdag.layers.definition import NetDef
 from torchdag.runtime import op as names
+from torchdag.runtime.backward_request import backward_request
+from torchdag.runtime.cache import PlanCache
 from torchdag.runtime.feeds import Feeds, by_name, name_list, take_feeds
 from torchdag.runtime.op import Op
 from torchdag.runtime.params import Binding
-from torchdag.runtime.plan import Plan, Request
-from torchdag.runtime.programs import backward_ops, feed_ops, forward_ops, given, loss_op, seed_feed_ops
+from torchdag.runtime.plan import Plan
+from torchdag.runtime.programs import feed_ops, forward_ops, loss_op
+from torchdag.runtime.request import Request
+from torchdag.runtime.resume import resume
 from torchdag.runtime.runs import Run
 from torchdag.scope import Scope, plain_tensors
-
-MAX_PLANS = 64  # for one net in one family of scopes
-
-
-class PlanCache:
-    """The most recently used plans."""
-
-    def __init__(self) -> None:
-        self._plans: dict[Hashable, Plan] = {}
-        self._clock = itertools.count()
-        self._lock = threading.Lock()
-
-    def get(self, key: Hashable) -> Plan | None:
-        if (plan := self._plans.get(key)) is not None:
-            plan.last_used = next(self._clock)
-        return plan
-
-    def add(self, key: Hashable, plan: Plan) -> Plan:
-        with self._lock:
-            if len(self._plans) >= MAX_PLANS:
-                del self._plans[min(self._plans, key=lambda key: self._plans[key].last_used)]
-            plan.last_used = next(self._clock)
-            return self._plans.setdefault(key, plan)
 
 
 def require_scope(scope: Scope) -> Scope:
@@ -66,13 +46,13 @@ def enter(scope: Scope) -> None:
 class Runner:
     """It has no state of its own: plans, parameters and values are all found through the scope."""
 
-    def __init__(self, graph: Graph, disabled: frozenset[str]) -> None:
-        self.graph, self.disabled = graph, disabled
+    def __init__(self, graph: Graph, definition: NetDef) -> None:
+        self.graph, self.definition = graph, definition
         self.key = weakref.ref(self)  # so that a scope does not keep a net alive
 
     def bind(self, scope: Scope) -> tuple[Binding, PlanCache]:
         """The parameters that the scope sees, and its family's plans."""
-        while not scope._params and scope._parent is not None:
+        while not (scope._params or scope._frozen) and scope._parent is not None:
             scope = scope._parent
         family = scope._family
         if scope._bindings is None:
@@ -92,7 +72,7 @@ class Runner:
             binding, plans = self.bind(scope)
             tensors, signature = take_feeds(feeds)
             wanted = name_list(outputs)
-            key = (keep, signature, wanted)
+            key = (keep, signature, wanted, binding.frozen)
             if (plan := plans.get(key)) is None:
                 plan = plans.add(key, self._plan_forward(scope, binding, by_name(feeds, tensors), wanted, keep))
             if not keep:
@@ -104,30 +84,96 @@ class Runner:
         finally:
             scope._busy.release()
 
+    def forward_stretch(
+        self, scope: Scope, feeds: Feeds | None, outputs: Iterable[str] | None, keep: bool, ends: tuple[Any, Any]
+    ) -> dict[str, Tensor]:
+        """What enters the layers is fed, or else taken from the last forward."""
+        enter(scope)
+        try:
+            graph, (binding, plans) = self.graph, self.bind(scope)
+            stretch = find_stretch(graph, *ends)
+            before, after = stretch.values_at(stretch.first), stretch.values_at(stretch.stop)
+            fed = {
+                before.get(name) or graph.value(name, prefer_input=True): tensor
+                for name, tensor in by_name(feeds, take_feeds(feeds)[0]).items()
+            }
+            carried, sessions, cut = self._carried(scope, stretch, frozenset(fed))
+            for value in (value for value in stretch.entering if value not in fed and value not in carried):
+                raise RunError(
+                    f'These layers read "{graph.blob_names.get(value, value)}", which was not fed and which no forward '
+                    "in this scope has kept as they need it. Feed it, or start at an earlier layer."
+                )
+            ops = [*feed_ops(graph, fed, copy=keep), *forward_ops(graph, Cut(stretch.nodes, cut.fed, {}), saving=keep)]
+            ops += [loss_op(cut.loss_weights)] * keep
+            present = {*carried, *(name for op in ops for name in op.writes)}
+            wanted = name_list(outputs)
+            returns = {
+                name: after.get(name) or graph.value(name) for name in (stretch.leaving if wanted is None else wanted)
+            }
+            for name in (name for name, value in returns.items() if value not in present):
+                raise RunError(f'"{name}" is not computed up to layer "{graph.nodes[stretch.stop - 1].name}".')
+
+            values = carried | {names.fed(value): tensor for value, tensor in fed.items()}
+            request = Request(ops, values, keep=present if keep else (), returns=returns, frozen=binding.frozen)
+            key = stretch.first, stretch.stop, keep, cut.fed
+            returned, result = resume(request, key, scope, binding, plans, self.definition)
+            if keep:
+                self.forget(scope)
+                scope._runs[self.key] = run = Run(cut, result)
+                run.aliases, run.sessions = after, sessions
+            return returned
+        finally:
+            scope._busy.release()
+
+    def _carried(
+        self, scope: Scope, stretch: Stretch, fed: frozenset[str]
+    ) -> tuple[dict[str, Any], dict[str, Any], Cut]:
+        """What the last forward left of the earlier layers, and the cut that they make with the stretch."""
+        run, earlier = scope._runs.get(self.key), self.graph.nodes[: stretch.first]
+        carried, sessions, nodes = dict[str, Any](), dict[str, Any](), list(stretch.nodes)
+        if isinstance(run, Run) and run.cut is not None:
+            done = {node.name for node in earlier} - {node.name for node in stretch.nodes}
+            tops = {top for node in earlier if node.name in done for top in node.tops} - fed
+            carried, sessions = run.carried({*tops, *map(names.saved, done)})
+            positions = {node.name: index for index, node in enumerate(self.graph.nodes)}
+            nodes += [node for node in run.cut.nodes if node.name in done]
+            nodes.sort(key=lambda node: positions[node.name])
+            fed |= run.cut.fed & tops
+        present = {*carried, *fed, *(top for node in stretch.nodes for top in node.tops)}
+        weights = {top: weight for top, weight in loss_weights(self.graph).items() if top in present}
+        return carried, sessions, Cut(nodes, fed, weights)
+
     def forget(self, scope: Scope) -> None:
         """Drop the last run before the next, which can then have its memory."""
         if scope._runs.pop(self.key, None) is None:
             for key in [key for key in scope._runs if key() is None]:
                 del scope._runs[key]
 
-    def backward(self, scope: Scope, diffs: Feeds | None, wrt: Iterable[str] | None) -> dict[str, Tensor]:
+    def backward(
+        self, scope: Scope, diffs: Feeds | None, wrt: Iterable[str] | None, ends: tuple[Any, Any]
+    ) -> dict[str, Tensor]:
         enter(scope)
         try:
             run = self.last_run(scope, "backward")
             binding, plans = self.bind(scope)
             tensors, signature = take_feeds(diffs)
-            wanted = name_list(wrt) or ()
-            key = (run.values.plan, signature, wanted)
+            wanted = name_list(wrt)
+            key = (run.values.plan, signature, wanted, ends, binding.frozen)
             if (plan := plans.get(key)) is None:
-                plan = plans.add(key, self._plan_backward(scope, binding, run, by_name(diffs, tensors), wanted))
+                request, shapes = backward_request(self.graph, run, by_name(diffs, tensors), wanted, ends, binding)
+                plan = Plan(request, scope, binding, self.definition)
+                plan.detail = shapes
+                plan = plans.add(key, plan)
             run.diffs, run.zeros = None, {}
             returned, run.diffs = plan.run(scope, tensors + run.values.bases, binding)
-            if len(returned) < len(wanted):
+            if len(returned) < len(plan.detail):
                 with plain_tensors():
-                    zeros = {
-                        name: torch.zeros(shape, dtype=scope.dtype, device=scope.device) for name, shape in plan.detail
+                    returned = {
+                        name: returned[name]
+                        if name in returned
+                        else torch.zeros(shape, dtype=scope.dtype, device=scope.device)
+                        for name, shape in plan.detail.items()
                     }
-                returned = {name: returned[name] if name in returned else zeros[name] for name in wanted}
             return returned
         finally:
             scope._busy.release()
@@ -139,23 +185,23 @@ class Runner:
         return run
 
     def forward_part(
-        self, feeds: dict[str, Tensor], wanted: Sequence[str] | None, *, losses: bool, saving: bool, copy: bool
+        self, feeds: dict[str, Tensor], wanted: Sequence[str] | None, *, whole: bool, saving: bool, copy: bool
     ) -> tuple[Cut, list[Op], dict[str, Tensor], dict[str, str]]:
-        """The cut, the ops, their feeds and the values to return."""
+        """The cut, the ops, their feeds and the values to return. `whole` runs all losses, wanted or not."""
         graph = self.graph
         values = {graph.value(name, prefer_input=True): tensor for name, tensor in feeds.items()}
         returns = {name: graph.value(name) for name in (graph.outputs if wanted is None else wanted)}
-        targets = [*returns.values(), *(loss_weights(graph) if losses and wanted is None else ())]
-        cut = cut_graph(graph, values, targets, sinks=wanted is None)
+        targets = [*returns.values(), *(loss_weights(graph) if saving and whole else ())]
+        cut = cut_graph(graph, values, targets, sinks=whole)
         ops = [*feed_ops(graph, values, copy=copy), *forward_ops(graph, cut, saving=saving)]
-        if losses:
+        if saving:
             ops.append(loss_op(cut.loss_weights))
         return cut, ops, {names.fed(value): tensor for value, tensor in values.items()}, returns
 
     def _plan_forward(
         self, scope: Scope, binding: Binding, feeds: dict[str, Tensor], wanted: Sequence[str] | None, keep: bool
     ) -> Plan:
-        cut, ops, fed, returns = self.forward_part(feeds, wanted, losses=keep, saving=keep, copy=keep)
+        cut, ops, fed, returns = self.forward_part(feeds, wanted, whole=wanted is None, saving=keep, copy=keep)
         kept: Collection[str] = ()
         if keep:
             kept = {
@@ -165,48 +211,8 @@ class Runner:
                 names.LOSS,
                 *(names.saved(node.name) for node in cut.nodes),
             }
-        plan = Plan(Request(ops, fed, keep=kept, returns=returns), scope, binding, self.disabled)
-        plan.detail = cut
-        return plan
-
-    def _plan_backward(
-        self, scope: Scope, binding: Binding, run: Run, diffs: dict[str, Tensor], wanted: Sequence[str]
-    ) -> Plan:
-        graph, cut = self.graph, run.cut
-        if cut is None:
-            raise RunError(
-                "backward needs a forward of this net in this scope first; Solver.step keeps nothing for it."
-            )
-        seeds = {graph.value(name): tensor for name, tensor in diffs.items()}
-        wrt = {name: graph.value(name, prefer_input=True) for name in wanted}
-        shapes: dict[str, Any] = {}
-        for value in (*seeds, *wrt.values()):
-            if (view := run.values.plan.kept.get(value)) is None:
-                raise RunError(f'The last forward did not compute "{value}". Add it to that call\'s outputs.')
-            shapes[value] = view.shape
-        for value, tensor in seeds.items():
-            if tensor.shape != shapes[value]:
-                raise RunError(
-                    f'The diff for "{value}" has the shape {tuple(tensor.shape)}, but the blob has {shapes[value]}.'
-                )
-        if not seeds and not cut.loss_weights:
-            cause = "the last forward's outputs left the losses out" if loss_weights(graph) else "the net has no loss"
-            raise RunError(
-                f"backward has nothing to start from, as {cause}. "
-                f'Give it the diff of a blob: net.backward(scope, {{"{(graph.outputs or ("top",))[-1]}": diff}}).'
-            )
-        refuse_index_gradients(graph, cut, wrt.values())
-
-        flow = diff_flow(graph, cut, seeds, wrt.values(), default_parameters(graph))
-        ops = [*seed_feed_ops(seeds), *backward_ops(graph, cut, flow, seeds)]
-        written = {name for op in ops for name in op.writes}
-        request = Request(
-            ops,
-            {names.fed(given(value)): tensor for value, tensor in seeds.items()},
-            earlier=[run.values],
-            keep={names.diff(value) for value in graph.blobs},
-            returns={name: names.diff(value) for name, value in wrt.items() if names.diff(value) in written},
+        plan = Plan(
+            Request(ops, fed, keep=kept, returns=returns, frozen=binding.frozen), scope, binding, self.definition
         )
-        plan = Plan(request, scope, binding, self.disabled)
-        plan.detail = [(name, shapes[value]) for name, value in wrt.items() if name not in request.returns]
+        plan.detail = cut
         return plan

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field, replace
 from functools import cache, cached_property
 from typing import Any
@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch._ops import OpOverload
 
-from torchdag.kernels.tape import View
+from torchdag.kernels.tape import Clock, View
 from torchdag.runtime.op import Op, Saved
 
 aten = torch.ops.aten
@@ -21,6 +21,7 @@ class Buffer:
     size: int  # in bytes
     device: torch.device
     given: bool = False  # it comes from outside the run: a feed, a parameter, an earlier run's value
+    assembled: bool = False  # it is filled part by part, each part once and before it is read
 
 
 @dataclass(frozen=True, eq=False)
@@ -37,7 +38,9 @@ class Call:
 
     @cached_property
     def reads(self) -> list[View]:
-        return [view for value in self.args.values() for view in views_in(value)]
+        """The arguments whose values matter to it."""
+        overwritten = overwritten_arguments(self.op)
+        return [view for name, value in self.args.items() if name not in overwritten for view in views_in(value)]
 
     @cached_property
     def writes(self) -> list[View]:
@@ -48,17 +51,63 @@ class Call:
         return Call(self.op, args, map_views(change, self.results), self.origin)
 
 
+@dataclass(frozen=True, eq=False)
+class Loop:
+    """Calls that run once for each frame of a clock, on views that move with it."""
+
+    clock: Clock
+    reverse: bool
+    calls: list[Call | Loop]
+    batchable: bool = False  # work may be moved out and done for all frames at once
+
+    @cached_property
+    def reads(self) -> list[View]:
+        return [view for call in self.calls for view in call.reads]
+
+    @cached_property
+    def writes(self) -> list[View]:
+        return [view for call in self.calls for view in call.writes]
+
+    def with_views(self, change: Callable[[View], View]) -> Loop:
+        return replace(self, calls=[call.with_views(change) for call in self.calls])
+
+
+Item = Call | Loop
+
+
+def all_calls(items: Iterable[Item]) -> Iterator[Call]:
+    for item in items:
+        if isinstance(item, Loop):
+            yield from all_calls(item.calls)
+        else:
+            yield item
+
+
+def map_calls(change: Callable[[Call], Iterable[Call]], items: Iterable[Item]) -> list[Item]:
+    """Replace each call, inside loops too, by any number of calls."""
+    return [
+        new
+        for item in items
+        for new in ([replace(item, calls=map_calls(change, item.calls))] if isinstance(item, Loop) else change(item))
+    ]
+
+
 @dataclass
 class Trace:
-    calls: list[Call] = field(default_factory=list)
+    calls: list[Item] = field(default_factory=list)
     given: list[Buffer] = field(default_factory=list)  # in the order in which a run passes them
-    constants: list[torch.Tensor] = field(default_factory=list)  # the last of the given
+    constants: list[torch.Tensor] = field(default_factory=list)  # given after the feeds and the parameters
+    remembered: dict[Any, View] = field(default_factory=dict)  # given after those; the scope keeps them between runs
     kept: dict[str, View | Saved] = field(default_factory=dict)  # stays in the scope
     returned: list[View] = field(default_factory=list)  # goes to the caller; each has a buffer to itself
     callbacks: list[Any] = field(default_factory=list)  # of the calls into Python
 
     def kept_buffers(self) -> list[Buffer]:
         return list(dict.fromkeys(view.buffer for value in self.kept.values() for view in views_in(value)))
+
+
+def copy_call(target: View, source: View, origin: Op) -> Call:
+    return Call(aten.copy_.default, {"self": target, "src": source}, (), origin)
 
 
 def views_in(value: Any) -> Iterator[View]:
@@ -81,9 +130,13 @@ def map_views(change: Callable[[Any], Any], value: Any, kind: type = View) -> An
     return value
 
 
-def broadcast(view: View, shape: tuple[int, ...]) -> View:
-    strides = (0 if size == 1 else stride for size, stride in zip(view.shape, view.strides, strict=True))
-    return view._replace(shape=shape, strides=(0,) * (len(shape) - len(view.shape)) + tuple(strides))
+@cache
+def overwritten_arguments(op: OpOverload) -> tuple[str, ...]:
+    """The written arguments whose earlier values are lost."""
+    if op in (aten.copy_.default, aten.fill_.Scalar, aten.zero_.default):
+        return ("self",)
+    ours = ("out", "bottom_diff") if op.namespace == "torchdag" else ()
+    return tuple(arg.name for arg in op._schema.arguments if arg.is_out or arg.name in ours)
 
 
 @cache
@@ -98,6 +151,11 @@ _HAVE_OUT_FORMS = {
     *("mm", "addmm", "bmm", "baddbmm", "mv", "addmv", "cat", "sum", "mean", "amax", "index_select", "gather"),
     *("_softmax", "_log_softmax", "_softmax_backward_data", "_log_softmax_backward_data"),
 }
+
+
+def owns_result(call: Call) -> bool:
+    """Whether the call allocates."""
+    return bool(call.results) and not out_form(call.op)
 
 
 @cache

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -11,14 +11,17 @@ from torch import Tensor
 
 from torchdag.errors import DefinitionError, RunError
 from torchdag.graph.backward import diff_flow
+from torchdag.graph.parameters import Parameter
 from torchdag.net import Net
 from torchdag.runtime import op as names
-from torchdag.runtime.feeds import Feeds, by_name, take_feeds
+from torchdag.runtime.cache import PlanCache
+from torchdag.runtime.feeds import Feeds, by_name, name_list, take_feeds
 from torchdag.runtime.op import Op
 from torchdag.runtime.params import Binding
-from torchdag.runtime.plan import Plan, Request
+from torchdag.runtime.plan import Plan
 from torchdag.runtime.programs import backward_ops
-from torchdag.runtime.runner import PlanCache, enter, require_scope
+from torchdag.runtime.request import Request
+from torchdag.runtime.runner import enter, require_scope
 from torchdag.runtime.runs import Run
 from torchdag.scope import Scope, plain_tensors
 from torchdag.solvers.rules import UpdateRule
@@ -56,6 +59,7 @@ class Solver:
             item.init(scope)
         self._state = SolverState(Binding([item._graph for item in self._nets], scope), scope, rule)
         self._plans = PlanCache()
+        self._version, self._frozen = -1, frozenset[str]()
         self.iteration = 0
 
     @property
@@ -76,11 +80,11 @@ class Solver:
     def lr(self, value: float) -> None:
         self._rule = replace(self._rule, lr=value)
 
-    def step(self, *batches: Batch) -> dict[str, Tensor]:
+    def step(self, *batches: Batch, outputs: Iterable[str] | None = None) -> dict[str, Tensor]:
         """One iteration from zero diffs: forward and backward for each batch, then the update.
 
-        A batch is a mapping, or a sequence in the order of `net.inputs`. Returns the net's outputs from before the
-        update: scalars averaged over the batches, others from the last one.
+        A batch is a mapping, or a sequence in the order of `net.inputs`. Returns the net's outputs, or the blobs in
+        `outputs`, from before the update: scalars averaged over the batches, others from the last one.
         """
         if len(self._nets) > 1:
             raise RunError("A solver of several nets cannot step. Call forward and backward on each, then update().")
@@ -93,14 +97,14 @@ class Solver:
             batches = ({},) * self._iter_size
         enter(self._scope)
         try:
-            self._state.rate[0] = self._rule.rate(self.iteration)
-            if self._iter_size == 1:
-                outputs = self._run(batches[0], True, True)
+            self._prepare()
+            wanted, last = name_list(outputs), self._iter_size - 1
+            if last == 0:
+                results = self._run(batches[0], wanted, True, True)
             else:
-                last = self._iter_size - 1
-                outputs = _combine([self._run(batch, index == 0, index == last) for index, batch in enumerate(batches)])
+                results = _combine([self._run(batch, wanted, i == 0, i == last) for i, batch in enumerate(batches)])
             self.iteration += 1
-            return outputs
+            return results
         finally:
             self._scope._busy.release()
 
@@ -108,20 +112,29 @@ class Solver:
         """After backward calls of your own: clip, decay, apply, and zero the diffs."""
         enter(self._scope)
         try:
-            if (plan := self._plans.get("update")) is None:
-                plan = self._plans.add("update", self._plan(Request(self._update_ops(), {})))
-            self._state.rate[0] = self._rule.rate(self.iteration)
+            self._prepare()
+            if (plan := self._plans.get(self._frozen)) is None:
+                plan = self._plans.add(self._frozen, self._plan(Request(self._update_ops(), {})))
             plan.run(self._scope, [], self._state)
             self.iteration += 1
         finally:
             self._scope._busy.release()
 
-    def _run(self, batch: Batch, first: bool, last: bool) -> dict[str, Tensor]:
+    def _prepare(self) -> None:
+        self._state.rate[0] = self._rule.rate(self.iteration)
+        if self._version != self._scope._family.version:
+            binding = Binding([net._graph for net in self._nets], self._scope)
+            self._version, self._frozen = binding.version, binding.frozen
+
+    def _trained(self) -> list[Parameter]:
+        return [item for item in self._state.parameters if item.lr_mult and names.param(item.slot) not in self._frozen]
+
+    def _run(self, batch: Batch, wanted: Sequence[str] | None, first: bool, last: bool) -> dict[str, Tensor]:
         feeds = batch if type(batch) is dict else self._as_feeds(batch)
         tensors, signature = take_feeds(feeds)
-        key = (signature, first, last)
+        key = (signature, wanted, first, last, self._frozen)
         if (plan := self._plans.get(key)) is None:
-            plan = self._plans.add(key, self._plan(self._request(by_name(feeds, tensors), first, last)))
+            plan = self._plans.add(key, self._plan(self._request(by_name(feeds, tensors), wanted, first, last)))
         runner = self._nets[0]._runner
         runner.forget(self._scope)
         outputs, result = plan.run(self._scope, tensors, self._state)
@@ -133,32 +146,32 @@ class Solver:
             return batch
         inputs = self.net.inputs
         values = batch if isinstance(batch, Sequence) else [batch]
-        if len(values) != len(inputs):
+        if not len(self.net._graph.required_inputs) <= len(values) <= len(inputs):
             raise RunError(f"A batch needs {len(inputs)} value(s), for the inputs {inputs}, but has {len(values)}.")
-        return dict(zip(inputs, values, strict=True))
+        return dict(zip(inputs, values, strict=False))
 
-    def _request(self, feeds: dict[str, Tensor], first: bool, last: bool) -> Request:
+    def _request(self, feeds: dict[str, Tensor], wanted: Sequence[str] | None, first: bool, last: bool) -> Request:
         graph = self.net._graph
-        cut, ops, fed, returns = self.net._runner.forward_part(feeds, None, losses=True, saving=True, copy=False)
+        cut, ops, fed, returns = self.net._runner.forward_part(feeds, wanted, whole=True, saving=True, copy=False)
         if not cut.loss_weights:
             raise RunError("The net has no loss to minimise. Add a loss layer, or give a top a loss_weight.")
-        learned = [parameter for parameter in self._state.parameters if parameter.lr_mult]
+        learned = self._trained()
         if first:
             ops.append(zero_op(learned))
         ops += backward_ops(graph, cut, diff_flow(graph, cut, (), (), set(learned)), ())
         if last:
             ops += self._update_ops()
-        return Request(ops, fed, keep={names.LOSS}, returns=returns)
+        return Request(ops, fed, keep={names.LOSS}, returns=returns, frozen=self._frozen)
 
     def _update_ops(self) -> list[Op]:
         parameters = self._state.parameters
-        ops = update_ops(self._rule, [item for item in parameters if item.lr_mult], self._iter_size, self._clip)
+        ops = update_ops(self._rule, self._trained(), self._iter_size, self._clip)
         if any(net._graph.force_backward for net in self._nets):  # which gives diffs even to those with lr_mult 0
             ops.append(zero_op([item for item in parameters if item.learned and not item.lr_mult]))
         return ops
 
     def _plan(self, request: Request) -> Plan:
-        return Plan(request, self._scope, self._state, self.net._runner.disabled)
+        return Plan(request, self._scope, self._state, self.net._definition)
 
 
 def _combine(results: list[dict[str, Tensor]]) -> dict[str, Tensor]:

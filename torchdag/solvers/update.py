@@ -31,10 +31,11 @@ class SolverState(dict[str, Tensor]):
         self.binding = binding
         self.parameters = _distinct(binding)
         learned = [parameter for parameter in self.parameters if parameter.lr_mult]
-        slots = [(parameter, index) for index in range(rule.history_size) for parameter in learned]
-        block = ParamBlock([parameter.shape for parameter, _ in slots], scope.device, wide_dtype(scope.dtype))
-        for (parameter, index), blob in zip(slots, block.blobs(), strict=True):
-            self[history(parameter, index)] = blob.within(block.data)
+        for device, group in _by_device([binding[names.param(item.slot)] for item in learned]).items():
+            slots = [(learned[position], index) for index in range(rule.history_size) for position in group]
+            block = ParamBlock([parameter.shape for parameter, _ in slots], device, scope.dtype, wide=True)
+            for (parameter, index), blob in zip(slots, block.blobs(), strict=True):
+                self[history(parameter, index)] = blob.within(block.data)
         with plain_tensors():
             self[RATE] = torch.zeros(1, dtype=torch.float64, device="cpu")
         self.rate = self[RATE].numpy()
@@ -57,6 +58,13 @@ def _distinct(binding: Binding) -> list[Parameter]:
                 "decay_mult values. Make them agree, or use a solver for each net."
             )
     return list(first.values())
+
+
+def _by_device(tensors: Sequence[Tensor]) -> dict[torch.device, list[int]]:
+    groups: dict[torch.device, list[int]] = {}
+    for position, tensor in enumerate(tensors):
+        groups.setdefault(tensor.device, []).append(position)
+    return groups
 
 
 def diff_names(parameters: Sequence[Parameter]) -> tuple[str, ...]:
@@ -85,17 +93,21 @@ def update_ops(rule: UpdateRule, learned: Sequence[Parameter], iter_size: int, c
 
     def apply(setting: Setting, rate: Tensor, *rest: Tensor) -> list[Tensor]:
         diff_scale, state = (rest[0], rest[1:]) if scaled else (None, rest)
-        torch.ops.torchdag.update(
-            type(rule).__name__,
-            state[:count],
-            state[count : 2 * count],
-            state[2 * count :],
-            [parameter.lr_mult for parameter in learned],
-            [parameter.decay_mult * getattr(rule, "weight_decay") for parameter in learned],  # noqa: B009
-            rate,
-            diff_scale,
-            *(float(getattr(rule, name, 0)) for name in ("momentum", "momentum2", "delta")),
-        )
+        for device, group in _by_device(state[:count]).items():
+            data, diffs, *slots = (
+                [state[start + position] for position in group] for start in range(0, len(state), count)
+            )
+            torch.ops.torchdag.update(
+                type(rule).__name__,
+                data,
+                diffs,
+                [tensor for slot in slots for tensor in slot],
+                [learned[position].lr_mult for position in group],
+                [learned[position].decay_mult * getattr(rule, "weight_decay") for position in group],  # noqa: B009
+                rate,
+                None if diff_scale is None else diff_scale.to(device),
+                *(float(getattr(rule, name, 0)) for name in ("momentum", "momentum2", "delta")),
+            )
         return []
 
     if not learned:

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+from torchdag.runtime.passes.copies import elide_copies
 from torchdag.runtime.passes.dead_calls import drop_dead_calls
 from torchdag.runtime.passes.gemm import small_gemm
+from torchdag.runtime.passes.hoist import hoist_from_loops
 from torchdag.runtime.trace import Trace
 
-TRACE_PASSES = (drop_dead_calls, small_gemm)
+TRACE_PASSES = (drop_dead_calls, hoist_from_loops, elide_copies, small_gemm)
 OPTIMIZATIONS = (*(function.__name__ for function in TRACE_PASSES), "reuse_memory", "native_replay")
 
 

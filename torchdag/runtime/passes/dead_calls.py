@@ -2,15 +2,26 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
+
 from torchdag.runtime.host import HOST
-from torchdag.runtime.trace import Trace
+from torchdag.runtime.trace import Buffer, Item, Loop, Trace
 
 
 def drop_dead_calls(trace: Trace) -> None:
-    used = {*trace.kept_buffers(), *(view.buffer for view in trace.returned)}
-    alive = []
-    for call in reversed(trace.calls):
-        if call.op is HOST or any(view.buffer.given or view.buffer in used for view in call.writes):
-            alive.append(call)
-            used.update(view.buffer for view in call.reads)
-    trace.calls = alive[::-1]
+    trace.calls = _alive(trace.calls, {*trace.kept_buffers(), *(view.buffer for view in trace.returned)})
+
+
+def _alive(items: list[Item], used: set[Buffer]) -> list[Item]:
+    """Adds to `used` what the remaining items read."""
+    alive: list[Item] = []
+    for item in reversed(items):
+        if isinstance(item, Loop):
+            known = -1
+            while known < len(used):  # a frame reads what the one before it wrote
+                known, calls = len(used), _alive(item.calls, used)
+            alive += [replace(item, calls=calls)] if calls else []
+        elif item.op is HOST or any(view.buffer.given or view.buffer in used for view in item.writes):
+            alive.append(item)
+            used.update(view.buffer for view in item.reads)
+    return alive[::-1]

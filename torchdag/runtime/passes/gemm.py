@@ -6,7 +6,8 @@ import torch
 
 from torchdag import kernels
 from torchdag.kernels.tape import View
-from torchdag.runtime.trace import Call, Trace, aten, broadcast
+from torchdag.runtime.trace import Call, Trace, aten, map_calls
+from torchdag.runtime.views import broadcast
 
 GEMM = torch.ops.torchdag.gemm.default
 MOST_PRODUCTS = 1 << 26  # beyond this, set-up is nothing and a BLAS library's blocking pays
@@ -14,7 +15,7 @@ MOST_PRODUCTS = 1 << 26  # beyond this, set-up is nothing and a BLAS library's b
 
 def small_gemm(trace: Trace) -> None:
     if kernels.load_extension() and torch.backends.cpu.get_cpu_capability() in ("AVX2", "AVX512"):
-        trace.calls = [_as_gemm(call) or call for call in trace.calls]
+        trace.calls = map_calls(lambda call: [_as_gemm(call) or call], trace.calls)
 
 
 def _as_gemm(call: Call) -> Call | None:

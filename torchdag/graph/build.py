@@ -1,0 +1,72 @@
+"""The passes in order: filter, wire, insert Splits, infer shapes, share parameters. A step gets the same."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+
+from torchdag.errors import DefinitionError
+from torchdag.graph.filtering import filter_layers, name_uniquely
+from torchdag.graph.graph import Graph
+from torchdag.graph.node import Node
+from torchdag.graph.parameters import Parameter, Slot, Use, collect_uses, share_parameters
+from torchdag.graph.shapes import explaining, node_shapes
+from torchdag.graph.splits import insert_splits
+from torchdag.graph.steps import build_step
+from torchdag.graph.wiring import wire
+from torchdag.layers import InitialState, Shape
+from torchdag.layers.definition import NetDef
+from torchdag.layers.looping import Looping
+
+
+def build_graph(net: NetDef) -> Graph:
+    try:
+        assembler = Assembler(net)
+        graph = assembler.graph(*wire(name_uniquely(filter_layers(net.layers, net.state)), net))
+        assembler.slots.update(share_parameters(graph.uses))
+    except DefinitionError as error:
+        raise DefinitionError(f"{net.source}: {error}" if net.source else str(error)) from None
+    return graph
+
+
+@dataclass(frozen=True)
+class Assembler:
+    """Makes the graphs of a net and of its steps, which all find their parameters in one table."""
+
+    net: NetDef
+    slots: dict[Slot, Parameter] = field(default_factory=dict)
+
+    def graph(self, wired: Sequence[Node], blob_names: Mapping[str, str]) -> Graph:
+        nodes, shapes, uses = [], dict[str, Shape](), {}
+        for unsettled in insert_splits(wired, blob_names):
+            node, tops, uses[unsettled.name] = self.settle(unsettled, [shapes[value] for value in unsettled.bottoms])
+            nodes.append(node)
+            shapes.update(zip(node.tops, tops, strict=True))
+        fed = [node for node in nodes if node.is_input] + [
+            node for node in nodes if isinstance(node.layer, InitialState)
+        ]
+        inputs = {blob_names.get(top, top): top for node in fed for top in node.tops}
+        outputs = _outputs(wired, blob_names)
+        return Graph(
+            self.net.name, nodes, blob_names, inputs, outputs, shapes, uses, self.slots, self.net.force_backward
+        )
+
+    def settle(self, node: Node, bottoms: Sequence[Shape]) -> tuple[Node, list[Shape], list[Use]]:
+        """The node with its step if it has one, the shapes of its tops, and its parameters."""
+        if isinstance(node.layer, Looping):
+            with explaining(node, bottoms):
+                step, tops, uses = build_step(node, node.layer, bottoms, self.net.state, self.graph)
+            return replace(node, step=step), tops, uses
+        tops, params = node_shapes(node, bottoms)
+        return node, tops, collect_uses(node, params)
+
+
+def _outputs(nodes: Sequence[Node], blob_names: Mapping[str, str]) -> tuple[str, ...]:
+    """The blobs that no layer reads, and those with a loss weight."""
+    read = {bottom for node in nodes for bottom in node.bottoms}
+    return tuple(
+        top
+        for node in nodes
+        for top, weight in zip(node.tops, node.loss_weights, strict=True)
+        if blob_names.get(top) == top and (weight or top not in read)
+    )

@@ -1,0 +1,147 @@
+"""Executors: what decides when, and on which thread or stream, each task of a plan runs."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, TypeVar
+
+import torch
+from torch import Tensor
+
+from torchdag.errors import DefinitionError, RunError, suggest
+from torchdag.kernels.players import NativePlayer, PlainPlayer
+from torchdag.kernels.tape import Invoke, Release, Tape, all_steps
+from torchdag.runtime.schedule import stream_lanes
+
+Player = NativePlayer | PlainPlayer
+Replay = Callable[[list[Tensor]], list[Tensor]]
+
+
+class Schedule(NamedTuple):
+    """What an executor may know of a plan."""
+
+    tape: Tape
+    after: list[list[int]]
+    names: list[str]
+    workers: int
+    crews: list[Any]  # the idle threads of the scope's family
+
+
+class Tasks:
+    """One run of a plan, as an executor of your own sees it. Tasks in their own order are always a valid schedule."""
+
+    def __init__(self, player: Player, schedule: Schedule) -> None:
+        self.after: Sequence[Sequence[int]] = schedule.after
+        """For each task, the earlier ones that must have finished before it starts."""
+        self.names: Sequence[str] = schedule.names
+        self.workers = schedule.workers
+        self._run_task = player.run_task
+        self._finished: dict[int, bool] = {}  # of those that have started
+        self._changed = threading.Condition()
+        self._running, self._closed = 0, False
+
+    def __len__(self) -> int:
+        return len(self.after)
+
+    def run(self, task: int) -> None:
+        """Run one task. Any thread may call this, and the GIL is released meanwhile."""
+        with self._changed:
+            if self._closed or task not in range(len(self)) or task in self._finished:
+                raise RunError(f"The executor ran task {task!r} twice, or after it returned, or there is no such task.")
+            if waiting := [earlier for earlier in self.after[task] if not self._finished.get(earlier)]:
+                raise RunError(f"The executor started task {task} before the task(s) {waiting} had finished.")
+            self._finished[task] = False
+            self._running += 1
+        try:
+            self._run_task(task)
+            self._finished[task] = True
+        finally:
+            with self._changed:
+                self._running -= 1
+                self._changed.notify_all()
+
+    def _close(self) -> int:
+        """Waits for the running tasks, whose memory is about to go. Returns how many did not finish."""
+        with self._changed:
+            self._closed = True
+            self._changed.wait_for(lambda: not self._running)
+        return len(self) - sum(self._finished.values())
+
+
+def _simple(player: Player, schedule: Schedule) -> Replay:
+    return player.replay
+
+
+def _dag(player: Player, schedule: Schedule) -> Replay:
+    if isinstance(player, PlainPlayer):
+        return player.replay
+    player.set_schedule(schedule.after)
+    devices = {device for _, device in schedule.tape.bases if device.type != "cpu"}
+    if not devices:
+        return _on_threads(player.replay_on_threads, schedule)
+    device = devices.pop()
+    if devices or device.type != "cuda":
+        return player.replay
+    lanes, on_streams = stream_lanes(schedule.after, _makers(schedule.tape), schedule.workers), player.replay_on_streams
+    return lambda given: on_streams(given, device, lanes)
+
+
+def _on_threads(on_threads: Any, schedule: Schedule) -> Replay:
+    def replay(given: list[Tensor]) -> list[Tensor]:
+        try:
+            crew = schedule.crews.pop()
+        except IndexError:
+            crew = torch.classes.torchdag.Crew()
+        try:
+            return on_threads(given, crew, schedule.workers)
+        finally:
+            schedule.crews.append(crew)
+
+    return replay
+
+
+def _makers(tape: Tape) -> dict[int, int]:
+    """Memory goes back on the stream that allocated it, once that has waited for its readers."""
+    made = {
+        view.buffer: index
+        for index, task in enumerate(tape.tasks)
+        for step in all_steps([task])
+        if isinstance(step, Invoke)
+        for view in filter(None, step.results)
+    }
+    return {index: made[task.bases[0]] for index, task in enumerate(tape.tasks) if isinstance(task, Release)}
+
+
+_executors: dict[str, Callable[[Player, Schedule], Replay]] = {"simple": _simple, "dag": _dag}
+Function = TypeVar("Function", bound=Callable[[Tasks], None])
+
+
+def register_executor(name: str, function: Function) -> Function:
+    """Let nets name an executor: `function(tasks)` calls `tasks.run(i)` once for each task, and then returns."""
+    if not isinstance(name, str) or name in ("simple", "dag") or not callable(function):
+        raise DefinitionError('register_executor takes a name other than "simple" and "dag", and a function of tasks.')
+
+    def prepare(player: Player, schedule: Schedule) -> Replay:
+        def replay(given: list[Tensor]) -> list[Tensor]:
+            tasks = Tasks(player, schedule)
+            try:
+                player.open(given)
+                function(tasks)
+            finally:
+                unfinished, results = tasks._close(), player.close()
+            if unfinished:
+                raise RunError(f'The executor "{name}" returned with {unfinished} task(s) unfinished.')
+            return results
+
+        return replay
+
+    _executors[name] = prepare
+    return function
+
+
+def find_executor(name: str) -> Callable[[Player, Schedule], Replay]:
+    if name not in _executors:
+        hint = suggest(name, _executors) or " Add your own with torchdag.register_executor before making the net."
+        raise DefinitionError(f'There is no executor "{name}"; there are {", ".join(_executors)}.{hint}')
+    return _executors[name]

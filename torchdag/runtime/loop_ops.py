@@ -1,0 +1,306 @@
+"""A looping layer's forward and backward as ops, which record the ops of its step inside scans."""
+
+from __future__ import annotations
+
+import math
+import zlib
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from functools import cached_property, partial
+from itertools import compress
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from torchdag.errors import RunError
+from torchdag.graph.backward import Need
+from torchdag.graph.node import Step
+from torchdag.graph.steps import frame_count
+from torchdag.layers import Shape
+from torchdag.layers.looping import Looping
+from torchdag.layers.tensors import wide_dtype
+from torchdag.runtime import op as names
+from torchdag.runtime.evaluate import evaluate
+from torchdag.runtime.layer_ops import LayerCall
+from torchdag.runtime.op import Op, Saved, Setting
+from torchdag.runtime.recorder import Recorder
+from torchdag.runtime.scan import Frame, assembled, scan
+from torchdag.runtime.trace import map_views
+from torchdag.runtime.views import new_view
+
+PREDICT_FRAMES = 32  # how many frames' worth of memory a loop takes when no backward will follow
+
+Values = dict[str, Any]
+
+
+class Span(NamedTuple):
+    """Chunks of equal length that follow each other."""
+
+    start: int
+    chunks: int
+    length: int
+
+    def of(self, sequence: Tensor) -> Tensor:
+        return sequence[self.start : self.start + self.chunks * self.length].unflatten(0, (self.chunks, self.length))
+
+    def store(self, parts: Values, wholes: Values, count: int, frame: Frame) -> None:
+        """Put what the present chunk gave into sequences of `count` frames."""
+        for name, part in parts.items():
+            if name not in wholes:
+                wholes[name] = assembled((count, *part.shape[1:]), part)
+            frame(self.of(wholes[name])).copy_(part)
+
+
+def spans(count: int, length: int, reverse: bool) -> list[Span]:
+    """`count` frames as chunks of `length` and the rest, in the order in which they run."""
+    chunks, rest = divmod(count, length)
+    both = [Span(0, chunks, length), Span(count - rest, int(rest > 0), rest)]
+    return [span for span in (both[::-1] if reverse else both) if span.chunks]
+
+
+class Layout(NamedTuple):
+    """What a loop's forward saved: either all that its step's layers did, or what it takes to recompute that."""
+
+    frames: int
+    state_shapes: list[Shape]
+    layers: dict[str, Saved]  # with True in the place of each tensor
+    chunk: int = 0  # the frames between checkpoints, if it recomputes
+    statics: tuple[str, ...] = ()
+    sequences: tuple[str, ...] = ()
+
+
+def _named(keys: Iterable[str], values: Iterable[Any]) -> Values:
+    """Takes as many values as there are keys."""
+    return dict(zip(keys, values, strict=False))
+
+
+@dataclass(frozen=True, eq=False)
+class LoopCall(LayerCall):
+    step: Step
+    forward_ops: Sequence[Op]
+
+    def ambient(self, *candidates: str) -> tuple[str, ...]:
+        return tuple(name for name in candidates if any(name in op.reads for op in self.forward_ops))
+
+    def forward_frames(
+        self, setting: Setting, fixed: Values, sequences: Values, states: Sequence[Tensor], *, saving: bool
+    ) -> tuple[list[Tensor], Values, list[Tensor], dict[str, Saved]]:
+        """The last states, the step's results stacked, what its layers saved stacked too, and whose that is."""
+        results = list(dict.fromkeys(outlet.value for outlet in self.step.outlets if outlet.kind != "final"))
+        layers: dict[str, Saved] = {}
+
+        def step(states: list[Tensor], frame: Frame) -> tuple[list[Tensor], list[Tensor]]:
+            values = fixed | _named(sequences, map(frame, sequences.values())) | _named(self.step.states, states)
+            saved = []
+            for op in self.forward_ops:
+                evaluate(op, values, setting)
+                if saving:
+                    name = names.saved(op.name)
+                    saved += [tensor for tensor in values[name].tensors if tensor is not None]
+                    layers[name] = map_views(lambda _: True, values[name], Tensor)
+            for later, state in zip(self.step.states.values(), states, strict=True):
+                if values[later].shape != state.shape:
+                    raise RunError(
+                        f"A state of shape {tuple(state.shape)} becomes one of shape {tuple(values[later].shape)}. "
+                        "Feed first states with the batch size of the sequences."
+                    )
+            return [values[later] for later in self.step.states.values()], [values[name] for name in results] + saved
+
+        count, recorder = len(next(iter(sequences.values()))), Recorder.current()
+        last, stacks = scan(step, count, states, reverse=self.step.reverse)
+        saved = [recorder.stand_in(view, read=False) for view in stacks[len(results) :]]
+        return last, _named(results, map(recorder.stand_in, stacks)), saved, layers
+
+
+@dataclass(frozen=True, eq=False)
+class LoopForward(LoopCall):
+    saving: bool
+
+    @cached_property
+    def fixed_names(self) -> tuple[str, ...]:
+        return (*self.param_names, *self.ambient(names.RANDOM_KEY, names.SESSION))
+
+    def op(self, fed: frozenset[str]) -> Op:
+        node, reads = self.node, (*self.node.bottoms, *self.fixed_names)
+        statistics = tuple(compress(self.param_names, self.is_statistic))
+        return Op(
+            "forward", node.name, node.layer.type, self, reads, self.forward_writes(fed), statistics, is_loop=True
+        )
+
+    def __call__(self, setting: Setting, *values: Tensor) -> list[Tensor | Saved]:
+        step, bottoms = self.step, values[: len(self.node.bottoms)]
+        fed = _named((inlet.value for inlet in step.inlets), bottoms)
+        sequences, statics = (
+            {inlet.value: fed[inlet.value] for inlet in step.inlets if inlet.kind == kind}
+            for kind in ("sequence", "static")
+        )
+        count = frame_count([sequence.shape for sequence in sequences.values()])
+        fixed = statics | _named(self.fixed_names, values[len(bottoms) :])
+        if (key := fixed.pop(names.RANDOM_KEY, None)) is not None:
+            spacing = zlib.crc32(self.node.name.encode()) * 0x7F4A7C15 | 1  # far from the keys of other runs and loops
+            sequences[names.RANDOM_KEY] = key + torch.arange(1, count + 1, device=key.device).unsqueeze(1) * spacing
+        memory = self.memory(setting, bottoms)
+        states = memory or [fed[state].to(setting.dtype) for state in step.states]
+
+        layout = Layout(count, [tuple(state.shape) for state in states], {})
+        if self.saving and step.recompute and count:
+            layout = layout._replace(chunk=math.isqrt(count - 1) + 1, statics=(*statics,), sequences=(*sequences,))
+            last, stacks, checkpoints = self.forward_chunks(setting, fixed, sequences, states, layout.chunk)
+            saved = [*statics.values(), *sequences.values(), *checkpoints]
+        elif self.saving or count <= PREDICT_FRAMES:
+            last, stacks, saved, layers = self.forward_frames(setting, fixed, sequences, states, saving=self.saving)
+            layout = layout._replace(layers=layers)
+        else:
+            last, stacks, saved = self.forward_chunks(setting, fixed, sequences, states, PREDICT_FRAMES)
+        for target, state in zip(memory, last, strict=False):
+            target.copy_(state)
+
+        finals, tops = _named(step.states, last), []
+        for outlet in step.outlets:
+            top = (finals if outlet.kind == "final" else stacks)[outlet.value]
+            tops.append(top.sum(0, dtype=wide_dtype(top.dtype)).to(setting.dtype) if outlet.kind == "summed" else top)
+        bottom_shapes, top_shapes = ([tuple(blob.shape) for blob in blobs] for blobs in (bottoms, tops))
+        return [*tops, Saved(tuple(saved), bottom_shapes, top_shapes, layout)]
+
+    def memory(self, setting: Setting, bottoms: Sequence[Tensor]) -> list[Tensor]:
+        """The states that stay in the scope from call to call."""
+        assert isinstance(self.node.layer, Looping)
+        return [
+            Recorder.current().remembered((self.step.graph, index), new_view(shape, setting.dtype, setting.device))
+            for index, shape in enumerate(self.node.layer.remembered([tuple(bottom.shape) for bottom in bottoms]))
+        ]
+
+    def forward_chunks(
+        self, setting: Setting, fixed: Values, sequences: Values, states: list[Tensor], length: int
+    ) -> tuple[list[Tensor], Values, list[Tensor]]:
+        """A loop of short loops that share their memory. For a backward, it saves the states before each of them."""
+        count, reverse = len(next(iter(sequences.values()))), self.step.reverse
+        wholes: Values = {}
+
+        def chunk(span: Span, states: list[Tensor], frame: Frame) -> tuple[list[Tensor], list[Tensor]]:
+            parts = {name: frame(span.of(sequence)) for name, sequence in sequences.items()}
+            last, stacks, _, _ = self.forward_frames(setting, fixed, parts, states, saving=False)
+            span.store(stacks, wholes, count, frame)
+            return last, states if self.saving else []
+
+        checkpoints = []
+        for span in spans(count, length, reverse):
+            options = {"reverse": reverse, "batchable": False, "history": self.saving}
+            states, before = scan(partial(chunk, span), span.chunks, states, **options)
+            checkpoints += [Recorder.current().stand_in(view, read=False) for view in before]
+        return states, wholes, checkpoints
+
+
+@dataclass(frozen=True, eq=False)
+class LoopBackward(LoopCall):
+    backward_ops: Sequence[Op]
+    need: Need
+    has_diff: tuple[bool, ...]  # for each top
+
+    @cached_property
+    def fixed_names(self) -> tuple[str, ...]:
+        return (*self.param_names, *self.ambient(*[names.SESSION] * self.step.recompute))
+
+    @cached_property
+    def param_diff_names(self) -> tuple[str, ...]:
+        return tuple(map(names.diff, compress(self.param_names, self.need.params)))
+
+    def op(self) -> Op:
+        node = self.node
+        reads = (names.saved(node.name), *map(names.diff, compress(node.tops, self.has_diff)), *self.fixed_names)
+        writes = tuple(map(names.diff, compress(node.bottoms, self.need.bottoms)))
+        return Op("backward", node.name, node.layer.type, self, reads, writes, self.param_diff_names, is_loop=True)
+
+    def __call__(self, setting: Setting, saved: Saved, *values: Tensor) -> list[Tensor]:
+        step, layout, rest = self.step, saved.layout, iter(values)
+        zeros = partial(torch.zeros, dtype=setting.dtype, device=setting.device)
+        carries = _named(step.states, map(zeros, layout.state_shapes))
+        seeds: Values = {}
+        for outlet, diff in zip(compress(step.outlets, self.has_diff), rest, strict=False):
+            if outlet.kind == "final":
+                carries[outlet.value] = diff
+            else:
+                _add_to(
+                    seeds, outlet.value, diff.expand(layout.frames, *diff.shape) if outlet.kind == "summed" else diff
+                )
+        fixed = _named((*self.fixed_names, *self.param_diff_names), rest)
+        wanted = list(compress(zip(step.inlets, saved.bottom_shapes, strict=True), self.need.bottoms))
+        totals = {inlet.value: zeros(shape) for inlet, shape in wanted if inlet.kind == "static"}
+
+        run = self.backward_chunks if layout.chunk else self.backward_frames
+        first, stacks = run(setting, fixed, layout, saved.tensors, seeds, list(carries.values()), totals)
+        diffs = stacks | totals | _named(step.states, first)
+        return [diffs[inlet.value] if inlet.value in diffs else zeros(shape) for inlet, shape in wanted]
+
+    def backward_frames(
+        self,
+        setting: Setting,
+        fixed: Values,
+        layout: Layout,
+        saved: Sequence[Tensor],
+        seeds: Values,
+        carries: list[Tensor],
+        totals: Values,
+    ) -> tuple[list[Tensor], Values]:
+        """The diffs of the first states and of the sequences. Those of static inputs are added to `totals`."""
+        written = {name for op in self.backward_ops for name in op.writes}
+        sequences = [
+            inlet.value for inlet in self.step.inlets if inlet.kind == "sequence" and names.diff(inlet.value) in written
+        ]
+
+        def step(carries: list[Tensor], frame: Frame) -> tuple[list[Tensor], list[Tensor]]:
+            frames = map(frame, saved)
+            values = fixed | {name: map_views(lambda _: next(frames), own, bool) for name, own in layout.layers.items()}
+            values |= {names.given(value): frame(diff) for value, diff in seeds.items()}
+            for later, carry in zip(self.step.states.values(), carries, strict=True):
+                _add_to(values, names.given(later), carry)
+            for op in self.backward_ops:
+                evaluate(op, values, setting)
+            for value, total in totals.items():
+                if names.diff(value) in written:
+                    total.add_(values[names.diff(value)].to(total.device))
+            earlier = [
+                values[names.diff(state)] if names.diff(state) in written else torch.zeros_like(carry)
+                for state, carry in zip(self.step.states, carries, strict=True)
+            ]
+            return earlier, [values[names.diff(value)] for value in sequences]
+
+        first, stacks = scan(step, layout.frames, carries, reverse=not self.step.reverse)
+        return first, _named(sequences, map(Recorder.current().stand_in, stacks))
+
+    def backward_chunks(
+        self,
+        setting: Setting,
+        fixed: Values,
+        layout: Layout,
+        saved: Sequence[Tensor],
+        seeds: Values,
+        carries: list[Tensor],
+        totals: Values,
+    ) -> tuple[list[Tensor], Values]:
+        """The same, but each chunk first runs forward again: with the same random keys, and leaving statistics be."""
+        rest, reverse = iter(saved), self.step.reverse
+        fixed, sequences = fixed | _named(layout.statics, rest), _named(layout.sequences, rest)
+        again = setting._replace(frozen=setting.frozen.union(compress(self.param_names, self.is_statistic)), log=None)
+        wholes: Values = {}
+
+        def chunk(
+            span: Span, checkpoints: list[Tensor], carries: list[Tensor], frame: Frame
+        ) -> tuple[list[Tensor], Any]:
+            inputs, diffs = ({name: frame(span.of(whole)) for name, whole in it.items()} for it in (sequences, seeds))
+            _, _, saved, layers = self.forward_frames(again, fixed, inputs, [*map(frame, checkpoints)], saving=True)
+            short = Layout(span.length, layout.state_shapes, layers)
+            carries, stacks = self.backward_frames(setting, fixed, short, saved, diffs, carries, totals)
+            span.store(stacks, wholes, layout.frames, frame)
+            return carries, ()
+
+        stretches = [(span, [next(rest) for _ in carries]) for span in spans(layout.frames, layout.chunk, reverse)]
+        for span, checkpoints in reversed(stretches):
+            options = {"reverse": not reverse, "batchable": False, "history": False}
+            carries, _ = scan(partial(chunk, span, checkpoints), span.chunks, carries, **options)
+        return carries, wholes
+
+
+def _add_to(values: Values, name: str, diff: Tensor) -> None:
+    values[name] = values[name] + diff.to(values[name].device) if name in values else diff

@@ -1,0 +1,73 @@
+"""Which tasks must wait for which, from the memory that they read and write."""
+
+from __future__ import annotations
+
+import bisect
+from collections import defaultdict
+from collections.abc import Hashable, Iterable, Sequence
+from typing import NamedTuple
+
+from torchdag.kernels.tape import View
+from torchdag.runtime.views import byte_range
+
+
+class Access(NamedTuple):
+    place: Hashable  # a buffer, a base, or the name of an execution chain
+    start: int
+    end: int
+    writes: bool
+
+
+def accesses(reads: Iterable[View], writes: Iterable[View]) -> list[Access]:
+    both = [(view, False) for view in reads] + [(view, True) for view in writes]
+    return [Access(view.buffer, *byte_range(view), is_write) for view, is_write in both]
+
+
+def dependencies(tasks: Sequence[Sequence[Access]]) -> list[list[int]]:
+    """For each task, the earlier ones that write what it touches or read what it writes."""
+    bounds: dict[Hashable, set[int]] = defaultdict(set)
+    for access in (access for task in tasks for access in task):
+        bounds[access.place].update((access.start, access.end))
+    cuts = {place: sorted(points) for place, points in bounds.items()}
+    writer: dict[tuple[Hashable, int], int] = {}  # by the stretch between two cuts
+    readers: dict[tuple[Hashable, int], list[int]] = defaultdict(list)
+    result = []
+    for index, task in enumerate(tasks):
+        after = set()
+        for place, start, end, writes in task:
+            for cut in range(bisect.bisect_left(cuts[place], start), bisect.bisect_left(cuts[place], end)):
+                after.add(writer.get((place, cut), index))
+                if writes:
+                    after.update(readers.pop((place, cut), ()))
+                    writer[place, cut] = index
+                else:
+                    readers[place, cut].append(index)
+        result.append(sorted(after - {index}))
+    return result
+
+
+def pasts(after: Sequence[Sequence[int]]) -> list[int]:
+    """For each task, in bits, itself and all that it follows."""
+    result: list[int] = []
+    for index, earlier in enumerate(after):
+        bits = 1 << index
+        for other in earlier:
+            bits |= result[other]
+        result.append(bits)
+    return result
+
+
+def stream_lanes(after: Sequence[Sequence[int]], bound: dict[int, int], count: int) -> list[int]:
+    """A task goes on in the lane of one that it waits for, or takes the next lane. `bound` ties a task to another's."""
+    lanes: list[int] = []
+    tails, turn = [-1] * count, 0
+    for index, earlier in enumerate(after):
+        if index in bound:
+            lanes.append(lanes[bound[index]])
+            continue
+        lane = next((lanes[other] for other in reversed(earlier) if tails[lanes[other]] == other), None)
+        if lane is None:
+            lane, turn = turn, (turn + 1) % count
+        lanes.append(lane)
+        tails[lane] = index
+    return lanes

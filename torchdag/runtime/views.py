@@ -1,0 +1,76 @@
+"""Arithmetic on views: what the passes use in place of torch's view ops."""
+
+from __future__ import annotations
+
+from math import prod
+
+import torch
+
+from torchdag.kernels.tape import Clock, View, extent
+from torchdag.runtime.trace import Buffer
+
+
+def new_view(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> View:
+    """All of a new, contiguous buffer."""
+    strides = tuple(prod(shape[axis + 1 :]) for axis in range(len(shape)))
+    return View(Buffer(prod(shape) * dtype.itemsize, device), dtype, 0, shape, strides)
+
+
+def broadcast(view: View, shape: tuple[int, ...]) -> View:
+    strides = (0 if size == 1 else stride for size, stride in zip(view.shape, view.strides, strict=True))
+    return view._replace(shape=shape, strides=(0,) * (len(shape) - len(view.shape)) + tuple(strides))
+
+
+def transposed(view: View) -> View:
+    return view._replace(shape=view.shape[::-1], strides=view.strides[::-1])
+
+
+def merged(view: View) -> View | None:
+    """The first two axes as one, where the strides allow that."""
+    (outer, inner, *shape), (outer_stride, inner_stride, *strides) = view.shape, view.strides
+    if outer > 1 and inner > 1 and outer_stride != inner * inner_stride:
+        return None
+    return view._replace(shape=(outer * inner, *shape), strides=(inner_stride if inner > 1 else outer_stride, *strides))
+
+
+def is_contiguous(view: View) -> bool:
+    return all(size == 1 or view.strides[axis] == prod(view.shape[axis + 1 :]) for axis, size in enumerate(view.shape))
+
+
+def is_whole(view: View) -> bool:
+    """Whether it covers each byte of its buffer once, over all frames."""
+    axes = sorted([*zip(view.strides, view.shape, strict=True), *((step, clock.count) for clock, step in view.moves)])
+    covered = 1
+    for stride, size in axes:
+        if size != 1 and stride != covered:
+            return False
+        covered *= size
+    return view.offset == 0 and covered * view.dtype.itemsize == view.buffer.size
+
+
+def byte_range(view: View) -> tuple[int, int]:
+    """From its first byte to past its last, over all frames."""
+    count = extent(view.shape, view.strides)
+    return view.offset * view.dtype.itemsize, (view.offset + count + view.travel * bool(count)) * view.dtype.itemsize
+
+
+def step_of(view: View, clock: Clock) -> int:
+    return next((stride for other, stride in view.moves if other is clock), 0)
+
+
+def stacked(view: View, clock: Clock) -> View:
+    """All of its frames, along a new first axis."""
+    moves = tuple(move for move in view.moves if move[0] is not clock)
+    return view._replace(shape=(clock.count, *view.shape), strides=(step_of(view, clock), *view.strides), moves=moves)
+
+
+def frame_of(view: View, clock: Clock) -> View:
+    """The reverse of `stacked`."""
+    moves = (*view.moves, (clock, view.strides[0])) if view.strides[0] else view.moves
+    return view._replace(shape=view.shape[1:], strides=view.strides[1:], moves=moves)
+
+
+def in_own_frame(view: View, clock: Clock) -> View:
+    """The view once its buffer has a copy for each frame. The caller then multiplies the buffer's size."""
+    size = view.buffer.size
+    return view._replace(moves=(*view.moves, (clock, size // view.dtype.itemsize))) if size else view

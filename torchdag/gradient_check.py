@@ -49,8 +49,9 @@ def check_gradients(
         builder.add(layer, *inputs, name=layer.type, tops=count, loss_weight=[0.0] * count)
         net = builder.build(phase=phase)
         net.init(scope, seed)
-        blobs = net.params(scope).get(layer.type, [])
-        learned = [param.learned for param in layer.params([top.shape for top in inputs])]
+        blobs = [blob for blobs in net.params(scope).values() for blob in blobs]
+        learned = [use.param.learned for _, uses in net._graph.holders.values() for use in uses]
+        node = next(node for node in net._graph.nodes if node.name == layer.type)
         for index, blob in enumerate(blobs):
             if params is not None or learned[index]:
                 blob.data = random(blob.shape) if params is None else params[index]
@@ -64,7 +65,7 @@ def check_gradients(
             return sum(float((top * seeds[name]).sum()) for name, top in net.forward(scope, feeds).items())
 
         objective()
-        wrt = [name for index, name in enumerate(feeds) if layer.differentiable(index)]
+        wrt = [name for index, name in enumerate(feeds) if node.differentiable(index)]
         # Twice, to see that parameter diffs add up and that backward leaves alone what forward saved.
         net.backward(scope, seeds, wrt)
         checks = [(name, feeds[name], diff) for name, diff in net.backward(scope, seeds, wrt).items()]

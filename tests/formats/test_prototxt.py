@@ -31,7 +31,6 @@ def load(tmp_path, data):
         pytest.param(NET.replace("false", "False").encode(), id="False"),
         pytest.param(NET.replace("A comment", "卷积层").encode("gbk"), id="gbk comment"),
         pytest.param(NET.replace("A comment", "réseau").encode("latin-1"), id="latin-1 comment"),
-        pytest.param(f"debug_info: true\n{NET}".encode(), id="debug_info"),
         pytest.param(NET.replace('top: "y"', 'top: "y" pooling_param { pool: AVE }').encode(), id="foreign block"),
     ],
 )

@@ -7,40 +7,15 @@ the kernel's bandwidth is set beside that of a device copy which moves as many b
 """
 
 import argparse
-import statistics
 import sys
-import time
-from collections.abc import Callable
 
 import torch
+from timing import race
 
 from torchdag.kernels import load_extension
 
 SIZES = (4_096, 262_144, 16_777_216)
 TOP_COUNTS = (2, 4, 8)
-ROUNDS = 15
-ROUND_SECONDS = 0.02
-
-
-def seconds_per_call(call: Callable[[], object], repeats: int, device: torch.device) -> float:
-    synchronize = torch.get_device_module(device).synchronize
-    synchronize(device)
-    start = time.perf_counter()
-    for _ in range(repeats):
-        call()
-    synchronize(device)
-    return (time.perf_counter() - start) / repeats
-
-
-def race(calls: dict[str, Callable[[], object]], device: torch.device) -> dict[str, float]:
-    """Each call's median time. The calls take turns, so that a busy moment slows them all."""
-    for call in calls.values():
-        call()
-    repeats = {name: 1 + int(ROUND_SECONDS / seconds_per_call(call, 3, device)) for name, call in calls.items()}
-    rounds = [
-        {name: seconds_per_call(call, repeats[name], device) for name, call in calls.items()} for _ in range(ROUNDS)
-    ]
-    return {name: statistics.median(times[name] for times in rounds) for name in calls}
 
 
 def measure(size: int, top_count: int, device: torch.device) -> str:

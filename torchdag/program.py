@@ -154,7 +154,7 @@ class Program(Sequence[Op]):
             scope._busy.release()
 
     def _take_feeds(self, feeds: Feeds | None, ops: list[Op], values: dict[str, Any]) -> list[Op]:
-        """Adds them to `values`. Each replaces the op that would compute just that."""
+        """Adds them to `values`. An input that is there, now or from before, needs its op no more."""
         graph = self._net._graph
         fed = {
             graph.value(name, prefer_input=True): tensor
@@ -164,7 +164,8 @@ class Program(Sequence[Op]):
             for value in fed.keys() & op.writes if op.type not in ("Feed", "InitialState") else ():
                 raise RunError(f'"{value}" is fed, but {op} would replace it. Start after that op.')
         values |= {names.fed(value): tensor for value, tensor in fed.items()}
-        rest = [op for op in ops if op.type not in ("Feed", "InitialState") or op.writes[0] not in fed]
+        there = {*fed, *values}
+        rest = [op for op in ops if op.type not in ("Feed", "InitialState") or op.writes[0] not in there]
         return [*feed_ops(graph, fed, copy=True), *rest]
 
     def _run(self, scope: Scope, ops: list[Op], values: dict[str, Any], sessions: dict[str, Any]) -> dict[str, Tensor]:

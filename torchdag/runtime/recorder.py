@@ -85,9 +85,10 @@ class Recorder(TorchDispatchMode):
         """
         start = tensor.storage_offset() * tensor.element_size()
         size = extent(tensor.shape, tensor.stride()) * tensor.element_size()
-        storage = (
-            tensor.untyped_storage()[start : start + size] if size else torch.UntypedStorage(0, device=tensor.device)
-        )
+        if size and not tensor.is_meta:
+            storage = tensor.untyped_storage()[start : start + size]
+        else:
+            storage = torch.UntypedStorage(size, device=tensor.device)
         self._buffers[storage] = buffer = Buffer(size, tensor.device, given=True)
         self.trace.given.append(buffer)
         return torch.empty(0, dtype=tensor.dtype, device=tensor.device).set_(storage, 0, tensor.shape, tensor.stride())

@@ -1,0 +1,31 @@
+"""How the benchmarks time rivals."""
+
+import statistics
+import time
+from collections.abc import Callable
+
+import torch
+
+ROUNDS = 15
+ROUND_SECONDS = 0.02
+
+
+def seconds_per_call(call: Callable[[], object], repeats: int, device: torch.device) -> float:
+    synchronize = torch.get_device_module(device).synchronize
+    synchronize(device)
+    start = time.perf_counter()
+    for _ in range(repeats):
+        call()
+    synchronize(device)
+    return (time.perf_counter() - start) / repeats
+
+
+def race(calls: dict[str, Callable[[], object]], device: torch.device) -> dict[str, float]:
+    """Each call's median time. The calls take turns, so that a busy moment slows them all."""
+    for call in calls.values():
+        call()
+    repeats = {name: 1 + int(ROUND_SECONDS / seconds_per_call(call, 3, device)) for name, call in calls.items()}
+    rounds = [
+        {name: seconds_per_call(call, repeats[name], device) for name, call in calls.items()} for _ in range(ROUNDS)
+    ]
+    return {name: statistics.median(times[name] for times in rounds) for name in calls}

@@ -45,6 +45,51 @@ def test_custom_layer(run_example):
     assert last_number(run_example("custom_layer.py"), r"loss: .* -> (.*)") < 0.01
 
 
+def test_char_rnn_learns_what_takes_memory(run_example, tmp_path, device):
+    """One character in four is a coin toss, which the next but one repeats: 0.25 bits with memory, 0.5 without."""
+    text = "".join(np.random.default_rng(0).choice(["a-A ", "b-B "], 5000))
+    (tmp_path / "text").write_text(text)
+    lines = run_example("char_rnn.py", tmp_path / "text", "--hidden", 32, "--device", device)
+    assert 0.24 < last_number(lines, r"held-out bits per character: (.*)") < 0.35
+    words = lines[0].split()[5:-1]
+    assert words.count("a-A") + words.count("b-B") > 0.9 * len(words) > 80  # half of them, without memory
+
+
+def test_char_rnn_holds_out_no_repeated_paragraph(tmp_path):
+    read_text = runpy.run_path(str(ROOT / "examples" / "char_rnn.py"))["read_text"]
+    (tmp_path / "text").write_text("one two\n\nthree\n \n  one\n  two\n\nthree")
+    assert read_text(tmp_path / "text").split() == ["one", "two", "three"]
+    paragraphs = read_text(None).split("\n\n")
+    assert len(set(paragraphs)) == len(paragraphs) > 1000
+
+
+def test_char_rnn_refuses_a_missing_or_short_text(run_example, tmp_path):
+    with pytest.raises(SystemExit, match="text cannot be read"):
+        run_example("char_rnn.py", tmp_path / "text")
+    (tmp_path / "text").write_text("again\n\n" * 1000)
+    with pytest.raises(SystemExit, match="needs 640 characters"):
+        run_example("char_rnn.py", tmp_path / "text")
+
+
+def test_step_scopes(run_example, device):
+    assert last_number(run_example("step_scopes.py", "--device", device), r".*exact sums of 60 bits: (.*)") >= 0.99
+
+
+def test_seq2seq(run_example, device):
+    lines = run_example("seq2seq.py", "--longest", 5, "--iterations", 150, "--device", device)
+    assert last_number(lines, r"unseen strings reversed exactly: (.*)") >= 0.95
+
+
+def test_workspaces(run_example, device):
+    report = dict(line.split(": ") for line in run_example("workspaces.py", "--device", device))
+    learned = {"float32 scope": "signs", "float64 scope": "disc", "bfloat16 copy": "signs", "frozen copy": "disc"}
+    for name, task in learned.items():
+        scores = dict(part.split() for part in report[name].split(", "))
+        assert [each for each, score in scores.items() if float(score) > 0.85] == [task], name
+    assert (report["frozen copy changed"], report["free copy changed"]) == ("head", "trunk, head")
+    assert report["4 threads answered as one does"] == "200 of 200 requests"
+
+
 @pytest.mark.parametrize("page", [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))], ids=lambda page: page.name)
 def test_the_code_in_the_docs_runs(page, tmp_path, monkeypatch):
     """A page's blocks build on each other. Its links must lead somewhere, too."""

@@ -76,6 +76,19 @@ def test_reset_and_mask(name, reverse, flags, device):
     check(cell, net, ready(net, device), feeds_for(cell, 6), values, reverse=reverse)
 
 
+def test_under_a_mask_totals_may_only_be_added():
+    def masked(layer):
+        b = td.Builder()
+        totals = [b.add(td.layers.Reduction(operation="SUMSQ"), b.input(name, (2, 1))) for name in "xy"]
+        b.add(layer, *totals, name="loss", loss_weight=1)
+        return td.unroll(b.build(), mask="valid")
+
+    feeds = {"x": torch.ones(3, 2, 1), "y": torch.full((3, 2, 1), 2), "valid": torch.eye(3, 2)}
+    assert masked(td.layers.Eltwise()).predict(td.Scope(), feeds)["loss"] == 10
+    with pytest.raises(td.Error, match='"loss".*after the batch is reduced'):
+        masked(td.layers.Eltwise(operation="PROD"))
+
+
 def test_padding_may_hold_anything():
     cell = language_model()
     net = unrolled(cell, mask="valid")

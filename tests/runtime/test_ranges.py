@@ -59,6 +59,18 @@ def test_a_blob_changed_in_the_scope_counts_from_start_on():
     assert_close(net.forward(scope, start="head", outputs=["head"])["head"], bias.expand(6, 3))
 
 
+def test_an_input_that_is_declared_late_is_kept_too():
+    b = td.Builder()
+    scores = b.add(InnerProduct(num_output=3), b.input("x", (6, 5)), name="fc")
+    b.add(td.layers.SoftmaxWithLoss(), scores, b.input("label", (6,)), name="loss")
+    net = b.build()
+    scope = ready(net)
+    net.forward(scope, batch(), end="fc")
+    assert_close(net.forward(scope, start="loss"), net.predict(scope, batch()))
+    with pytest.raises(td.Error, match='"label", which was not fed'):
+        net.forward(scope, {"x": batch()["x"]}, end="loss")
+
+
 def test_a_name_that_is_written_in_place_means_its_value_at_the_end():
     b = td.Builder()
     b.add(ReLU(), b.add(InnerProduct(num_output=4), b.input("x", (6, 5)), name="fc"), name="relu", top="fc")

@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 
 from torchdag.graph.graph import Graph
 from torchdag.graph.node import Node
+from torchdag.layers import Add, Eltwise, Split
 from torchdag.layers.base import Layer, require
 from torchdag.layers.masking import DiscountMasked, PickRows
 
@@ -44,6 +45,7 @@ def apply_mask(wiring: Wiring, mask: str, sequences: Sequence[str], unmasked: Gr
     batch = unmasked.shapes[mask]
     require(len(batch) == 1, f'the mask "{mask}" must have the shape (T, batch).')
     has_rows = {value for value, shape in unmasked.shapes.items() if shape[:1] == batch}
+    _refuse_bent_totals(wiring, unmasked)
     wiring.nodes = [masked for node in wiring.nodes for masked in _mask_totals(node, mask, has_rows, unmasked)]
 
     held = {later: f"held({earlier})" for earlier, later in wiring.states.items()}
@@ -63,13 +65,39 @@ def apply_mask(wiring: Wiring, mask: str, sequences: Sequence[str], unmasked: Gr
         wiring.intercept(value, mask, PickRows())
 
 
+def _reduces(node: Node, graph: Graph) -> bool:
+    return bool(node.tops) and graph.shapes[node.tops[0]] == () and any(graph.shapes[bottom] for bottom in node.bottoms)
+
+
+def _refuse_bent_totals(wiring: Wiring, unmasked: Graph) -> None:
+    """Totals may be added up, but any other function of one would give a masked frame a loss."""
+    totals: set[str] = set()
+    bent: dict[str, Node] = {}
+    for node in wiring.nodes:
+        layer = node.layer
+        adds = isinstance(layer, Add | Split) or (isinstance(layer, Eltwise) and layer.operation == "SUM")
+        culprit = next((bent[bottom] for bottom in node.bottoms if bottom in bent), None)
+        if _reduces(node, unmasked):
+            totals.add(node.tops[0])
+        elif adds and totals.issuperset(node.bottoms):
+            totals.update(node.tops)
+        elif culprit or totals.intersection(node.bottoms):
+            bent.update((top, culprit or node) for top in node.tops if not unmasked.shapes[top])
+    for value, is_loss in zip(wiring.results, wiring.is_loss, strict=True):
+        require(
+            not (is_loss and value in bent),
+            f"{bent.get(value)} comes after the batch is reduced, so the mask cannot keep padding out of the loss "
+            f'"{value}". Put it before the reduction, or outside the loop.',
+        )
+
+
 def _mask_totals(node: Node, mask: str, has_rows: set[str], unmasked: Graph) -> Iterator[Node]:
     """A layer that reduces rows to one number, as a loss does, must leave the masked ones out.
 
     It runs with those rows blanked, and what blank rows add is taken off again. That needs no help from the layer.
     """
     shapes = unmasked.shapes
-    if not (node.tops and shapes[node.tops[0]] == () and any(shapes[bottom] for bottom in node.bottoms)):
+    if not _reduces(node, unmasked):
         yield node
         return
     require(has_rows.intersection(node.bottoms), _no_rows(f"a bottom of {node}", shapes[mask]))

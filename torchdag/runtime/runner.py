@@ -133,7 +133,9 @@ class Runner:
         carried, sessions, nodes = dict[str, Any](), dict[str, Any](), list(stretch.nodes)
         if isinstance(run, Run) and run.cut is not None:
             done = {node.name for node in earlier} - {node.name for node in stretch.nodes}
-            tops = {top for node in earlier if node.name in done for top in node.tops} - fed
+            tops = {top for node in earlier if node.name in done for top in node.tops}
+            # An input may be declared anywhere, and is there from the first layer on.
+            tops = tops.union(self.graph.required_inputs.values() if earlier else ()) - fed
             carried, sessions = run.carried({*tops, *map(names.saved, done)})
             positions = {node.name: index for index, node in enumerate(self.graph.nodes)}
             nodes += [node for node in run.cut.nodes if node.name in done]

@@ -119,3 +119,12 @@ def test_bad_runs_are_refused_and_leave_the_scope_working():
     with pytest.raises(td.Error, match="broken.*division"):
         program.run(scope, batch())
     assert program.run(scope, batch(), stop=index)["loss"] > 0
+
+
+def test_an_added_op_may_not_give_a_diff_another_shape():
+    net = residual_net()
+    program = td.Program(net)
+    index = next(index for index, op in enumerate(program) if "diff(head)" in op.writes) + 1
+    program.add(lambda diff: diff[:1], reads=["diff(head)"], writes=["diff(head)"], index=index)
+    with pytest.raises(td.Error, match=r"shape \(1, 3\), but the blob has \(6, 3\)"):
+        program.run(ready(net), batch())

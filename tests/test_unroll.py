@@ -308,6 +308,8 @@ def test_caffes_layers_pass_finite_differences_through_their_states_too(layer, s
         ({"states": {"h_prev": "h"}, "static": ["x"]}, "no input that is a sequence"),
         ({"states": {"h_prev": "h"}, "mask": "h"}, "cannot be a blob that the step computes"),
         ({"states": ["h"]}, "mapping"),
+        ({"mask": True}, "mask is the name of an input"),
+        ({"reverse": "no"}, "True or False"),
     ],
 )
 def test_bad_arguments_are_refused(options, words):

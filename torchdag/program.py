@@ -148,7 +148,9 @@ class Program(Sequence[Op]):
             values, sessions = run.carried(run.values.plan.kept) if isinstance(run, Run) else ({}, {})
             ops = self._take_feeds(feeds, self._ops[start:stop], values)
             for name in (name for name in unwritten(ops) if name not in values and name not in self._outside()):
-                raise RunError(f'These ops need "{name}". Feed it, or first run the ops before {start} in this scope.')
+                blob = name[4:-1] if name == names.fed(name[4:-1]) else name
+                otherwise = f", or first run the ops before {start} in this scope" if start else ""
+                raise RunError(f'These ops need "{blob}". Feed it{otherwise}.')
             return self._run(scope, ops, values, sessions)
         finally:
             scope._busy.release()
@@ -228,4 +230,13 @@ def _call(op: Op, scope: Scope, values: dict[str, Any], stored: Any) -> dict[str
         results = list(result) if isinstance(result, list | tuple) else [] if result is None else [result]
         if len(results) != len(op.writes):
             raise RunError(f"It returned {len(results)} value(s) for {list(op.writes)}.")
-        return {name: torch.as_tensor(value).detach().clone() for name, value in zip(op.writes, results, strict=True)}
+        written = {
+            name: torch.as_tensor(value).detach().clone() for name, value in zip(op.writes, results, strict=True)
+        }
+        for name, value in written.items():
+            blob = values.get(name[5:-1]) if name == names.diff(name[5:-1]) else None
+            if isinstance(blob, Tensor) and blob.shape != value.shape:
+                raise RunError(
+                    f'It gave "{name}" the shape {tuple(value.shape)}, but the blob has {tuple(blob.shape)}.'
+                )
+        return written

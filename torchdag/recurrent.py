@@ -38,6 +38,14 @@ def unroll(
     """
     if not isinstance(step_net, Net) or not isinstance(states, Mapping | None):
         raise DefinitionError('unroll takes a Net, and states as a mapping such as {"h_prev": "h"}.')
+    for name, blob in (("reset", reset), ("mask", mask)):
+        if not isinstance(blob, str | None):
+            raise DefinitionError(
+                f'{name} is the name of an input of shape (T, batch), such as "{name}", not {blob!r}.'
+            )
+    for name, flag in (("reverse", reverse), ("recompute", recompute)):
+        if not isinstance(flag, bool):
+            raise DefinitionError(f"{name} is True or False, not {flag!r}.")
     options = {"static": name_list(static), "reset": reset, "mask": mask, "reverse": reverse, "recompute": recompute}
     layers_of = partial(_layers, states=dict(states or {}), outputs=name_list(outputs), options=options)
     layers = layers_of(step_net)

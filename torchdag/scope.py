@@ -239,6 +239,8 @@ class Scope:
         self._set_frozen(layer, index, False)
 
     def _set_frozen(self, layer: str, index: int | None, frozen: bool) -> None:
+        if not isinstance(layer, str):
+            raise RunError(f"Give the name of one layer, not {layer!r}.")
         with self._family.lock:
             seen = [slot for scope in self._lineage() for slot in scope._params]
             if not (slots := [slot for slot in seen if slot[0] == layer and index in (None, slot[1])]):

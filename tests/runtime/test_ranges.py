@@ -83,6 +83,17 @@ def test_a_name_that_is_written_in_place_means_its_value_at_the_end():
     assert_close(net.forward(scope, start="relu")["fc"], (x @ weight.t() + bias).relu())
 
 
+def test_a_feed_or_a_wrt_outside_the_range_is_refused():
+    net, feeds = residual_net(), batch()
+    scope = ready(net)
+    net.forward(scope, feeds)
+    with pytest.raises(td.Error, match='neither read nor write "x"'):
+        net.backward(scope, wrt=["x"], end="head")
+    for name in ("x", "head"):
+        with pytest.raises(td.Error, match=f'"{name}" is fed, but'):
+            net.forward(scope, {name: scope[name].data}, start="head")
+
+
 @pytest.mark.parametrize(
     ("options", "words"),
     [

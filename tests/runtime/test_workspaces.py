@@ -184,11 +184,11 @@ def test_memory_is_flat_over_ten_thousand_batches_of_fresh_children():
     train(10_000)
     assert resident_megabytes() - before < 2  # one blob kept from each batch would be 40
     tracemalloc.start()
-    train(500)
+    train(2000)
     gc.collect()
     kept = tracemalloc.get_traced_memory()[0]
     tracemalloc.stop()
-    assert kept < 500 * 16
+    assert kept < 2000 * 8  # not even a pointer for each batch
 
 
 @needs_proc

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -50,6 +50,17 @@ class Stretch:
                 read.discard(node.bottoms[0])
         tops = [top for node in self.own for top in node.tops if top not in read or top in weighed]
         return [graph.blob_names[top] for top in tops if top in graph.blob_names]
+
+    def refuse_unread(self, fed: Iterable[str]) -> None:
+        """A feed is for these layers or later ones. Any other would be ignored, or contradict what the scope keeps."""
+        graph = self.graph
+        useful = {*Stretch(graph, self.first, len(graph.nodes)).entering, *graph.outputs}
+        useful.update(top for node in graph.nodes[self.first :] if node.is_input for top in node.tops)
+        for value in (value for value in fed if value not in useful or any(value in node.tops for node in self.own)):
+            raise RunError(
+                f'"{graph.blob_names.get(value, value)}" is fed, but the layers from start on would replace it or not '
+                "read it. Leave it out, or move start."
+            )
 
     def values_at(self, position: int) -> dict[str, str]:
         """What each blob name means once the layers before the position have run."""

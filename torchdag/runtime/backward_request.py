@@ -59,6 +59,11 @@ def backward_request(
 
     if ends != (None, None):
         whole, cut = cut, _within(cut, stretch, seeds)
+        reached = {*seeds, *(value for node in cut.nodes for value in (*node.bottoms, *node.tops))}
+        for name in (name for name, value in wrt.items() if value not in reached):
+            raise RunError(
+                f'The layers from start to end neither read nor write "{name}", so it gets no diff from them.'
+            )
         if end is not None and wanted is None:
             labels = index_readers(graph)
             border = [value for value in shapes if value in cut.fed and value in {*stretch.entering, *seeds}]

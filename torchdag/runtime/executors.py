@@ -141,7 +141,7 @@ def register_executor(name: str, function: Function) -> Function:
 
 
 def find_executor(name: str) -> Callable[[Player, Schedule], Replay]:
-    if name not in _executors:
-        hint = suggest(name, _executors) or " Add your own with torchdag.register_executor before making the net."
+    if not isinstance(name, str) or name not in _executors:
+        hint = suggest(str(name), _executors) or " Add your own with torchdag.register_executor before making the net."
         raise DefinitionError(f'There is no executor "{name}"; there are {", ".join(_executors)}.{hint}')
     return _executors[name]

@@ -103,6 +103,7 @@ class Runner:
                     f'These layers read "{graph.blob_names.get(value, value)}", which was not fed and which no forward '
                     "in this scope has kept as they need it. Feed it, or start at an earlier layer."
                 )
+            stretch.refuse_unread(fed)
             ops = [*feed_ops(graph, fed, copy=keep), *forward_ops(graph, Cut(stretch.nodes, cut.fed, {}), saving=keep)]
             ops += [loss_op(cut.loss_weights)] * keep
             present = {*carried, *(name for op in ops for name in op.writes)}

@@ -153,7 +153,14 @@ def _stages(items: list[Item], before: list[set[int]], batches: list[list[Call] 
     while not settled:
         settled = True
         for index, item in enumerate(items):
-            stage = max((stages[other] for other in before[index]), default=0)
+            # What a later item wrote in the frame before must be complete, if that item is batched.
+            stage = max(
+                (
+                    stages[other] + (other > index and bool(batches[other]) and stages[other] % 2 == 0)
+                    for other in before[index]
+                ),
+                default=0,
+            )
             if batches[index] is None:
                 stage |= 1
             elif not (isinstance(item, Call) and is_elementwise(item)):

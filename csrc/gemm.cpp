@@ -1,11 +1,14 @@
-// A float32 matrix product for the sizes at which a BLAS library spends its time on set-up and on waking threads.
+// Float32 matrix products whose rows and depth may each span several strided axes, so that a convolution is one on a
+// view of its input. It has none of a BLAS library's set-up cost, and keeps no packed copy from one call to the next.
 #include <ATen/Parallel.h>
 #include <ATen/cpu/vec/vec.h>
 #include <torch/library.h>
 
 #include <array>
+#include <numeric>
 #include <utility>
 
+#include "axes.h"
 #include "checks.h"
 
 namespace torchdag {
@@ -14,62 +17,63 @@ namespace {
 using Vector = at::vec::Vectorized<float>;
 constexpr int64_t kLanes = Vector::size();
 // A tile of sums fills the registers: 24 of AVX-512's 32, or 12 of AVX2's 16.
-constexpr int64_t kRows = 6, kVectors = kLanes == 16 ? 4 : 2, kWidth = kVectors * kLanes;
-constexpr int64_t kDepth = 256;                // rows of a panel of b that stay in cache together
-constexpr int64_t kBlockRows = 32 * kRows;     // rows of a that share the cost of packing one panel
-constexpr int64_t kProductsPerThread = 1 << 20;  // fewer are over before their result has moved between caches
-
-template <typename T>
-struct Matrix {
-  T* data;
-  int64_t row, column;  // strides
-  Matrix from(int64_t i, int64_t j) const { return {data ? data + i * row + j * column : data, row, column}; }
-};
+constexpr int64_t kVectors = kLanes == 16 ? 4 : 2, kMostRows = 8;
+constexpr int64_t most_rows(int64_t vectors) { return vectors == kVectors ? 6 : kMostRows; }
+constexpr int64_t kDepth = 1024, kShortDepth = 256;  // rows of a panel of b that stay in cache together
+constexpr int64_t kTableRows = 192;                  // rows whose offsets are worked out at a time
+constexpr int64_t kProductsPerThread = 1 << 20;      // fewer are over before their result has moved between caches
 
 struct Tile {
-  Matrix<const float> a, b, start;
-  Matrix<float> out;
-  int64_t depth, width;
+  const float *a, *b, *start;
+  float* out;
+  const int64_t *a_rows, *start_rows, *out_rows, *a_depth;  // offsets
+  int64_t b_row, depth, width;
 };
 
 template <int Rows, int Vectors>
 void multiply_tile(const Tile& tile) {
   Vector sums[Rows][Vectors];
+  const float* a[Rows];
   const auto lanes = [&](int v) { return v + 1 < Vectors ? kLanes : tile.width - v * kLanes; };
   const auto each_sum = [&](auto body) __attribute__((always_inline)) {
     _Pragma("GCC unroll 8") for (int r = 0; r < Rows; ++r) {
       _Pragma("GCC unroll 4") for (int v = 0; v < Vectors; ++v) body(r, v);
     }
   };
-  each_sum([&](int r, int v) { sums[r][v] = Vector(0.f); });
-  const float *a = tile.a.data, *b = tile.b.data;
-  const int64_t a_row = tile.a.row, a_column = tile.a.column, b_row = tile.b.row;
-  for (int64_t k = tile.depth; k > 0; --k, a += a_column, b += b_row) {
+  each_sum([&](int r, int v) {
+    sums[r][v] = Vector(0.f), a[r] = tile.a + tile.a_rows[r];
+    __builtin_prefetch(tile.out + tile.out_rows[r] + v * kLanes, 1);
+  });
+  const float* b = tile.b;
+  const int64_t b_row = tile.b_row;
+  for (const int64_t *k = tile.a_depth, *end = k + tile.depth; k < end; ++k, b += b_row) {
     each_sum([&](int r, int v) {
-      sums[r][v] = at::vec::fmadd(Vector(a[r * a_row]), Vector::loadu(b + v * kLanes), sums[r][v]);
+      sums[r][v] = at::vec::fmadd(Vector(a[r][*k]), Vector::loadu(b + v * kLanes), sums[r][v]);
     });
   }
-  if (tile.start.data) {
-    each_sum([&](int r, int v) { sums[r][v] += Vector::loadu(tile.start.from(r, v * kLanes).data, lanes(v)); });
+  if (tile.start) {
+    each_sum([&](int r, int v) { sums[r][v] += Vector::loadu(tile.start + tile.start_rows[r] + v * kLanes, lanes(v)); });
   }
-  each_sum([&](int r, int v) { sums[r][v].store(tile.out.from(r, v * kLanes).data, lanes(v)); });
+  each_sum([&](int r, int v) { sums[r][v].store(tile.out + tile.out_rows[r] + v * kLanes, lanes(v)); });
 }
 
 template <size_t... Index>
 constexpr auto tile_kernels(std::index_sequence<Index...>) {
-  return std::array{&multiply_tile<Index / kVectors + 1, Index % kVectors + 1>...};
+  return std::array{
+      &multiply_tile<std::min<int64_t>(Index / kVectors + 1, most_rows(Index % kVectors + 1)), Index % kVectors + 1>...};
 }
-constexpr auto kTileKernels = tile_kernels(std::make_index_sequence<kRows * kVectors>());
+constexpr auto kTileKernels = tile_kernels(std::make_index_sequence<kMostRows * kVectors>());
 
-// Copies `depth` rows of `width` columns to a panel whose rows are kWidth apart, with zeros to fill the last vector.
-__attribute__((flatten)) void pack_panel(Matrix<const float> b, int64_t depth, int64_t width, float* panel) {
-  for (int64_t j = 0; j < width; j += kLanes) {
+// Copies `depth` rows of `width` columns to a panel whose rows are `pitch` apart, with zeros to fill the last vector.
+__attribute__((flatten)) void pack_panel(const float* b, const int64_t* rows, int64_t column, bool transposed,
+                                         int64_t depth, int64_t width, float* panel, int64_t pitch) {
+  for (int64_t j = 0; j < width; j += kLanes, b += kLanes * column) {
     const int64_t count = std::min(kLanes, width - j);
     int64_t k = 0;
-    for (; b.column == 1 && k < depth; ++k) Vector::loadu(b.from(k, j).data, count).store(panel + k * kWidth + j);
-    for (; b.row == 1 && k + kLanes <= depth; k += kLanes) {
+    for (; column == 1 && k < depth; ++k) Vector::loadu(b + rows[k], count).store(panel + k * pitch + j);
+    for (; transposed && k + kLanes <= depth; k += kLanes) {
       std::array<Vector, kLanes> square, mixed;
-      for (int64_t i = 0; i < kLanes; ++i) square[i] = i < count ? Vector::loadu(b.from(k, j + i).data) : Vector(0.f);
+      for (int64_t i = 0; i < kLanes; ++i) square[i] = i < count ? Vector::loadu(b + rows[k] + i * column) : Vector(0.f);
       // Shuffling perfectly log2(kLanes) times transposes the square.
       _Pragma("GCC unroll 4") for (int64_t round = 1; round < kLanes; round *= 2) {
         _Pragma("GCC unroll 8") for (int64_t i = 0; i < kLanes / 2; ++i) {
@@ -77,58 +81,95 @@ __attribute__((flatten)) void pack_panel(Matrix<const float> b, int64_t depth, i
         }
         square = mixed;
       }
-      for (int64_t i = 0; i < kLanes; ++i) square[i].store(panel + (k + i) * kWidth + j);
+      for (int64_t i = 0; i < kLanes; ++i) square[i].store(panel + (k + i) * pitch + j);
     }
     for (; k < depth; ++k) {
-      for (int64_t i = 0; i < kLanes; ++i) panel[k * kWidth + j + i] = i < count ? *b.from(k, j + i).data : 0.f;
+      for (int64_t i = 0; i < kLanes; ++i) panel[k * pitch + j + i] = i < count ? b[rows[k] + i * column] : 0.f;
     }
   }
 }
 
-Matrix<const float> matrix(const at::Tensor& tensor) {
-  return {tensor.const_data_ptr<float>(), tensor.stride(0), tensor.size(1) == 1 ? 1 : tensor.stride(1)};
-}
+struct Product {
+  const at::Tensor &a, &b, &start, &out;
+  bool has_start;
+  int64_t depth;
+  Axes a_rows, start_rows, out_rows, a_depth, b_depth;
 
-void gemm_cpu(const at::Tensor& a, const at::Tensor& b, const std::optional<at::Tensor>& start, const at::Tensor& out) {
-  for (const at::Tensor* tensor : {&a, &b, &out, start ? &*start : &out}) {
-    check_type("gemm: a matrix", *tensor, at::kFloat, at::kCPU);
-    TORCH_CHECK(tensor->dim() == 2, "gemm: a matrix has ", tensor->dim(), " axes");
-  }
-  const int64_t rows = out.size(0), columns = out.size(1), depth = a.size(1);
-  TORCH_CHECK(a.size(0) == rows && b.size(0) == depth && b.size(1) == columns && depth > 0 &&
-                  (!start || start->sizes() == out.sizes()),
-              "gemm: the shapes ", a.sizes(), ", ", b.sizes(), " and ", out.sizes(), " do not fit");
-  const Matrix<const float> left = matrix(a), right = matrix(b), sums = matrix(out);
-  const Matrix<const float> first = start ? matrix(*start) : Matrix<const float>{nullptr, 0, 1};
-  TORCH_CHECK(sums.column == 1 && first.column == 1, "gemm: the rows of start and out must be contiguous");
-  const Matrix<float> target{out.mutable_data_ptr<float>(), sums.row, 1};
-
-  const int64_t blocks = at::divup(rows, kBlockRows), panels = at::divup(columns, kWidth);
-  const int64_t block_rows = at::divup(rows, std::max<int64_t>(blocks, 1));
-  const int64_t grain = at::divup(kProductsPerThread, std::max<int64_t>(block_rows * depth * kWidth, 1));
-  const auto multiply = [&](int64_t begin, int64_t end) {
-    alignas(64) float packed[kDepth * kWidth];
-    for (int64_t task = begin; task < end; ++task) {
-      const int64_t top = task / panels * block_rows, bottom = std::min(rows, top + block_rows);
-      const int64_t j = task % panels * kWidth, width = std::min(kWidth, columns - j);
-      for (int64_t k = 0; k < depth; k += kDepth) {
-        Tile tile{left, right.from(k, j), first, target, std::min(kDepth, depth - k), width};
-        // Rows that lie far apart compete for the same cache sets, which matters once they are read again.
-        if (right.column != 1 || width % kLanes || (right.row > 4 * kWidth && bottom - top > 3 * kRows)) {
-          pack_panel(tile.b, tile.depth, width, packed);
-          tile.b = {packed, kWidth, 1};
-        }
-        for (int64_t i = top, tiles = at::divup(bottom - top, kRows); tiles > 0; --tiles) {
-          const int64_t height = at::divup(bottom - i, tiles);
-          tile.a = left.from(i, k), tile.start = (k ? sums : first).from(i, j), tile.out = target.from(i, j);
-          kTileKernels[(height - 1) * kVectors + (width - 1) / kLanes](tile);
+  // One group's rows from `top` to `bottom`, in the `width` columns from `left` on.
+  void multiply(int64_t group, int64_t top, int64_t bottom, int64_t left, int64_t width) const {
+    thread_local std::vector<Vector> panel(kDepth * kVectors);  // too large for some threads' stacks
+    int64_t a_table[kTableRows], start_table[kTableRows], out_table[kTableRows], depth_table[kDepth];
+    const int64_t vectors = at::divup(width, kLanes), column = b.strides().back();
+    const float* right = b.const_data_ptr<float>() + group * b.stride(0) + left * column;
+    const float* first = has_start ? start.const_data_ptr<float>() + group * start.stride(0) + left : nullptr;
+    // Where the next row of a lies in the same cache line, that line must still be there.
+    const int64_t stretch = at::divup(depth, at::divup(depth, a_rows.last_stride() == 1 ? kShortDepth : kDepth));
+    Tile tile{a.const_data_ptr<float>() + group * a.stride(0)};
+    tile.out = out.mutable_data_ptr<float>() + group * out.stride(0) + left;
+    tile.a_depth = depth_table, tile.width = width;
+    for (int64_t k = 0; k < depth; k += tile.depth) {
+      tile.depth = std::min(at::divup(stretch, kLanes) * kLanes, depth - k);
+      tile.b_row = b_depth.last_stride(), tile.b = right + k * tile.b_row, tile.start = k ? tile.out : first;
+      // Rows that lie far apart compete for the same cache sets, which matters once they are read again.
+      const bool is_scattered = tile.b_row > 4 * kVectors * kLanes && bottom - top > 3 * kMostRows;
+      if (column != 1 || width % kLanes || !b_depth.is_even() || is_scattered) {
+        float* packed = reinterpret_cast<float*>(panel.data());
+        b_depth.offsets(k, tile.depth, depth_table);
+        const bool transposed = b_depth.is_even() && tile.b_row == 1;
+        tile.b = packed, tile.b_row = vectors * kLanes;
+        pack_panel(right, depth_table, column, transposed, tile.depth, width, packed, tile.b_row);
+      }
+      a_depth.offsets(k, tile.depth, depth_table);
+      for (int64_t row = top; row < bottom; row += kTableRows) {
+        const int64_t rows = std::min(kTableRows, bottom - row);
+        a_rows.offsets(row, rows, a_table);
+        out_rows.offsets(row, rows, out_table);
+        if (!k && first) start_rows.offsets(row, rows, start_table);
+        for (int64_t i = 0, tiles = at::divup(rows, most_rows(vectors)); tiles > 0; --tiles) {
+          const int64_t height = at::divup(rows - i, tiles);
+          tile.a_rows = a_table + i, tile.out_rows = out_table + i, tile.start_rows = (k ? out_table : start_table) + i;
+          kTileKernels[(height - 1) * kVectors + vectors - 1](tile);
           i += height;
         }
       }
     }
+  }
+};
+
+// a is (groups, rows..., depth...), b is (groups, depth..., columns), and start and out are (groups, rows..., columns).
+void gemm_cpu(const at::Tensor& a, const at::Tensor& b, const std::optional<at::Tensor>& given_start, int64_t flipped,
+              const at::Tensor& out) {
+  const at::Tensor& start = given_start ? *given_start : out;
+  for (const at::Tensor* tensor : {&a, &b, &out, &start}) check_type("gemm: a matrix", *tensor, at::kFloat, at::kCPU);
+  const int64_t row_axes = out.dim() - 2, depth_axes = b.dim() - 2;
+  TORCH_CHECK(row_axes > 0 && depth_axes > 0 && a.dim() == 1 + row_axes + depth_axes && flipped <= depth_axes &&
+                  a.sizes().slice(0, 1 + row_axes) == out.sizes().slice(0, 1 + row_axes) && b.size(0) == a.size(0) &&
+                  a.sizes().slice(1 + row_axes) == b.sizes().slice(1, depth_axes) && b.size(-1) == out.size(-1) &&
+                  start.sizes() == out.sizes() && a.numel() > 0 && b.numel() > 0,
+              "gemm: the shapes ", a.sizes(), ", ", b.sizes(), " and ", out.sizes(), " do not fit");
+  const int64_t groups = out.size(0), columns = out.size(-1);
+  const int64_t rows = out.numel() / groups / columns, depth = b.numel() / groups / columns;
+  TORCH_CHECK(columns == 1 || (out.stride(-1) == 1 && start.stride(-1) == 1),
+              "gemm: the rows of start and out must be contiguous");
+  const Product product{a, b, start, out, given_start.has_value(), depth, {a, 1, row_axes}, {start, 1, row_axes},
+                        {out, 1, row_axes}, {a, 1 + row_axes, depth_axes, flipped}, {b, 1, depth_axes}};
+
+  const int64_t vectors = at::divup(columns, kLanes), panels = at::divup(vectors, kVectors);
+  const int64_t products = groups * rows * depth * vectors * kLanes;
+  const int64_t threads = std::clamp<int64_t>(products / kProductsPerThread, 1, at::get_num_threads());
+  // A thread that keeps to its rows finds them in its own cache, but has to pack every panel.
+  const bool has_many_rows = rows >= kTableRows * threads;
+  const int64_t parts = std::min(rows, threads / std::gcd(threads, has_many_rows ? groups : groups * panels));
+  const auto multiply = [&](int64_t begin, int64_t end) {
+    for (int64_t task = begin; task < end; ++task) {
+      const int64_t panel = task % panels, part = task / panels % parts;
+      const int64_t left = panel * vectors / panels * kLanes, right = (panel + 1) * vectors / panels * kLanes;
+      product.multiply(task / panels / parts, part * rows / parts, (part + 1) * rows / parts, left,
+                       std::min(right, columns) - left);
+    }
   };
-  if (blocks * panels < 2 * grain) return multiply(0, blocks * panels);
-  at::parallel_for(0, blocks * panels, grain, multiply);
+  const int64_t tasks = groups * parts * panels;
+  threads == 1 ? multiply(0, tasks) : at::parallel_for(0, tasks, at::divup(tasks, threads), multiply);
 }
 
 }  // namespace

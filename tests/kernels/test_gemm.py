@@ -29,10 +29,10 @@ def test_every_layout_gives_the_product_and_writes_nothing_else(rows, depth, col
         out, wanted = page[1:-1, 1:-1], page.clone()
         start = {"none": None, "bias": laid_out(1, columns, "rows").expand(rows, columns), "out": out}[first]
         wanted[1:-1, 1:-1] = a @ b + (0 if start is None else start)
-        torch.ops.torchdag.gemm(a, b, start, out)
+        torch.ops.torchdag.gemm(a[None], b[None], start if start is None else start[None], 0, out[None])
         assert torch.equal(page, wanted)
 
 
 def test_shapes_that_do_not_fit_are_refused():
     with pytest.raises(RuntimeError):
-        torch.ops.torchdag.gemm(torch.ones(2, 3), torch.ones(4, 5), None, torch.ones(2, 5))
+        torch.ops.torchdag.gemm(torch.ones(1, 2, 3), torch.ones(1, 4, 5), None, 0, torch.ones(1, 2, 5))

@@ -18,7 +18,7 @@ import torch
 # The instruction sets that torch's own kernels use at each level; at::vec picks its code by the macro.
 _CAPABILITY_FLAGS = {
     "AVX2": ("-mavx2", "-mfma", "-mf16c"),
-    "AVX512": ("-mavx512f", "-mavx512bw", "-mavx512vl", "-mavx512dq", "-mfma", "-mf16c"),
+    "AVX512": ("-mavx512f", "-mavx512bw", "-mavx512vl", "-mavx512dq", "-mfma", "-mf16c", "-mprefer-vector-width=512"),
 }
 
 # cpp_extension finds its tools through the environment, logs, and loads what it builds. In a process of its own
@@ -45,7 +45,8 @@ def cpu_recipe(folder: Path) -> Recipe:
     """Every ``.cpp`` file in the folder, for the vector instructions that torch itself uses on this CPU."""
     # Without OpenMP at::parallel_for runs on one thread. Apple's compiler takes the flag only indirectly.
     openmp = ("-Xpreprocessor", "-fopenmp") if sys.platform == "darwin" else ("-fopenmp",)
-    flags: tuple[str, ...] = ("-O3", *openmp)
+    # Loops with roots or choices are vectorised only if they need not set errno or raise exceptions in order.
+    flags: tuple[str, ...] = ("-O3", "-fno-math-errno", "-fno-trapping-math", *openmp)
     capability = torch.backends.cpu.get_cpu_capability()
     if capability in _CAPABILITY_FLAGS:
         flags += (*_CAPABILITY_FLAGS[capability], f"-DCPU_CAPABILITY={capability}", f"-DCPU_CAPABILITY_{capability}")

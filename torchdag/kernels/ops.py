@@ -31,7 +31,10 @@ _define(
     "Tensor rate, Tensor? diff_scale, float momentum, float momentum2, float delta",
 )
 _define(twins.indices, "Tensor labels, int count, int? ignore_label, Tensor(a!) out")
-_define(twins.gemm, "Tensor a, Tensor b, Tensor? start, Tensor(a!) out")
+_define(twins.gemm, "Tensor a, Tensor b, Tensor? start, int flipped, Tensor(a!) out")
+_define(twins.fused, "int[] code, float[] constants, Tensor[] inputs, Tensor(a!)[] outputs, Tensor(b!)[] sums")
+_define(twins.max_pool, "Tensor bottom, int[] window, Tensor(a!) out, Tensor(b!)? winners")
+_define(twins.max_pool_backward, "Tensor top_diff, Tensor winners, int[] window, Tensor(a!) out")
 _define(twins.uniform, "Tensor key, int stream, Tensor(a!) out")
 
 

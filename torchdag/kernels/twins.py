@@ -5,11 +5,14 @@ A twin takes the arguments of its op, and refuses what the kernel refuses.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+import itertools
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
+
+from torchdag.kernels.formulas import FORMULAS, SUM, instructions
 
 _MATH_DTYPES = {
     torch.float16: torch.float32,
@@ -159,9 +162,67 @@ def indices(labels: Tensor, count: int, ignore_label: int | None, out: Tensor) -
     out.copy_(result)
 
 
-def gemm(a: Tensor, b: Tensor, start: Tensor | None, out: Tensor) -> None:
-    """Overwrites ``out``, which may be ``start``, with ``start + a @ b``."""
-    out.copy_(torch.mm(a, b) if start is None else torch.addmm(start, a, b))
+def gemm(a: Tensor, b: Tensor, start: Tensor | None, flipped: int, out: Tensor) -> None:
+    """Overwrites ``out``, which may be ``start``, with ``start + a @ b``.
+
+    ``a`` is (groups, rows..., depth...), and its last ``flipped`` axes run backwards. ``b`` is (groups, depth...,
+    columns), and the others are (groups, rows..., columns).
+    """
+    rows = a.flip(list(range(-flipped, 0))).flatten(out.dim() - 1).flatten(1, -2)
+    product = torch.bmm(rows, b.flatten(1, -2)).view(out.shape)
+    out.copy_(product if start is None else start + product)
+
+
+def fused(
+    code: Sequence[int],
+    constants: Sequence[float],
+    inputs: Sequence[Tensor],
+    outputs: Sequence[Tensor],
+    sums: Sequence[Tensor],
+) -> None:
+    """Runs element-wise instructions on tensors of one shape. Each of ``sums`` keeps only the last axis."""
+    operands, formulas = [*inputs, *outputs], list(FORMULAS.values())
+    dtype = torch.float64 if any(tensor.dtype == torch.float64 for tensor in (*operands, *sums)) else torch.float32
+    slots = {slot: tensor.to(dtype, copy=True) for slot, tensor in enumerate(inputs)}
+    for slot, value in enumerate(constants, len(operands)):
+        slots[slot] = torch.full((), value, dtype=dtype, device=operands[0].device).expand(operands[0].shape)
+    for formula, result, *arguments in instructions(code):
+        if formula == SUM:
+            sums[result].copy_(slots[arguments[0]].flatten(0, -2).sum(0))
+        else:
+            slots[result] = formulas[formula](*(slots[slot] for slot in arguments)).to(dtype)
+    for slot, output in enumerate(outputs, len(inputs)):
+        output.copy_(slots[slot])
+
+
+def _window_parts(window: Sequence[int], bottom: Tensor, top: Tensor) -> Iterator[tuple[Tensor, tuple[slice, ...]]]:
+    """For each place in the window, the bottom's elements there, and the part of the top whose windows have one."""
+
+    def along(axis: int) -> Iterator[tuple[slice, slice]]:
+        kernel, stride, pad = window[axis::2]
+        for shift in range(-pad, kernel - pad):
+            first = max(0, -(shift // stride))
+            end = max(first, min(top.shape[2 + axis], (bottom.shape[2 + axis] - 1 - shift) // stride + 1))
+            yield slice(first * stride + shift, end * stride + shift, stride), slice(first, end)
+
+    for (rows, top_rows), (columns, top_columns) in itertools.product(along(0), along(1)):
+        yield bottom[:, :, rows, columns], (slice(None), slice(None), top_rows, top_columns)
+
+
+def max_pool(bottom: Tensor, window: Sequence[int], out: Tensor, winners: Tensor | None) -> None:
+    """``window`` is the height and width of the kernel, stride and pad. A winner is its place in the window."""
+    out.fill_(torch.finfo(torch.float32).min)
+    winners = torch.empty_like(out) if winners is None else winners
+    winners.fill_(-1)
+    for place, (values, part) in enumerate(_window_parts(window, bottom, out)):
+        winners[part].masked_fill_(values > out[part], place)
+        out[part] = torch.maximum(out[part], values)
+
+
+def max_pool_backward(top_diff: Tensor, winners: Tensor, window: Sequence[int], out: Tensor) -> None:
+    out.zero_()
+    for place, (sums, part) in enumerate(_window_parts(window, out, top_diff)):
+        sums += top_diff[part].masked_fill(winners[part] != place, 0)
 
 
 # The hash of csrc/uniform_hash.h. torch has no unsigned arithmetic, but int64 products wrap to the same bits.

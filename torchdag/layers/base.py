@@ -38,6 +38,8 @@ class Context:
     device: torch.device
     uniform: Callable[[Shape], Tensor]
     """Forward only, in a layer that sets `random`: float32 draws from [0, 1), new on every call."""
+    optimizations: frozenset[str] = frozenset()
+    """Those of `Net.OPTIMIZATIONS` that are in force, for a layer that has several ways to compute the same."""
     needs_diff: Sequence[bool] = ()
     """Backward only: whether each bottom's diff is wanted."""
     param_diffs: Sequence[Tensor | None] = ()

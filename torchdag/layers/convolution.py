@@ -4,16 +4,17 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from math import prod
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from torchdag.kernels import convolution as direct
 from torchdag.layers.base import Context, Layer, Param, Shape, canonical_axis, require
 from torchdag.layers.fillers import Filler, check_fillers
 from torchdag.layers.options import check_ints, check_optional_ints, check_repeated_ints
 from torchdag.layers.registry import register_layer
-from torchdag.layers.tensors import aten, reshaped
+from torchdag.layers.tensors import aten, is_direct, reshaped
 
 
 class Geometry(NamedTuple):
@@ -108,27 +109,56 @@ class Convolution(Layer):
         return [weight, Param((self.num_output,), self.bias_filler)] if self.bias_term else [weight]
 
     def forward(self, ctx: Context, *bottoms: Tensor) -> Sequence[Tensor]:
+        _, stride, pad, dilation = self.geometry(ctx.bottom_shapes[0])
+        weight, bias = ctx.params[0], ctx.params[1] if self.bias_term else None
         batches = [self._batched(bottom) for bottom in bottoms]
+        if is_direct(ctx, "direct_convolution"):
+            batches = [direct.padded(batch, pad, pad) for batch in batches]
+            shape = (len(batches[0]), *ctx.top_shapes[0][self.axis :])
+            kernel = direct.depthwise if self._is_depthwise(ctx) else direct.forward
+            tops = [kernel(batch, weight, bias, shape, stride, dilation) for batch in batches]
+        else:
+            tops = [torch.convolution(batch, weight, bias, *self._arguments(ctx)) for batch in batches]
         ctx.save(*batches)
-        bias = ctx.params[1] if self.bias_term else None
-        tops = [torch.convolution(batch, ctx.params[0], bias, *self._arguments(ctx)) for batch in batches]
         return [reshaped(top, ctx.top_shapes[0]) for top in tops]
 
     def backward(self, ctx: Context, *top_diffs: Tensor) -> Sequence[Tensor | None]:
         weight_diff = ctx.param_diffs[0]
         bias_diff = ctx.param_diffs[1] if self.bias_term else None
+        gradients = self._direct_gradients if is_direct(ctx, "direct_convolution") else self._torch_gradients
         bottom_diffs = []
         for batch, top_diff, needs_diff in zip(ctx.saved, top_diffs, ctx.needs_diff, strict=True):
             wanted = [needs_diff, weight_diff is not None, bias_diff is not None]
-            batch_diff, weight_gradient, bias_gradient = aten.convolution_backward(
-                self._batched(top_diff), batch, ctx.params[0], [self.num_output], *self._arguments(ctx), wanted
-            )
+            batch_diff, weight_gradient, bias_gradient = gradients(ctx, self._batched(top_diff), batch, wanted)
             if weight_diff is not None:
                 weight_diff.add_(weight_gradient)
             if bias_diff is not None:
                 bias_diff.add_(bias_gradient)
             bottom_diffs.append(reshaped(batch_diff, ctx.bottom_shapes[0]) if needs_diff else None)
         return bottom_diffs
+
+    def _torch_gradients(self, ctx: Context, top_diff: Tensor, batch: Tensor, wanted: list[bool]) -> Sequence[Any]:
+        arguments = self._arguments(ctx)
+        return aten.convolution_backward(top_diff, batch, ctx.params[0], [self.num_output], *arguments, wanted)
+
+    def _direct_gradients(self, ctx: Context, top_diff: Tensor, padded: Tensor, wanted: list[bool]) -> Sequence[Any]:
+        _, stride, pad, dilation = self.geometry(ctx.bottom_shapes[0])
+        weight, shape = ctx.params[0], (len(padded), *ctx.bottom_shapes[0][self.axis :])
+        top_diff = direct.channels_last(top_diff)
+        if self._is_depthwise(ctx) or any(min(pair) > 1 for pair in zip(stride, dilation, strict=True)):
+            inside = padded
+            for axis, margin in enumerate(pad, 2):
+                inside = inside.narrow(axis, margin, shape[axis])
+            return self._torch_gradients(ctx, top_diff, direct.new_channels_last(inside, shape).copy_(inside), wanted)
+        bias_gradient = top_diff.sum([0, *range(2, len(shape))]) if wanted[2] else None
+        weight_gradient = (
+            direct.weight_gradient(padded, top_diff, weight.shape, stride, dilation) if wanted[1] else None
+        )
+        diff = direct.bottom_diff(top_diff, weight, shape, stride, pad, dilation) if wanted[0] else None
+        return diff, weight_gradient, bias_gradient
+
+    def _is_depthwise(self, ctx: Context) -> bool:
+        return 1 < self.group == self.num_output == ctx.bottom_shapes[0][self.axis]
 
     def _batched(self, blob: Tensor) -> Tensor:
         """The blob with exactly one axis before its channels, as torch wants it."""

@@ -56,34 +56,63 @@ class BatchNorm(Layer):
             mean_sum, variance_sum, weight = map(widened, ctx.params)
             share = weight.reciprocal().masked_fill(weight == 0, 0)
             mean, variance = mean_sum * share, variance_sum * share
-            top, _, _ = torch.native_batch_norm(batch, None, None, mean, variance, False, 0, self.eps)
-            ctx.save(torch.rsqrt(variance + self.eps))
+            inverse_std = torch.rsqrt(variance + self.eps)
+            if _fuses(ctx):
+                top = (batch - _spread(mean, batch)) * _spread(inverse_std, batch)
+            else:
+                top, _, _ = torch.native_batch_norm(batch, None, None, mean, variance, False, 0, self.eps)
+            ctx.save(inverse_std)
+        elif _fuses(ctx) and batch.stride(1) == 1 and ctx.device.type == "cpu":
+            mean = _channel_means(batch)
+            variance = _channel_means((batch - _spread(mean, batch)).square())
+            inverse_std = torch.rsqrt(variance + self.eps)
+            top = (batch - _spread(mean, batch)) * _spread(inverse_std, batch)  # subtracting again beats storing
+            self._update_statistics(ctx, mean, variance, batch)
+            ctx.save(top, inverse_std)
         else:
             gain = _unit_gain(ctx)
             top, mean, inverse_std = torch.native_batch_norm(batch, gain, None, None, None, True, 0, self.eps)
-            self._update_statistics(ctx, mean, inverse_std, samples=batch.numel() // batch.shape[1])
+            # Recovered from the kernel's result, which spares a second pass over the batch.
+            self._update_statistics(ctx, mean, (inverse_std.pow(-2) - self.eps).clamp_min(0), batch)
             ctx.save(batch, gain, mean, inverse_std)
         return reshaped(top, ctx.top_shapes[0])
 
     def backward(self, ctx: Context, top_diff: Tensor) -> Tensor:
         if top_diff.numel() == 0:
             return top_diff
+        diff = _with_channels(top_diff)
         if self._uses_stored(ctx):
-            (inverse_std,) = ctx.saved
-            return (top_diff * reshaped(inverse_std, (*inverse_std.shape, *[1] * (top_diff.dim() - 2)))).to(ctx.dtype)
-        batch, gain, mean, inverse_std = ctx.saved
-        diff, _, _ = aten.native_batch_norm_backward(
-            _with_channels(top_diff), batch, gain, None, None, mean, inverse_std, True, self.eps, [True, False, False]
-        )
+            diff = (diff * _spread(ctx.saved[0], diff)).to(ctx.dtype)
+        elif len(ctx.saved) == 2:
+            top, inverse_std = ctx.saved
+            shift, slope = _spread(_channel_means(diff), top), _spread(_channel_means(top * diff), top)
+            diff = (top * -slope + diff - shift) * _spread(inverse_std, top)
+        else:
+            batch, gain, mean, inverse_std = ctx.saved
+            diff, _, _ = aten.native_batch_norm_backward(
+                diff, batch, gain, None, None, mean, inverse_std, True, self.eps, [True, False, False]
+            )
         return reshaped(diff, ctx.bottom_shapes[0])
 
-    def _update_statistics(self, ctx: Context, mean: Tensor, inverse_std: Tensor, samples: int) -> None:
+    def _update_statistics(self, ctx: Context, mean: Tensor, variance: Tensor, batch: Tensor) -> None:
         mean_sum, variance_sum, weight = ctx.params
-        # Recovered from the kernel's result, which spares a second pass over the batch.
-        variance = (inverse_std.pow(-2) - self.eps).clamp_min(0)
+        samples = batch.numel() // batch.shape[1]
         mean_sum.mul_(self.moving_average_fraction).add_(mean)
         variance_sum.mul_(self.moving_average_fraction).add_(variance, alpha=samples / max(samples - 1, 1))
         weight.mul_(self.moving_average_fraction).add_(1)
+
+
+def _fuses(ctx: Context) -> bool:
+    """Whether plain arithmetic beats torch's kernel, since it will share its passes with the layers around it."""
+    return "fuse_elementwise" in ctx.optimizations and ctx.dtype == wide_dtype(ctx.dtype)
+
+
+def _spread(per_channel: Tensor, blob: Tensor) -> Tensor:
+    return reshaped(per_channel, (len(per_channel), *[1] * (blob.dim() - 2)))
+
+
+def _channel_means(blob: Tensor) -> Tensor:
+    return blob.mean([0, *range(2, blob.dim())])
 
 
 def _with_channels(blob: Tensor) -> Tensor:

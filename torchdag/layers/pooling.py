@@ -8,10 +8,11 @@ from typing import Literal, NamedTuple
 import torch
 from torch import Tensor
 
+from torchdag.kernels.convolution import channels_last, new_channels_last
 from torchdag.layers.base import Context, Layer, Shape, require
 from torchdag.layers.options import check_choice, check_ints, check_optional_ints
 from torchdag.layers.registry import register_layer
-from torchdag.layers.tensors import aten
+from torchdag.layers.tensors import aten, is_direct
 
 PoolMethod = Literal["MAX", "AVE"]
 RoundMode = Literal["CEIL", "FLOOR"]
@@ -101,7 +102,18 @@ class Pooling(Layer):
         counts = _window_counts(plane, kernel, stride, pad, ceil_mode, drop_outside=True)
         return _TorchPooling(kernel, stride, pad, ceil_mode, border, (wanted[0] - counts[0], wanted[1] - counts[1]))
 
+    def _direct_window(self, ctx: Context) -> list[int] | None:
+        if self.pool != "MAX" or len(ctx.top_shapes) > 1 or not is_direct(ctx, "direct_pooling"):
+            return None
+        kernel, stride, pad = self._window()
+        return [*(ctx.bottom_shapes[0][2:] if self.global_pooling else kernel), *stride, *pad]
+
     def forward(self, ctx: Context, bottom: Tensor) -> Tensor | Sequence[Tensor]:
+        if window := self._direct_window(ctx):
+            top, winners = (new_channels_last(bottom, ctx.top_shapes[0]) for _ in range(2))
+            torch.ops.torchdag.max_pool(channels_last(bottom), window, top, winners)
+            ctx.save(winners)
+            return top
         if self.global_pooling and self.pool == "AVE":
             return bottom.mean((2, 3), keepdim=True)
         kernel, stride, pad, ceil_mode, border, missing = self._for_torch(ctx)
@@ -119,6 +131,10 @@ class Pooling(Layer):
 
     def backward(self, ctx: Context, top_diff: Tensor, mask_diff: Tensor | None = None) -> Tensor:
         shape = ctx.bottom_shapes[0]
+        if window := self._direct_window(ctx):
+            diff = new_channels_last(top_diff, shape)
+            torch.ops.torchdag.max_pool_backward(channels_last(top_diff), channels_last(ctx.saved[0]), window, diff)
+            return diff
         if self.global_pooling and self.pool == "AVE":
             return (top_diff * (1 / (shape[2] * shape[3]))).expand(shape)
         kernel, stride, pad, ceil_mode, border, missing = self._for_torch(ctx)
@@ -171,6 +187,5 @@ def _mask(ctx: Context, winners: Tensor, border: Shape) -> Tensor:
 
 def _stand_in(ctx: Context, shape: Shape, like: Tensor) -> Tensor:
     """ATen's backward takes the bottom only for its shape and layout, so the real one need not be kept."""
-    channels_last = like.is_contiguous(memory_format=torch.channels_last) and not like.is_contiguous()
-    layout = torch.channels_last if channels_last else torch.contiguous_format
+    layout = torch.channels_last if like.stride(1) == 1 and not like.is_contiguous() else torch.contiguous_format
     return torch.empty(shape, dtype=ctx.dtype, device=ctx.device, memory_format=layout)

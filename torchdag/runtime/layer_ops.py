@@ -61,7 +61,9 @@ class LayerCall:
 
         shapes = saved.bottom_shapes, saved.top_shapes
         params = self.shaped([param.to(setting.device) for param in params])
-        return Context(*shapes, params, self.node.training, setting.dtype, setting.device, uniform)
+        return Context(
+            *shapes, params, self.node.training, setting.dtype, setting.device, uniform, setting.optimizations
+        )
 
 
 @dataclass(frozen=True, eq=False)

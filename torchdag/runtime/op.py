@@ -47,6 +47,7 @@ class Setting(NamedTuple):
     device: torch.device
     dtype: torch.dtype
     frozen: frozenset[str] = frozenset()  # what must stay as it is, though ops update it
+    optimizations: frozenset[str] = frozenset()
     log: Tensor | None = None  # with debug_info
 
 

@@ -22,7 +22,7 @@ from torchdag.runtime.evaluate import blaming
 from torchdag.runtime.executors import Player, Replay, Schedule, find_executor
 from torchdag.runtime.host import HOST, Held
 from torchdag.runtime.op import Op, Setting
-from torchdag.runtime.passes import optimize
+from torchdag.runtime.passes import optimize, usable
 from torchdag.runtime.request import Request, record, unwritten
 from torchdag.runtime.trace import all_calls, map_views
 from torchdag.scope import Scope, plain_tensors
@@ -71,8 +71,9 @@ class Plan:
             examples = {name: stored[name] for name in self._stored}
             for name in self._ambient:
                 examples[name] = torch.zeros(1, dtype=torch.int64, device=_ambient_device(name, scope))
-            trace = record(request, examples, Setting(scope.device, scope.dtype, request.frozen))
-        optimize(trace, net.disabled)
+            setting = Setting(scope.device, scope.dtype, request.frozen, usable(net.disabled))
+            trace = record(request, examples, setting)
+        optimize(trace, setting.optimizations)
         concurrent = net.executor != "simple"
         assembly = Assembly(trace, reuse_memory="reuse_memory" not in net.disabled, concurrent=concurrent)
         self.tape, self.kept, self._origins = assembly.tape, assembly.kept, assembly.origins

@@ -14,6 +14,7 @@ from torchdag.kernels.tape import Clock, View
 from torchdag.runtime.op import Op, Saved
 
 aten = torch.ops.aten
+_OUR_RESULTS = ("out", "bottom_diff", "outputs", "sums", "winners")
 
 
 @dataclass(eq=False)
@@ -135,8 +136,9 @@ def overwritten_arguments(op: OpOverload) -> tuple[str, ...]:
     """The written arguments whose earlier values are lost."""
     if op in (aten.copy_.default, aten.fill_.Scalar, aten.zero_.default):
         return ("self",)
-    ours = ("out", "bottom_diff") if op.namespace == "torchdag" else ()
-    return tuple(arg.name for arg in op._schema.arguments if arg.is_out or arg.name in ours)
+    if op.namespace == "torchdag":
+        return tuple(name for name in written_arguments(op) if name in _OUR_RESULTS)
+    return tuple(arg.name for arg in op._schema.arguments if arg.is_out)
 
 
 @cache

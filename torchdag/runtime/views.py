@@ -74,3 +74,26 @@ def in_own_frame(view: View, clock: Clock) -> View:
     """The view once its buffer has a copy for each frame. The caller then multiplies the buffer's size."""
     size = view.buffer.size
     return view._replace(moves=(*view.moves, (clock, size // view.dtype.itemsize))) if size else view
+
+
+def narrowed(view: View, axis: int, start: int, size: int) -> View:
+    shape = (*view.shape[:axis], size, *view.shape[axis + 1 :])
+    return view._replace(offset=view.offset + start * view.strides[axis], shape=shape)
+
+
+def disjoint(one: View, two: View) -> bool:
+    """Whether two views of one buffer are known to share no element, as the columns of a matrix do not.
+
+    Views that move together are compared in the same frame.
+    """
+    if one.dtype != two.dtype or one.moves != two.moves:
+        return False
+    strides = {stride for view in (one, two) for stride in view.strides if stride > 1}
+    for period in (1 << 62, *strides):
+        first, second = (
+            sum((size - 1) * (stride % period) for size, stride in zip(view.shape, view.strides, strict=True))
+            for view in (one, two)
+        )
+        if first < (two.offset - one.offset) % period < period - second:
+            return True
+    return False

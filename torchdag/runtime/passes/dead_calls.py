@@ -4,8 +4,12 @@ from __future__ import annotations
 
 from dataclasses import replace
 
+import torch
+
 from torchdag.runtime.host import HOST
-from torchdag.runtime.trace import Buffer, Item, Loop, Trace
+from torchdag.runtime.trace import Buffer, Call, Item, Loop, Trace
+
+MAX_POOL = torch.ops.torchdag.max_pool.default
 
 
 def drop_dead_calls(trace: Trace) -> None:
@@ -22,6 +26,10 @@ def _alive(items: list[Item], used: set[Buffer]) -> list[Item]:
                 known, calls = len(used), _alive(item.calls, used)
             alive += [replace(item, calls=calls)] if calls else []
         elif item.op is HOST or any(view.buffer.given or view.buffer in used for view in item.writes):
-            alive.append(item)
+            alive.append(_without_winners(item) if item.op is MAX_POOL and item.writes[-1].buffer not in used else item)
             used.update(view.buffer for view in item.reads)
     return alive[::-1]
+
+
+def _without_winners(call: Call) -> Call:
+    return replace(call, args={**call.args, "winners": None})

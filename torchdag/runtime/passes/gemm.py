@@ -2,23 +2,35 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
+
 import torch
 
-from torchdag import kernels
 from torchdag.kernels.tape import View
-from torchdag.runtime.trace import Call, Trace, aten, map_calls
-from torchdag.runtime.views import broadcast
+from torchdag.runtime.trace import Call, Item, Loop, Trace, aten, copy_call
+from torchdag.runtime.views import broadcast, new_view, step_of
 
 GEMM = torch.ops.torchdag.gemm.default
 MOST_PRODUCTS = 1 << 26  # beyond this, set-up is nothing and a BLAS library's blocking pays
+PANEL = 64  # columns that the kernel works on at a time
 
 
 def small_gemm(trace: Trace) -> None:
-    if kernels.load_extension() and torch.backends.cpu.get_cpu_capability() in ("AVX2", "AVX512"):
-        trace.calls = map_calls(lambda call: [_as_gemm(call) or call], trace.calls)
+    trace.calls = _convert(trace.calls, None, [])
 
 
-def _as_gemm(call: Call) -> Call | None:
+def _convert(items: list[Item], loop: Loop | None, before_loop: list[Item]) -> list[Item]:
+    result: list[Item] = []
+    for item in items:
+        if isinstance(item, Loop):
+            calls = _convert(item.calls, item, result)
+            result.append(replace(item, calls=calls))
+        else:
+            result.append(_as_gemm(item, loop, before_loop) or item)
+    return result
+
+
+def _as_gemm(call: Call, loop: Loop | None, before_loop: list[Item]) -> Call | None:
     args = call.args
     start: View | None
     if call.op is aten.mm.default:
@@ -27,15 +39,33 @@ def _as_gemm(call: Call) -> Call | None:
         left, start = args["mat1"], args["self"]
     else:
         return None
-    (out,) = call.writes
+    right, (out,) = args["mat2"], call.writes
     start = start and broadcast(start, out.shape)
     (rows, columns), depth = out.shape, left.shape[1]
+    is_reused = (
+        loop is not None
+        and loop.clock.count >= 8
+        and not step_of(right, loop.clock)
+        and all(view.buffer is not right.buffer for view in loop.writes)
+    )
     if (
         out.dtype != torch.float32
         or out.buffer.device.type != "cpu"
         or not 0 < rows * columns * depth <= MOST_PRODUCTS
-        or (rows < 4 and args["mat2"].strides[1] != 1 and columns * depth > 1 << 14)  # transposing would dominate
+        or (rows < 4 and right.strides[1] != 1 and columns * depth > 1 << 14 and not is_reused)  # all transposing
         or (columns > 1 and any(view.strides[1] != 1 for view in (out, start or out)))
     ):
         return None
-    return Call(GEMM, {"a": left, "b": args["mat2"], "start": start, "out": out}, (), call.origin)
+
+    groups = columns // PANEL if is_reused and columns % PANEL == 0 else 1
+    a, b = broadcast(left, (groups, rows, depth)), _in_groups(right, groups)
+    if is_reused and (groups > 1 or right.strides[1] != 1):  # laid out once, as the kernel would in every frame
+        before_loop.append(copy_call(packed := new_view(b.shape, b.dtype, b.buffer.device), b, call.origin))
+        b = packed
+    start = start and _in_groups(start, groups)
+    return Call(GEMM, {"a": a, "b": b, "start": start, "flipped": 0, "out": _in_groups(out, groups)}, (), call.origin)
+
+
+def _in_groups(matrix: View, groups: int) -> View:
+    rows, width = matrix.shape[0], matrix.shape[1] // groups
+    return matrix._replace(shape=(groups, rows, width), strides=(width * matrix.strides[1], *matrix.strides))

@@ -1,0 +1,206 @@
+// Runs a program of element-wise instructions in one pass over memory. Each instruction loops over a tile, which is
+// small enough that the values in between stay in the first-level cache, and large enough to hide the interpreting.
+#include "fused.h"
+
+#include <ATen/Parallel.h>
+#include <torch/library.h>
+
+#include "axes.h"
+
+namespace torchdag {
+namespace {
+
+constexpr int64_t kTileBytes = 2048, kSlotsInCache = 14;
+constexpr int64_t kRun = 16;                  // elements that move together
+constexpr int64_t kMostChunks = 64;           // each has its own sums, so that they do not depend on the thread count
+constexpr int64_t kWorkPerThread = 1 << 16;  // elements times slots and instructions
+
+template <typename T>
+struct Strided {
+  T* data;
+  int64_t row, column;
+};
+
+template <typename From, typename To>
+void move_tile(Strided<From> from, Strided<To> to, int64_t rows, int64_t columns) {
+  if (columns < kRun && rows > columns) {
+    std::swap(from.row, from.column), std::swap(to.row, to.column), std::swap(rows, columns);
+  }
+  for (; rows > 0; --rows, from.data += from.row, to.data += to.row) {
+    if (to.column == 1 && from.column == 0) {
+      std::fill_n(to.data, columns, To(*from.data));
+    } else if (to.column == 1 && from.column == 1 && columns >= kRun) {
+      const auto move = [&](int64_t start) {
+        _Pragma("omp simd") for (int64_t i = 0; i < kRun; ++i) to.data[start + i] = To(from.data[start + i]);
+      };
+      for (int64_t start = 0; start < columns; start += kRun) move(std::min(start, columns - kRun));
+    } else {
+      for (int64_t i = 0; i < columns; ++i) to.data[i * to.column] = To(from.data[i * from.column]);
+    }
+  }
+}
+
+template <typename T>
+void add_rows(const T* tile, int64_t rows, int64_t columns, T* sum) {
+  int64_t start = 0;
+  for (; start + kRun <= columns; start += kRun) {
+    using Run __attribute__((vector_size(kRun * sizeof(T)), aligned(sizeof(T)), may_alias)) = T;
+    Run total{};
+    for (int64_t row = 0; row < rows; ++row) total += *reinterpret_cast<const Run*>(tile + row * columns + start);
+    *reinterpret_cast<Run*>(sum + start) += total;
+  }
+  for (; start < columns; ++start) {
+    T total = 0;
+    for (int64_t row = 0; row < rows; ++row) total += tile[row * columns + start];
+    sum[start] += total;
+  }
+}
+
+template <typename T>
+void apply(int64_t formula, T* result, const T* as, const T* bs, const T* cs, int64_t count) {
+  switch (formula) {
+#define TORCHDAG_CASE(name, value)                             \
+  case k_##name:                                               \
+    _Pragma("omp simd") for (int64_t i = 0; i < count; ++i) {  \
+      [[maybe_unused]] const T a = as[i], b = bs[i], c = cs[i]; \
+      result[i] = value;                                       \
+    }                                                          \
+    break;
+    TORCHDAG_FORMULAS(TORCHDAG_CASE)
+  }
+}
+
+struct Operand {
+  char* data;
+  Axes planes;
+  int64_t row, column;
+  bool is_bool, is_direct;  // a direct one's tiles are used where they lie
+  char *plane = nullptr, *tile = nullptr;
+};
+
+// The last two axes are a plane's rows and columns. A tile is several whole rows, or a part of one.
+template <typename T>
+class Interpreter {
+ public:
+  Interpreter(const FusedCall& call, at::IntArrayRef code, at::ArrayRef<double> constants)
+      : call_(call), code_(code), constants_(constants) {
+    const at::Tensor& first = *call.operands[0];
+    rows_ = first.size(-2), columns_ = first.size(-1);
+    size_ = kTileBytes / sizeof(T) / (call.slots > kSlotsInCache ? 2 : 1);
+    across_ = at::divup(columns_, size_), width_ = std::min(columns_, at::divup(columns_, across_ * kRun) * kRun);
+    down_ = at::divup(rows_, across_ > 1 ? 1 : size_ / columns_), height_ = at::divup(rows_, down_);
+    tiles = first.numel() / (rows_ * columns_) * down_ * across_;
+  }
+
+  // `sums` has a row of zeros for each sum.
+  void run(int64_t begin, int64_t end, T* sums) {
+    if (slots_.empty()) prepare();
+    int64_t plane = begin / (down_ * across_), row = begin / across_ % down_ * height_, left = begin % across_ * width_;
+    for (int64_t tile = begin; tile < end; ++tile) {
+      if (tile == begin || (row == 0 && left == 0)) {
+        for (Operand& it : operands_) it.plane = it.data + it.planes.offset(plane) * (it.is_bool ? 1 : sizeof(T));
+      }
+      run_tile(row, left, sums + left);
+      if ((left += width_) >= columns_) left = 0, row += height_;
+      if (row >= rows_) row = 0, ++plane;
+    }
+  }
+
+  int64_t tiles;
+
+ private:
+  void prepare() {
+    struct alignas(64) Line {
+      char bytes[64];
+    };
+    thread_local std::vector<Line> scratch;
+    const int64_t pitch = size_ + sizeof(Line) / sizeof(T);  // so that slots do not share cache sets
+    scratch.resize(std::max<size_t>(scratch.size(), call_.slots * pitch * sizeof(T) / sizeof(Line)));
+    for (int64_t slot = 0; slot < call_.slots; ++slot) slots_.push_back(reinterpret_cast<T*>(scratch.data()) + slot * pitch);
+    for (const at::Tensor* tensor : call_.operands) {
+      const int64_t row = tensor->stride(-2), column = tensor->stride(-1);
+      const bool is_bool = tensor->scalar_type() == at::kBool;
+      const bool is_direct = !is_bool && column == 1 && (height_ == 1 || row == columns_);
+      char* data = static_cast<char*>(const_cast<void*>(tensor->const_data_ptr()));
+      operands_.push_back({data, Axes(*tensor, 0, tensor->dim() - 2), row, column, is_bool, is_direct});
+    }
+    for (size_t index = 0; index < constants_.size(); ++index) {
+      std::fill_n(slots_[operands_.size() + index], height_ * width_, T(constants_[index]));
+    }
+  }
+
+  template <typename Body>
+  static void with_tile(const Operand& it, const Body& body) {
+    it.is_bool ? body(Strided<bool>{reinterpret_cast<bool*>(it.tile), it.row, it.column})
+               : body(Strided<T>{reinterpret_cast<T*>(it.tile), it.row, it.column});
+  }
+
+  void run_tile(int64_t row, int64_t left, T* sums) {
+    const int64_t rows = std::min(height_, rows_ - row), columns = std::min(width_, columns_ - left);
+    for (size_t slot = 0; slot < operands_.size(); ++slot) {
+      Operand& it = operands_[slot];
+      const char* earlier = it.tile;
+      it.tile = it.plane + (row * it.row + left * it.column) * (it.is_bool ? 1 : sizeof(T));
+      if (it.is_direct) {
+        slots_[slot] = reinterpret_cast<T*>(it.tile);
+      } else if (int64_t(slot) < call_.inputs && (it.tile != earlier || rows * columns > last_count_)) {
+        // What is broadcast, such as a bias, is still in its slot from the tile before.
+        with_tile(it, [&](auto from) { move_tile(from, Strided<T>{slots_[slot], columns, 1}, rows, columns); });
+      }
+    }
+    last_count_ = rows * columns;
+    for (auto step = code_.begin(); step < code_.end(); step += kInstructionSize) {
+      step[0] == kSum ? add_rows(slots_[step[2]], rows, columns, sums + step[1] * columns_)
+                      : apply(step[0], slots_[step[1]], slots_[step[2]], slots_[step[3]], slots_[step[4]], last_count_);
+    }
+    for (size_t slot = call_.inputs; slot < operands_.size(); ++slot) {
+      if (operands_[slot].is_direct) continue;
+      with_tile(operands_[slot], [&](auto to) { move_tile(Strided<T>{slots_[slot], columns, 1}, to, rows, columns); });
+    }
+  }
+
+  const FusedCall& call_;
+  at::IntArrayRef code_;
+  at::ArrayRef<double> constants_;
+  int64_t rows_, columns_, size_, height_, width_, down_, across_, last_count_ = 0;
+  c10::SmallVector<Operand, 16> operands_;
+  c10::SmallVector<T*, 32> slots_;
+};
+
+template <typename T>
+void run_fused(const FusedCall& call, at::IntArrayRef code, at::ArrayRef<double> constants, at::TensorList sums) {
+  const at::Tensor& first = *call.operands[0];
+  const int64_t columns = first.size(-1), per_chunk = sums.size() * columns;
+  const int64_t work = first.numel() * (call.operands.size() + code.size() / kInstructionSize);
+  const int64_t most = sums.empty() ? kMostChunks : std::min(kMostChunks, first.numel() / columns / 16);
+  const int64_t chunks = std::max<int64_t>(1, std::min(work / kWorkPerThread, most));
+  std::vector<T> partial(chunks * per_chunk);
+  const auto run_chunks = [&](int64_t begin, int64_t end) {
+    Interpreter<T> interpreter(call, code, constants);
+    for (int64_t chunk = begin; chunk < end; ++chunk) {
+      const int64_t tiles = interpreter.tiles;
+      interpreter.run(chunk * tiles / chunks, (chunk + 1) * tiles / chunks, partial.data() + chunk * per_chunk);
+    }
+  };
+  chunks == 1 ? run_chunks(0, 1) : at::parallel_for(0, chunks, 1, run_chunks);
+  if (sums.empty()) return;
+  add_rows(partial.data() + per_chunk, chunks - 1, per_chunk, partial.data());
+  for (size_t index = 0; index < sums.size(); ++index) {
+    const Strided<T> to{sums[index].mutable_data_ptr<T>(), 0, sums[index].stride(0)};
+    move_tile(Strided<T>{partial.data() + index * columns, 0, 1}, to, 1, columns);
+  }
+}
+
+void fused_cpu(at::IntArrayRef code, at::ArrayRef<double> constants, at::TensorList inputs, at::TensorList outputs,
+               at::TensorList sums) {
+  const FusedCall call(code, constants.size(), inputs, outputs, sums);
+  TORCH_CHECK(call.operands[0]->numel() > 0, "fused: the tensors are empty");
+  call.dtype == at::kDouble ? run_fused<double>(call, code, constants, sums)
+                            : run_fused<float>(call, code, constants, sums);
+}
+
+}  // namespace
+
+TORCH_LIBRARY_IMPL(torchdag, CPU, library) { library.impl("fused", TORCH_FN(fused_cpu)); }
+
+}  // namespace torchdag

@@ -1,0 +1,125 @@
+// Max pooling of float32 blobs whose channels lie side by side. A winner is its place in the window, row by row.
+#include <ATen/Parallel.h>
+#include <torch/library.h>
+
+#include <cfloat>
+
+#include "checks.h"
+
+namespace torchdag {
+namespace {
+
+#ifdef __AVX512F__
+constexpr int64_t kLanes = 16;
+#else
+constexpr int64_t kLanes = 8;
+#endif
+constexpr int64_t kWorkPerThread = 1 << 16;
+
+// (N, C, H, W).
+struct Blob {
+  Blob(const at::Tensor& tensor, const at::Tensor& like)
+      : data(static_cast<float*>(const_cast<void*>(tensor.const_data_ptr()))), strides(tensor.strides()) {
+    check_type("max_pool: a blob", tensor, at::kFloat, at::kCPU);
+    TORCH_CHECK(tensor.dim() == 4 && like.dim() == 4 && tensor.sizes().slice(0, 2) == like.sizes().slice(0, 2) &&
+                    (tensor.stride(1) == 1 || tensor.size(1) == 1),
+                "max_pool: the blobs need four axes, one batch size, and the same channels side by side");
+  }
+  float* at(int64_t n, int64_t y, int64_t x) const { return data + n * strides[0] + y * strides[2] + x * strides[3]; }
+
+  float* data;
+  at::IntArrayRef strides;
+};
+
+// `window` is the height and width of the kernel, of the stride and of the pad.
+struct Windows {
+  Windows(at::IntArrayRef window, const at::Tensor& bottom) : window(window), sizes(bottom.sizes()) {
+    TORCH_CHECK(window.size() == 6, "max_pool: a window takes six numbers");
+  }
+
+  // Calls body(y, x, place) for each element of the bottom under a top's element.
+  template <typename Body>
+  void each(int64_t row, int64_t column, const Body& body) const {
+    const int64_t top = row * window[2] - window[4], left = column * window[3] - window[5];
+    const int64_t bottom = std::min(top + window[0], sizes[2]), right = std::min(left + window[1], sizes[3]);
+    for (int64_t y = std::max<int64_t>(top, 0); y < bottom; ++y) {
+      for (int64_t x = std::max<int64_t>(left, 0); x < right; ++x) body(y, x, float((y - top) * window[1] + x - left));
+    }
+  }
+
+  at::IntArrayRef window, sizes;
+};
+
+template <int64_t Lanes, bool KeepsWinners>
+void pool_row(Blob bottom, Windows windows, Blob top, Blob winners, int64_t n, int64_t row, int64_t columns) {
+  using Vector __attribute__((vector_size(Lanes * sizeof(float)), aligned(sizeof(float)), may_alias)) = float;
+  const int64_t channels = windows.sizes[1];
+  for (int64_t column = 0; column < columns; ++column) {
+    for (int64_t next = 0; next < channels; next += Lanes) {
+      const int64_t channel = std::min(next, channels - Lanes);  // the last vector overlaps the one before
+      Vector best = Vector{} - FLT_MAX, winner = Vector{} - 1;
+      windows.each(row, column, [&](int64_t y, int64_t x, float place) {
+        const Vector value = *reinterpret_cast<const Vector*>(bottom.at(n, y, x) + channel);
+        winner = value > best ? Vector{} + place : winner;
+        best = value > best ? value : best;
+        best = value != value ? value : best;
+      });
+      if (KeepsWinners) *reinterpret_cast<Vector*>(winners.at(n, row, column) + channel) = winner;
+      *reinterpret_cast<Vector*>(top.at(n, row, column) + channel) = best;
+    }
+  }
+}
+
+void max_pool(const at::Tensor& bottom, at::IntArrayRef window, const at::Tensor& out,
+              const std::optional<at::Tensor>& winners) {
+  const Blob from(bottom, out), to(out, bottom), places(winners ? *winners : out, out);
+  TORCH_CHECK(!winners || winners->sizes() == out.sizes(), "max_pool: the winners need the top's shape");
+  const Windows windows(window, bottom);
+  const auto pool = bottom.size(1) < kLanes ? (winners ? pool_row<1, true> : pool_row<1, false>)
+                                            : (winners ? pool_row<kLanes, true> : pool_row<kLanes, false>);
+  const int64_t rows = out.size(2), columns = out.size(3), work = columns * out.size(1) * window[0] * window[1];
+  at::parallel_for(0, out.size(0) * rows, kWorkPerThread / (work + 1), [&](int64_t begin, int64_t end) {
+    for (int64_t index = begin; index < end; ++index) pool(from, windows, to, places, index / rows, index % rows, columns);
+  });
+}
+
+void max_pool_backward(const at::Tensor& top_diff, const at::Tensor& winners, at::IntArrayRef window,
+                       const at::Tensor& out) {
+  const Blob from(top_diff, out), to(out, top_diff), places(winners, out);
+  TORCH_CHECK(winners.sizes() == top_diff.sizes(), "max_pool: the winners need the top's shape");
+  const Windows windows(window, out);
+  const int64_t channels = out.size(1), height = out.size(2), width = out.size(3);
+  at::parallel_for(0, out.size(0), kWorkPerThread / (channels * height * width + 1), [&](int64_t begin, int64_t end) {
+    for (int64_t n = begin; n < end; ++n) {
+      int64_t cleared = 0;
+      const auto clear_rows = [&](int64_t until) {  // just before they are added to, so that they are in cache
+        for (; cleared < std::min(until, height); ++cleared) {
+          for (int64_t x = 0; x < width; ++x) std::fill_n(to.at(n, cleared, x), channels, 0.f);
+        }
+      };
+      for (int64_t row = 0; row < top_diff.size(2); ++row) {
+        clear_rows(row * window[2] - window[4] + window[0]);
+        for (int64_t column = 0; column < top_diff.size(3); ++column) {
+          const float *diff = from.at(n, row, column), *winner = places.at(n, row, column);
+          windows.each(row, column, [&](int64_t y, int64_t x, float place) {
+            float* sum = to.at(n, y, x);
+            _Pragma("omp simd") for (int64_t c = 0; c < channels; ++c) {
+              const float value = diff[c];
+              sum[c] += winner[c] == place ? value : 0.f;
+            }
+          });
+        }
+      }
+      clear_rows(height);
+    }
+  });
+}
+
+}  // namespace
+
+TORCH_LIBRARY_IMPL(torchdag, CPU, library) {
+  library.impl("max_pool", TORCH_FN(max_pool));
+  library.impl("max_pool_backward", TORCH_FN(max_pool_backward));
+}
+
+}  // namespace torchdag

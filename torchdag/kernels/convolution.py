@@ -1,0 +1,174 @@
+"""Convolutions as `gemm` on strided views of channels-last blobs, so that no window is copied and no weight is kept
+in another order. Tensors have torch's axes: (N, C, ...) and (outputs, inputs, ...).
+"""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Sequence
+from math import prod
+from operator import mul
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from torchdag.kernels.tape import extent
+
+Sizes = Sequence[int]
+_gemm = torch.ops.torchdag.gemm.default
+MOST_PARTS = 16  # of a batch, whose weight gradients are summed apart
+
+
+def new_channels_last(like: Tensor, shape: Sizes) -> Tensor:
+    channels, plane = shape[1], shape[2:]
+    strides = [channels * prod(plane[axis:]) for axis in range(len(plane) + 1)]
+    return like.new_empty_strided(shape, (strides[0], 1, *strides[1:]))
+
+
+def channels_last(blob: Tensor) -> Tensor:
+    return blob if blob.stride(1) == 1 or blob.shape[1] == 1 else new_channels_last(blob, blob.shape).copy_(blob)
+
+
+def padded(blob: Tensor, before: Sizes, after: Sizes) -> Tensor:
+    """The blob among zeros, with channels last. The zeros after one row are also those before the next."""
+    if not any((*before, *after)):
+        return channels_last(blob)
+    (batch, channels, *plane), gaps = blob.shape, list(map(max, before, after))
+    grid = (batch, channels, *map(sum, zip(plane, gaps, strict=True)))
+    shape = (batch, channels, *map(sum, zip(plane, before, after, strict=True)))
+    image, *steps = (channels * prod(grid[axis:]) for axis in range(2, len(grid) + 1))
+    strides, inside = (image, 1, *steps), sum(map(mul, gaps, steps))
+    origin = inside - sum(map(mul, before, steps))
+
+    memory = blob.new_empty(max(origin + extent(shape, strides), batch * image))
+    memory.as_strided(blob.shape, strides, inside).copy_(blob)
+    for axis, gap in enumerate(gaps, 2):
+        if gap:
+            memory.as_strided((*grid[:axis], gap, *grid[axis + 1 :]), strides).fill_(0)
+    if any(after):
+        memory[batch * image :].fill_(0)
+    return memory.as_strided(shape, strides, origin)
+
+
+def _view(tensor: Tensor, *axes: tuple[int, int], shift: int = 0) -> Tensor:
+    """Each axis is a size and a stride."""
+    sizes, strides = zip(*axes, strict=True)
+    return tensor.as_strided(sizes, strides, tensor.storage_offset() + shift)
+
+
+def _axes(tensor: Tensor, sizes: Sizes | None = None, steps: Sizes = ()) -> list[tuple[int, int]]:
+    """The spatial axes, or a walk along them."""
+    return list(
+        zip(sizes or tensor.shape[2:], map(mul, tensor.stride()[2:], steps or itertools.repeat(1)), strict=True)
+    )
+
+
+def _by_group(blob: Tensor, groups: int) -> Tensor:
+    """(groups, N, ..., channels)."""
+    width, step = blob.shape[1] // groups, blob.stride(1)
+    return _view(blob, (groups, width * step), (len(blob), blob.stride(0)), *_axes(blob), (width, step))
+
+
+def forward(
+    bottom: Tensor, weight: Tensor, bias: Tensor | None, shape: Sizes, stride: Sizes, dilation: Sizes
+) -> Tensor:
+    """The bottom is already padded, and the weight is contiguous."""
+    (outputs, inputs, *kernel), groups = weight.shape, bottom.shape[1] // weight.shape[1]
+    top, width, depth = new_channels_last(bottom, shape), outputs // groups, prod(weight.shape[1:])
+    rows = (len(bottom), bottom.stride(0)), *_axes(bottom, shape[2:], stride)
+    windows = _view(bottom, (groups, inputs), *rows, (inputs, 1), *_axes(bottom, kernel, dilation))
+    filters = _view(weight, (groups, width * depth), (inputs, prod(kernel)), *_axes(weight), (width, depth))
+    start = None if bias is None else _view(bias, (groups, width), *((size, 0) for size, _ in rows), (width, 1))
+    _gemm(windows, filters, start, 0, _by_group(top, groups))
+    return top
+
+
+def depthwise(
+    bottom: Tensor, weight: Tensor, bias: Tensor | None, shape: Sizes, stride: Sizes, dilation: Sizes
+) -> Tensor:
+    """One filter for each channel is a sum of shifted products, which fusion makes one pass."""
+    taps = weight.flatten(1).t().contiguous()
+    rest = [(1, 0)] * (len(shape) - 2)
+    top = None if bias is None else _view(bias, (shape[1], 1), *rest)
+    axes = (len(bottom), bottom.stride(0)), (shape[1], 1), *_axes(bottom, shape[2:], stride)
+    shifts = itertools.product(
+        *(range(0, size * step, step) for size, step in _axes(bottom, weight.shape[2:], dilation))
+    )
+    for index, shift in enumerate(shifts):
+        values, factor = (
+            _view(bottom, *axes, shift=sum(shift)),
+            _view(taps, (shape[1], 1), *rest, shift=index * shape[1]),
+        )
+        product = values * factor
+        top = product if top is None else product + top
+    assert top is not None
+    return top
+
+
+def weight_gradient(bottom: Tensor, top_diff: Tensor, shape: Sizes, stride: Sizes, dilation: Sizes) -> Tensor:
+    """The bottom is the padded one."""
+    bottom, top_diff = channels_last(bottom), channels_last(top_diff)
+    (outputs, inputs, *kernel), batch, groups = shape, len(bottom), bottom.shape[1] // shape[1]
+    most = min(MOST_PARTS, top_diff.numel() // prod(shape)) if groups == 1 else 1
+    parts = next((count for count in range(most, 1, -1) if batch % count == 0), 1)
+    share, width = batch // parts, outputs // groups
+
+    def outer(blob: Tensor) -> tuple[int, int]:
+        """Parts of the batch, which threads then work on apart, or else the groups."""
+        return (parts, share * blob.stride(0)) if groups == 1 else (groups, blob.shape[1] // groups)
+
+    pixels = (share, bottom.stride(0)), *_axes(bottom, top_diff.shape[2:], stride)
+    windows = _view(bottom, outer(bottom), *_axes(bottom, kernel, dilation), (inputs, 1), *pixels)
+    diffs = _view(top_diff, outer(top_diff), (share, top_diff.stride(0)), *_axes(top_diff), (width, 1))
+    sums = bottom.new_empty((parts * groups, *kernel, inputs, width))
+    _gemm(windows, diffs, None, 0, sums)
+    sums = sums.sum(0, keepdim=True) if parts > 1 else sums
+    return sums.permute(0, -1, -2, *range(1, len(kernel) + 1)).flatten(0, 1)
+
+
+class _Phase(NamedTuple):
+    """Along one axis, every stride-th element of the bottom meets the same taps of the kernel."""
+
+    start: int
+    length: int
+    first_tap: int
+    taps: int
+    lowest: int  # the first element of the top that `start` gets a diff from
+    highest: int  # the last one that any does
+
+
+def _phases(size: int, kernel: int, stride: int, pad: int, dilation: int) -> list[_Phase]:
+    phases = []
+    for start in range(min(stride, size)):
+        reach, first_tap = divmod(start + pad, stride)
+        count, taps = len(range(start, size, stride)), len(range(first_tap, kernel, stride))
+        phases.append(_Phase(start, count, first_tap, taps, reach - (taps - 1) * dilation, reach + count - 1))
+    return phases
+
+
+def bottom_diff(top_diff: Tensor, weight: Tensor, shape: Sizes, stride: Sizes, pad: Sizes, dilation: Sizes) -> Tensor:
+    """On each axis, the stride or the dilation must be 1."""
+    inputs, groups = weight.shape[1], shape[1] // weight.shape[1]
+    width, phases = len(weight) // groups, list(map(_phases, shape[2:], weight.shape[2:], stride, pad, dilation))
+    before = [max([0, *(-phase.lowest for phase in along if phase.taps)]) for along in phases]
+    after = [
+        max([0, *(phase.highest + 1 - size for phase in along if phase.taps)])
+        for along, size in zip(phases, top_diff.shape[2:], strict=True)
+    ]
+    source, diff = padded(top_diff, before, after), new_channels_last(top_diff, shape)
+    for combination in itertools.product(*phases):
+        starts, counts, first_taps, taps, lowest, _ = zip(*combination, strict=True)
+        rows = (groups, inputs), (len(diff), diff.stride(0)), *_axes(diff, counts, stride)
+        out = _view(diff, *rows, (inputs, 1), shift=sum(map(mul, starts, diff.stride()[2:])))
+        if 0 in taps:
+            out.fill_(0)
+            continue
+        rows = (groups, width), (len(source), source.stride(0)), *_axes(source, counts)
+        shift = sum(map(mul, map(sum, zip(lowest, before, strict=True)), source.stride()[2:]))
+        windows = _view(source, *rows, (width, 1), *_axes(source, taps, dilation), shift=shift)
+        depth = (width, weight.stride(0)), *_axes(weight, taps, stride)
+        shift = sum(map(mul, first_taps, weight.stride()[2:]))
+        filters = _view(weight, (groups, width * weight.stride(0)), *depth, (inputs, weight.stride(1)), shift=shift)
+        _gemm(windows, filters, None, len(taps), out)
+    return diff

@@ -1,0 +1,148 @@
+"""What an element-wise call computes, in the formulas of the fused kernel."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from functools import cache, reduce
+from math import prod
+from typing import Any, NamedTuple
+
+import torch
+from torch._ops import OpOverload
+
+from torchdag.kernels.tape import View
+from torchdag.runtime.trace import Call, aten, map_views
+from torchdag.runtime.views import broadcast
+
+Expression = Any  # a View, a number, or a formula's name with its arguments
+
+
+class Assignment(NamedTuple):
+    """All views have one shape, with no axis of size 1. Only a sum's target differs: it has just the `kept` axis."""
+
+    target: View
+    value: Expression
+    reads: list[View]
+    shape: tuple[int, ...]
+    dtype: torch.dtype
+    kept: int | None = None
+
+
+def _add(self: Expression, other: Expression, alpha: float = 1) -> Expression:
+    return ("add", self, other) if alpha == 1 else ("mul_add", other, alpha, self)
+
+
+def _sub(self: Expression, other: Expression, alpha: float = 1) -> Expression:
+    return ("sub", self, other) if alpha == 1 else ("mul_add", other, -alpha, self)
+
+
+def _times(value: Expression, factor: float) -> Expression:
+    return value if factor == 1 else ("mul", value, factor)
+
+
+def _clamp(self: Expression, min: Expression = None, max: Expression = None) -> Expression:
+    raised = self if min is None else ("maximum", self, min)
+    return raised if max is None else ("minimum", raised, max)
+
+
+def _power(self: Expression, exponent: Expression) -> Expression:
+    square = ("mul", self, self)
+    known = {1: self, 2: square, 3: ("mul", square, self), -1: ("div", 1, self), -2: ("div", 1, square)}
+    return (known | {0.5: ("sqrt", self), -0.5: ("rsqrt", self)}).get(exponent)
+
+
+def _leaky(value: Expression, sign: Expression, slope: float) -> Expression:
+    return ("where", ("gt", sign, 0), value, ("mul", value, slope))
+
+
+def _same(name: str) -> Callable[..., Expression]:
+    return lambda **args: (name, *args.values())
+
+
+# By the op's name, with the arguments of its schema.
+_COMPARISONS: dict[str, Callable[..., Expression]] = {
+    **{name: _same(name) for name in ("eq", "ne", "gt", "ge")},
+    "lt": lambda self, other: ("gt", other, self),
+    "le": lambda self, other: ("ge", other, self),
+    "logical_not": lambda self: ("eq", self, 0),
+}
+_ARITHMETIC: dict[str, Callable[..., Expression]] = {
+    **{name: _same(name) for name in ("mul", "div", "maximum", "minimum", "where", "relu", "abs", "sqrt", "rsqrt")},
+    **{name: _same(name) for name in ("exp", "sigmoid", "tanh", "sigmoid_backward", "tanh_backward")},
+    **dict.fromkeys(("clamp", "clamp_min", "clamp_max"), _clamp),
+    "threshold_backward": _same("threshold_backward"),
+    "add": _add,
+    "sub": _sub,
+    "rsub": lambda self, other, alpha=1: _sub(other, self, alpha),
+    "neg": lambda self: ("mul", self, -1),
+    "reciprocal": lambda self: ("div", 1, self),
+    "pow": _power,
+    "addcmul": lambda self, tensor1, tensor2, value=1: ("mul_add", _times(tensor1, value), tensor2, self),
+    "masked_fill": lambda self, mask, value: ("where", mask, value, self),
+    "leaky_relu": lambda self, negative_slope=0.01: _leaky(self, self, negative_slope),
+    "leaky_relu_backward": lambda grad_output, self, negative_slope, **_: _leaky(grad_output, self, negative_slope),
+    "silu": lambda self: ("mul", self, ("sigmoid", self)),
+    "copy": lambda src, **_: src,
+    "fill": lambda self, value: value,
+    "zero": lambda self: 0,
+    "split_backward": lambda top_diffs, bottom_diff: reduce(_add, top_diffs) if top_diffs else 0,
+}
+_OVERLOADS = ("", "Tensor", "Scalar", "Tensor_Scalar", "self")
+
+
+@cache
+def _rule(op: OpOverload) -> tuple[Callable[..., Expression] | None, bool]:
+    """The op's rule, and whether it gives truth values."""
+    name = op.overloadpacket.__name__.removesuffix("_")
+    if op.namespace not in ("aten", "torchdag") or op._schema.overload_name not in _OVERLOADS:
+        return None, False
+    return _COMPARISONS.get(name) or _ARITHMETIC.get(name), name in _COMPARISONS
+
+
+def as_assignment(call: Call) -> Assignment | None:
+    """None for a call that the fused kernel cannot make."""
+    rule, compares = _rule(call.op)
+    is_sum = call.op in (aten.sum.dim_IntList, aten.mean.dim)
+    if not (rule or is_sum) or len(call.writes) != 1 or any(type(value) is complex for value in call.args.values()):
+        return None
+    target = call.writes[0]
+    views = [target, *call.reads]
+    dtypes = {view.dtype for view in views} - {torch.bool}
+    if (
+        dtypes not in ({torch.float32}, {torch.float64})
+        or (target.dtype == torch.bool and not compares)
+        or any(view.buffer.device != target.buffer.device or 0 in view.shape for view in views)
+        or any(view.shape[::-1][len(target.shape) :] for view in views if not is_sum)
+    ):
+        return None
+    if rule is None:
+        return _as_sum(call, target)
+
+    def aligned(view: View) -> View:
+        return _squeezed(broadcast(view, target.shape))
+
+    value = rule(**{name: map_views(aligned, value) for name, value in call.args.items()})
+    result = aligned(target)
+    return None if value is None else Assignment(result, value, [*map(aligned, call.reads)], result.shape, dtypes.pop())
+
+
+def _as_sum(call: Call, target: View) -> Assignment | None:
+    """The kernel sums columns: all axes but one, along which the numbers lie side by side."""
+    source = call.args["self"]
+    summed = {axis % max(len(source.shape), 1) for axis in call.args["dim"] or range(len(source.shape))}
+    axes = [axis for axis, size in enumerate(source.shape) if size != 1]
+    kept = [axis for axis in axes if axis not in summed]
+    if len(kept) != 1 or len(axes) < 2 or source.strides[kept[0]] != 1:
+        return None
+    terms = _squeezed(source)
+    value = _times(terms, 1 / prod(source.shape[axis] for axis in summed) if call.op is aten.mean.dim else 1)
+    return Assignment(_squeezed(target), value, [terms], terms.shape, target.dtype, axes.index(kept[0]))
+
+
+def _squeezed(view: View) -> View:
+    if 1 not in view.shape:
+        return view
+    strides = tuple(stride for size, stride in zip(view.shape, view.strides, strict=True) if size != 1)
+    return View(
+        view.buffer, view.dtype, view.offset, tuple(size for size in view.shape if size != 1), strides, view.moves
+    )

@@ -1,0 +1,144 @@
+"""Turn a group of assignments into one call of the fused kernel."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Collection, Sequence
+from typing import NamedTuple
+
+import torch
+
+from torchdag.kernels.formulas import NUMBERS, SUM
+from torchdag.kernels.tape import View
+from torchdag.runtime.op import Op
+from torchdag.runtime.passes.expressions import Assignment, Expression
+from torchdag.runtime.trace import Buffer, Call
+
+FUSED = torch.ops.torchdag.fused.default
+
+
+class _Value(NamedTuple):
+    formula: str  # or "input" or "constant"
+    arguments: tuple[int, ...] = ()  # the numbers of earlier values
+    source: View | str | None = None  # a constant is text, by which -0.0 is not 0.0 and a NaN equals itself
+
+
+def fused_call(assignments: Sequence[Assignment], private: Collection[Buffer], origin: Op) -> Call | None:
+    """Nothing else uses the `private` buffers, so their values need not reach memory."""
+    values, outputs, sums = _number_values(assignments)
+    carried = {value.source.buffer for value in values if isinstance(value.source, View)}  # from an earlier frame
+    stored = {view: value for view, value in outputs.items() if view.buffer not in private or view.buffer in carried}
+    if not (stored or sums):
+        return None
+    steps = _needed_steps(values, [*stored.values(), *sums.values()])
+    inputs = {number: value.source for number, value in steps.items() if isinstance(value.source, View)}
+    if not (stored or inputs):  # sums of constants, whose number only a tensor can tell
+        return fused_call(assignments, (), origin)
+    outputs = stored
+    constants = {number: float(value.source) for number, value in steps.items() if isinstance(value.source, str)}
+    kept = next((assignment.kept for assignment in assignments if assignment.kept is not None), None)
+    operands = _as_planes([*outputs, *inputs.values()], kept)
+    args = {
+        "code": _code(steps, inputs, outputs, constants, list(sums.values())),
+        "constants": list(constants.values()),
+        "inputs": operands[len(outputs) :],
+        "outputs": operands[: len(outputs)],
+        "sums": list(sums),
+    }
+    return Call(FUSED, args, (), origin)
+
+
+def _number_values(assignments: Sequence[Assignment]) -> tuple[list[_Value], dict[View, int], dict[View, int]]:
+    """Each distinct value once, and the last value of each view that is written or summed into."""
+    numbers: dict[_Value, int] = {}
+    outputs: dict[View, int] = {}
+    sums: dict[View, int] = {}
+
+    def number(value: _Value) -> int:
+        return numbers.setdefault(value, len(numbers))
+
+    def visit(expression: Expression) -> int:
+        if isinstance(expression, View):
+            return outputs[expression] if expression in outputs else number(_Value("input", (), expression))
+        if isinstance(expression, tuple):
+            return number(_Value(expression[0], tuple(map(visit, expression[1:]))))
+        return number(_Value("constant", (), repr(float(expression))))
+
+    for assignment in assignments:
+        (outputs if assignment.kept is None else sums)[assignment.target] = visit(assignment.value)
+    return list(numbers), outputs, sums
+
+
+def _needed_steps(values: list[_Value], results: list[int]) -> dict[int, _Value]:
+    """A product that only an addition uses becomes a part of it."""
+    uses = Counter(results)
+    for number in reversed(range(len(values))):
+        uses.update(values[number].arguments if uses[number] else ())
+    steps = {number: value for number, value in enumerate(values) if uses[number]}
+    for number, value in list(steps.items()):
+        for product, other in (value.arguments, value.arguments[::-1]) if value.formula == "add" else ():
+            if steps[product].formula == "mul" and uses[product] == 1:
+                steps[number] = _Value("mul_add", (*steps.pop(product).arguments, other))
+                break
+    return steps
+
+
+def _code(
+    steps: dict[int, _Value],
+    inputs: dict[int, View],
+    outputs: dict[View, int],
+    constants: Collection[int],
+    sums: list[int],
+) -> list[int]:
+    """A value is computed straight into its output, unless that is also an input which is still to be read."""
+    slots = {number: slot for slot, number in enumerate(inputs)}
+    slots |= {number: slot for slot, number in enumerate(constants, len(inputs) + len(outputs))}
+    first_spare = count = len(slots) + len(outputs)
+    last_use = {argument: number for number, value in steps.items() for argument in value.arguments}
+    last_use |= {number: max(number, last_use.get(number, 0)) for number in steps}
+    in_use = {view: last_use[number] for number, view in inputs.items()}
+    code: list[int] = []
+    spare: list[int] = []
+    late: list[tuple[int, int]] = []  # copies to make at the end
+
+    def add(formula: int, result: int, *arguments: int) -> None:
+        code.extend((formula, result, *arguments, *arguments[:1] * (3 - len(arguments))))
+
+    for number, value in steps.items():
+        targets = [(slot, view) for slot, (view, it) in enumerate(outputs.items(), len(inputs)) if it == number]
+        ready = [slot for slot, view in targets if in_use.get(view, -1) <= number]
+        waiting = [slot for slot, _ in targets if slot not in ready]
+        spare += {slots[it] for it in value.arguments if last_use[it] == number and slots[it] >= first_spare}
+        if value.arguments:
+            if not (ready or spare):
+                spare, count = [count], count + 1
+            slots[number] = ready.pop() if ready else spare.pop()
+            add(NUMBERS[value.formula], slots[number], *(slots[it] for it in value.arguments))
+        for slot in ready:
+            add(NUMBERS["copy"], slot, slots[number])
+        for index in (index for index, it in enumerate(sums) if it == number):
+            add(SUM, index, slots[number])
+        if waiting:
+            add(NUMBERS["copy"], count, slots[number])
+            late += [(slot, count) for slot in waiting]
+            count += 1
+    for slot, source in late:
+        add(NUMBERS["copy"], slot, source)
+    return code
+
+
+def _as_planes(views: list[View], kept: int | None) -> list[View]:
+    """The fewest axes, at least two, in the order of the first view's memory. The last is the one that sums keep."""
+    shape, leading = views[0].shape, views[0].strides
+    axes: list[tuple[int, list[int]]] = []
+    for axis in sorted(range(len(shape)), key=lambda axis: (axis == kept, -leading[axis])):
+        size, strides = shape[axis], [view.strides[axis] for view in views]
+        if axes and axis != kept and axes[-1][1] == [stride * size for stride in strides]:
+            size *= axes.pop()[0]
+        axes.append((size, strides))
+    axes[:0] = [(1, [0] * len(views))] * (2 - len(axes))
+    sizes = tuple(size for size, _ in axes)
+    return [
+        View(view.buffer, view.dtype, view.offset, sizes, tuple(strides[index] for _, strides in axes), view.moves)
+        for index, view in enumerate(views)
+    ]

@@ -1,0 +1,137 @@
+"""Gather element-wise calls of one shape, and their column sums, into single passes over memory."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+from dataclasses import replace
+
+import torch
+
+from torchdag.kernels.tape import View
+from torchdag.runtime.passes.expressions import Assignment, as_assignment
+from torchdag.runtime.passes.fused_code import fused_call
+from torchdag.runtime.trace import Buffer, Call, Item, Loop, Trace
+from torchdag.runtime.views import disjoint
+
+REACH = 32  # how many calls may lie between two that are fused
+MOST_CALLS, MOST_OPERANDS = 64, 40
+SPLIT = torch.ops.torchdag.split_backward.default
+
+Touched = dict[Buffer, set[View]]
+
+
+class _Node:
+    """A group of calls that become one, or an item that stays as it is."""
+
+    def __init__(self, item: Item, assignment: Assignment | None = None) -> None:
+        self.items, self.assignments = [item], [assignment] if assignment else []
+        self.inner: list[_Node] = []  # of a loop
+        self.reads = _by_buffer(assignment.reads if assignment else item.reads)
+        self.writes = _by_buffer([assignment.target] if assignment else item.writes)
+        self.buffers = {*self.reads, *self.writes}
+        self.kept = assignment and assignment.kept
+        self.kind = None
+        if assignment and isinstance(item, Call):
+            self.kind = assignment.shape, assignment.dtype, assignment.target.buffer.device, item.origin.kind
+
+    def shared(self, other: _Node) -> Iterator[tuple[View, View]]:
+        """The pairs of views that may share memory, of which at least one is written."""
+        for buffer in self.buffers & other.buffers:
+            for first, second in ((self.writes, other.reads), (self.writes, other.writes), (self.reads, other.writes)):
+                for one in first.get(buffer, ()):
+                    yield from ((one, two) for two in second.get(buffer, ()) if one == two or not disjoint(one, two))
+
+    def commutes(self, other: _Node) -> bool:
+        return self.buffers.isdisjoint(other.buffers) or not any(self.shared(other))
+
+    def can_take(self, later: _Node) -> bool:
+        """Each element must depend only on the same element of what is written here."""
+        return (
+            self.kind == later.kind
+            and not self.buffers.isdisjoint(later.buffers)
+            and (self.kept is None or later.kept is None or self.kept == later.kept)
+            and len(self.items) + len(later.items) <= MOST_CALLS
+            and len(self.operands() | later.operands()) <= MOST_OPERANDS
+            and all(one == two and one.shape == self.assignments[0].shape for one, two in self.shared(later))
+        )
+
+    def operands(self) -> set[View]:
+        return set().union(*self.reads.values(), *self.writes.values())
+
+    def take(self, later: _Node) -> None:
+        self.items += later.items
+        self.assignments += later.assignments
+        self.buffers |= later.buffers
+        self.kept = later.kept if self.kept is None else self.kept
+        for mine, theirs in ((self.reads, later.reads), (self.writes, later.writes)):
+            for buffer, views in theirs.items():
+                mine.setdefault(buffer, set()).update(views)
+
+
+def _by_buffer(views: Iterable[View]) -> Touched:
+    touched: Touched = {}
+    for view in views:
+        touched.setdefault(view.buffer, set()).add(view)
+    return touched
+
+
+def fuse_elementwise(trace: Trace) -> None:
+    users: dict[Buffer, int] = defaultdict(int)
+    users.update(dict.fromkeys((*trace.given, *trace.kept_buffers(), *(view.buffer for view in trace.returned)), 1))
+    trace.calls = _emit(_gather(trace.calls, users), users)
+
+
+def _gather(items: list[Item], users: dict[Buffer, int]) -> list[_Node]:
+    """Also counts the nodes that touch each buffer."""
+    nodes: list[_Node] = []
+    for item in items:
+        node = _Node(item, as_assignment(item) if isinstance(item, Call) and _may_move(item) else None)
+        nodes.append(node)
+        if isinstance(item, Loop):
+            node.inner = _gather(item.calls, users)
+        position: int | None = len(nodes) - 1
+        while node.kind and position is not None:  # a call may be the link between several groups
+            position = _join_earlier(nodes, position)
+    for node in nodes:
+        for buffer in () if node.inner else node.buffers:
+            users[buffer] += 1
+    return nodes
+
+
+def _may_move(call: Call) -> bool:
+    """On a GPU, torch's sums are the faster ones."""
+    device = call.writes[0].buffer.device.type if call.writes else None
+    is_sum = call.op.overloadpacket in (torch.ops.aten.sum, torch.ops.aten.mean)
+    return not call.origin.chains and (device == "cpu" or (device == "cuda" and not is_sum))
+
+
+def _join_earlier(nodes: list[_Node], position: int) -> int | None:
+    """Move the node up to a group, or else that group down to the node. Returns where they then are."""
+    node, can_rise = nodes[position], True
+    for index in range(position - 1, max(position - REACH, -1), -1):
+        group = nodes[index]
+        if group.buffers.isdisjoint(node.buffers):
+            continue
+        if group.can_take(node) and (can_rise or all(map(group.commutes, nodes[index + 1 : position]))):
+            group.take(node)
+            nodes[position] = group
+            del nodes[position if can_rise else index]
+            return index if can_rise else position - 1
+        can_rise = can_rise and node.commutes(group)
+    return None
+
+
+def _emit(nodes: list[_Node], users: dict[Buffer, int]) -> list[Item]:
+    items: list[Item] = []
+    for node in nodes:
+        first = node.items[0]
+        if isinstance(first, Loop):
+            items.append(replace(first, calls=_emit(node.inner, users)))
+        elif not node.kind or (len(node.items) == 1 and (first.op is SPLIT or node.kind[2].type != "cpu")):
+            items.append(first)
+        elif call := fused_call(
+            node.assignments, {buffer for buffer in node.writes if users[buffer] == 1}, first.origin
+        ):
+            items.append(call)
+    return items

@@ -40,7 +40,7 @@ class NetOptions(TypedDict, total=False):
     level: int | None
     force_backward: bool | None
     executor: str | None
-    """Either "simple", "dag", or a name given to `register_executor`."""
+    """Either "simple", "dag", "cuda_graph", or a name given to `register_executor`."""
     workers: int | None
     debug_info: bool | None
     disable: Iterable[str] | None

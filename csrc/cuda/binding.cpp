@@ -4,6 +4,7 @@
 #include <c10/cuda/CUDAStream.h>
 #include <torch/library.h>
 
+#include "../fused.h"
 #include "../split.h"
 #include "../update.h"
 #include "launch.h"
@@ -41,6 +42,30 @@ void update_cuda(const UpdateCall& call) {
                                call.shared, c10::cuda::getCurrentCUDAStream()));
 }
 
+void fused_cuda(at::IntArrayRef code, at::ArrayRef<double> constants, at::TensorList inputs, at::TensorList outputs,
+                at::TensorList sums) {
+  const FusedCall call(code, constants.size(), inputs, outputs, sums);
+  const at::Tensor& first = *call.operands[0];
+  FusedProgram program{};
+  program.size = first.numel(), program.axes = first.dim(), program.inputs = call.inputs;
+  program.operand_count = call.operands.size(), program.constant_count = constants.size();
+  program.code_size = code.size();
+  TORCH_CHECK(sums.empty() && program.axes <= program.kMostAxes && program.operand_count <= program.kMostOperands &&
+                  program.constant_count <= program.kMostConstants && code.size() <= sizeof(program.code) &&
+                  call.slots <= program.kMostSlots,
+              "fused: the program has sums, or is too large for the CUDA kernel");
+  std::copy(code.begin(), code.end(), program.code);
+  std::copy(constants.begin(), constants.end(), program.constants);
+  std::copy(first.sizes().begin(), first.sizes().end(), program.shape);
+  for (int index = 0; index < program.operand_count; ++index) {
+    const at::Tensor& tensor = *call.operands[index];
+    program.operands[index] = {const_cast<void*>(tensor.const_data_ptr()), {}, tensor.scalar_type() == at::kBool};
+    std::copy(tensor.strides().begin(), tensor.strides().end(), program.operands[index].strides);
+  }
+  const c10::cuda::CUDAGuard guard(first.device());
+  C10_CUDA_CHECK(launch_fused(to_dtype(call.dtype), program, c10::cuda::getCurrentCUDAStream()));
+}
+
 void uniform_cuda(const at::Tensor& key, int64_t stream, const at::Tensor& out) {
   check_single("uniform: key", key, at::kLong, out.device());
   check_contiguous("uniform: out", out, at::kFloat, out);
@@ -55,6 +80,7 @@ void uniform_cuda(const at::Tensor& key, int64_t stream, const at::Tensor& out) 
 TORCH_LIBRARY_IMPL(torchdag, CUDA, library) {
   library.impl("split_backward", TORCH_FN(split_backward_cuda));
   library.impl("update", TORCH_FN(update<update_cuda>));
+  library.impl("fused", TORCH_FN(fused_cuda));
   library.impl("uniform", TORCH_FN(uniform_cuda));
 }
 

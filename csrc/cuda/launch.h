@@ -5,6 +5,7 @@
 #include <cuda_runtime_api.h>
 
 #include "../update_rules.h"
+#include "fused_program.h"
 
 namespace torchdag::cuda {
 
@@ -20,6 +21,8 @@ cudaError_t launch_sum(Dtype dtype, const void* const* tops, int64_t top_count, 
 
 cudaError_t launch_update(Dtype dtype, std::string_view rule, const Parameter* parameters, int64_t parameter_count,
                           const SharedSettings& shared, cudaStream_t stream);
+
+cudaError_t launch_fused(Dtype dtype, const FusedProgram& program, cudaStream_t stream);
 
 cudaError_t launch_uniform(const int64_t* key, int64_t random_stream, float* draws, int64_t size, cudaStream_t stream);
 

@@ -20,12 +20,12 @@ _RECIPES = {"cpu": cpu_recipe, "cuda": cuda_recipe}
 _ADVICE = {
     "cpu": (
         "torchdag could not build its C++ extension. Results are the same, but nets run from Python on plain torch "
-        "kernels, so small nets and solver updates are several times slower. To mend it, install a C++ compiler "
+        "kernels, unfused, so they are up to several times slower. To mend it, install a C++ compiler "
         "(apt install g++, or xcode-select --install) or point CXX at one."
     ),
     "cuda": (
-        "torchdag could not build its CUDA kernels. Results are the same, but Split's backward, solver updates and "
-        "random draws take several launches instead of one. To mend it, install the CUDA toolkit that matches "
+        "torchdag could not build its CUDA kernels. Results are the same, but element-wise runs, Split's backward, "
+        "solver updates and random draws take several launches each. To mend it, install the CUDA toolkit that matches "
         "torch.version.cuda, and put nvcc on PATH or set CUDA_HOME."
     ),
 }
@@ -46,6 +46,11 @@ def load_extension(device: torch.device | str = "cpu") -> bool:
     if loaded and torch.device(device).type == "cuda":
         _load_once("cuda")
     return loaded
+
+
+def has_kernels(device: torch.device) -> bool:
+    """Whether our ops are native on the device, and not their twins."""
+    return load_extension(device) and _loaded.get(device.type, False)
 
 
 def _load_once(kind: str) -> bool:

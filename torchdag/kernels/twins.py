@@ -195,6 +195,18 @@ def fused(
         output.copy_(slots[slot])
 
 
+def normalize_rows(bottom: Tensor, eps: float, out: Tensor, inverse_std: Tensor) -> None:
+    """Gives the last axis a mean of 0 and a variance of 1. ``inverse_std`` has one column."""
+    centred = bottom - bottom.mean(-1, keepdim=True)
+    inverse_std.copy_((centred.square().mean(-1, keepdim=True) + eps).rsqrt())
+    out.copy_(centred * inverse_std)
+
+
+def normalize_rows_backward(top_diff: Tensor, top: Tensor, inverse_std: Tensor, out: Tensor) -> None:
+    shift, slope = top_diff.mean(-1, keepdim=True), (top_diff * top).mean(-1, keepdim=True)
+    out.copy_((top_diff - shift - top * slope) * inverse_std)
+
+
 def _window_parts(window: Sequence[int], bottom: Tensor, top: Tensor) -> Iterator[tuple[Tensor, tuple[slice, ...]]]:
     """For each place in the window, the bottom's elements there, and the part of the top whose windows have one."""
 

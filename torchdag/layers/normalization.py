@@ -14,7 +14,7 @@ from torchdag.layers.base import Context, Layer, Param, Shape, canonical_axis, r
 from torchdag.layers.fillers import Filler
 from torchdag.layers.options import check_choice, check_floats, check_ints
 from torchdag.layers.registry import register_layer
-from torchdag.layers.tensors import aten, reshaped, scaled, wide_dtype, widened
+from torchdag.layers.tensors import aten, is_direct, reshaped, scaled, wide_dtype, widened
 
 NormRegion = Literal["ACROSS_CHANNELS", "WITHIN_CHANNEL"]
 
@@ -151,8 +151,13 @@ class LayerNorm(Layer):
 
     def forward(self, ctx: Context, bottom: Tensor) -> Tensor:
         rows = self._rows(bottom)
-        normalised, mean, inverse_std = aten.native_layer_norm(rows, rows.shape[1:], None, None, self.eps)
-        ctx.save(rows, mean, inverse_std, normalised if self.scale_term else None)
+        if is_direct(ctx, "direct_layer_norm"):
+            normalised, inverse_std = rows.new_empty(rows.shape), rows.new_empty(len(rows), 1)
+            torch.ops.torchdag.normalize_rows(_dense_rows(rows), self.eps, normalised, inverse_std)
+            ctx.save(None, None, inverse_std, normalised)
+        else:
+            normalised, mean, inverse_std = aten.native_layer_norm(rows, rows.shape[1:], None, None, self.eps)
+            ctx.save(rows, mean, inverse_std, normalised if self.scale_term else None)
         top = reshaped(normalised, ctx.top_shapes[0])
         if self.scale_term and self.bias_term:
             top = torch.addcmul(ctx.params[1], top, ctx.params[0])
@@ -169,15 +174,24 @@ class LayerNorm(Layer):
             bias_diff.add_(reshaped(diff_rows.sum(0), bias_diff.shape))
         if not ctx.needs_diff[0]:
             return None
-        normalised_diff = diff_rows * reshaped(ctx.params[0], rows.shape[1:]) if self.scale_term else diff_rows
-        diff, _, _ = aten.native_layer_norm_backward(
-            normalised_diff, rows, rows.shape[1:], mean, inverse_std, None, None, [True, False, False]
-        )
+        features = diff_rows.shape[1:]
+        normalised_diff = diff_rows * reshaped(ctx.params[0], features) if self.scale_term else diff_rows
+        if rows is None:
+            diff = normalised.new_empty(normalised.shape)
+            torch.ops.torchdag.normalize_rows_backward(_dense_rows(normalised_diff), normalised, inverse_std, diff)
+        else:
+            diff, _, _ = aten.native_layer_norm_backward(
+                normalised_diff, rows, features, mean, inverse_std, None, None, [True, False, False]
+            )
         return reshaped(diff, ctx.bottom_shapes[0]).to(ctx.dtype)
 
     def _rows(self, blob: Tensor) -> Tensor:
         """(rows, features), widened because the CPU kernel rounds its statistics to the dtype of its input."""
         return reshaped(widened(blob), (prod(blob.shape[: self.axis]), prod(blob.shape[self.axis :])))
+
+
+def _dense_rows(rows: Tensor) -> Tensor:
+    return rows if rows.stride(1) == 1 else rows.contiguous()
 
 
 @register_layer

@@ -113,14 +113,17 @@ def _makers(tape: Tape) -> dict[int, int]:
     return {index: made[task.bases[0]] for index, task in enumerate(tape.tasks) if isinstance(task, Release)}
 
 
-_executors: dict[str, Callable[[Player, Schedule], Replay]] = {"simple": _simple, "dag": _dag}
+_BUILT_IN = {"simple": _simple, "dag": _dag, "cuda_graph": _simple}  # the last has a player of its own
+_executors: dict[str, Callable[[Player, Schedule], Replay]] = dict(_BUILT_IN)
 Function = TypeVar("Function", bound=Callable[[Tasks], None])
 
 
 def register_executor(name: str, function: Function) -> Function:
     """Let nets name an executor: `function(tasks)` calls `tasks.run(i)` once for each task, and then returns."""
-    if not isinstance(name, str) or name in ("simple", "dag") or not callable(function):
-        raise DefinitionError('register_executor takes a name other than "simple" and "dag", and a function of tasks.')
+    if not isinstance(name, str) or name in _BUILT_IN or not callable(function):
+        raise DefinitionError(
+            f"register_executor takes a name other than {', '.join(_BUILT_IN)}, and a function of tasks."
+        )
 
     def prepare(player: Player, schedule: Schedule) -> Replay:
         def replay(given: list[Tensor]) -> list[Tensor]:

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from torchdag import kernels
+from torchdag.kernels import graphs
 from torchdag.kernels.players import NativePlayer, PlainPlayer, new_pool
 from torchdag.kernels.tape import all_steps
 from torchdag.layers.definition import NetDef
@@ -74,13 +75,14 @@ class Plan:
             setting = Setting(scope.device, scope.dtype, request.frozen, usable(net.disabled))
             trace = record(request, examples, setting)
         optimize(trace, setting.optimizations)
-        concurrent = net.executor != "simple"
+        concurrent = net.executor not in ("simple", "cuda_graph")
         assembly = Assembly(trace, reuse_memory="reuse_memory" not in net.disabled, concurrent=concurrent)
         self.tape, self.kept, self._origins = assembly.tape, assembly.kept, assembly.origins
         self._constants, self._callbacks, self._remembered = trace.constants, trace.callbacks, trace.remembered
         for device in {device for _, device in self.tape.bases}:
             kernels.load_extension(device)  # a layer may name its own
         self._executor = find_executor(net.executor)
+        self._captures = net.executor == "cuda_graph" and scope.device.type == graphs.CudaGraphs.device_type
         self._schedule = Schedule(self.tape, assembly.after, self._task_names(concurrent), net.workers, family.crews)
 
         calls, own = list(all_calls(trace.calls)), {view.buffer for view in trace.remembered.values()}
@@ -107,7 +109,7 @@ class Plan:
         try:
             player, replay = idle = self._players.pop()
         except IndexError:
-            player = PlainPlayer(self.tape) if self._pool is None else NativePlayer(self.tape, self._pool)
+            player = self._new_player()
             player, replay = idle = player, self._executor(player, self._schedule)
         if (timed := timings.get()) is not None:
             player.start_timing()
@@ -129,6 +131,14 @@ class Plan:
             self._report(scope, held[names.LOG].content)
         result = Result(self, results[len(self.returns) :], held.get(names.SESSION))
         return dict(zip(self.returns, results, strict=False)), result
+
+    def _new_player(self) -> Player:
+        if self._captures:
+            ambient = self.tape.given - len(self._remembered) - len(self._constants) - len(self._ambient)
+            return graphs.GraphPlayer(
+                self.tape, {*range(ambient - len(self._stored)), *range(ambient, ambient + len(self._ambient))}
+            )
+        return PlainPlayer(self.tape) if self._pool is None else NativePlayer(self.tape, self._pool)
 
     def _recall(self, scope: Scope) -> list[Tensor]:
         """What loops remember in the scope. Another batch size starts from zeros again."""

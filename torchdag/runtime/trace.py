@@ -14,7 +14,7 @@ from torchdag.kernels.tape import Clock, View
 from torchdag.runtime.op import Op, Saved
 
 aten = torch.ops.aten
-_OUR_RESULTS = ("out", "bottom_diff", "outputs", "sums", "winners")
+_OUR_RESULTS = ("out", "bottom_diff", "outputs", "sums", "winners", "inverse_std")
 
 
 @dataclass(eq=False)

@@ -14,7 +14,7 @@ from torchdag.runtime.passes.joins import join_in_place
 from torchdag.runtime.trace import Trace
 
 TRACE_PASSES = (drop_dead_calls, hoist_from_loops, elide_copies, small_gemm, join_in_place, fuse_elementwise)
-_IN_LAYERS = ("direct_convolution", "direct_pooling")
+_IN_LAYERS = ("direct_convolution", "direct_pooling", "direct_layer_norm")
 OPTIMIZATIONS = (*_IN_LAYERS, *(function.__name__ for function in TRACE_PASSES), "reuse_memory", "native_replay")
 
 

@@ -13,6 +13,7 @@ from torchdag.runtime.views import broadcast, is_contiguous, merged, new_view, s
 
 _ours = torch.ops.torchdag
 _ALSO_ELEMENTWISE = {aten.copy_.default, aten.fill_.Scalar, aten.zero_.default, _ours.split_backward.default}
+_ROW_BY_ROW = {_ours.normalize_rows.default, _ours.normalize_rows_backward.default}
 _ALONG_DIMS = {
     *(aten.sum.dim_IntList, aten.mean.dim, aten.amax.default, aten.cat.default),
     *(aten._softmax.default, aten._softmax_backward_data.default),
@@ -38,9 +39,13 @@ def is_accumulation(call: Call, buffer: Buffer) -> bool:
 
 def batched(call: Call, clock: Clock) -> list[Call] | None:
     """None where there is no rule. What the call writes must move with the clock, unless it only adds to it."""
-    if len(call.writes) != 1 or any(0 in view.shape for view in (*call.reads, *call.writes)):
+    if any(0 in view.shape for view in (*call.reads, *call.writes)):
         return None
     batch = _Batch(call, clock)
+    if call.op in _ROW_BY_ROW and all(map(batch.moves, call.writes)):
+        return [call.with_views(batch.stacked)]
+    if len(call.writes) != 1:
+        return None
     if not batch.moves(call.writes[0]):
         rule = _ACCUMULATIONS.get(call.op)
     else:

@@ -8,6 +8,8 @@ from dataclasses import replace
 
 import torch
 
+from torchdag.kernels.extension import has_kernels
+from torchdag.kernels.formulas import fits_cuda
 from torchdag.kernels.tape import View
 from torchdag.runtime.passes.expressions import Assignment, as_assignment
 from torchdag.runtime.passes.fused_code import fused_call
@@ -101,9 +103,11 @@ def _gather(items: list[Item], users: dict[Buffer, int]) -> list[_Node]:
 
 def _may_move(call: Call) -> bool:
     """On a GPU, torch's sums are the faster ones."""
-    device = call.writes[0].buffer.device.type if call.writes else None
+    device = call.writes[0].buffer.device if call.writes else None
     is_sum = call.op.overloadpacket in (torch.ops.aten.sum, torch.ops.aten.mean)
-    return not call.origin.chains and (device == "cpu" or (device == "cuda" and not is_sum))
+    return (
+        not call.origin.chains and device is not None and has_kernels(device) and (device.type == "cpu" or not is_sum)
+    )
 
 
 def _join_earlier(nodes: list[_Node], position: int) -> int | None:
@@ -133,5 +137,9 @@ def _emit(nodes: list[_Node], users: dict[Buffer, int]) -> list[Item]:
         elif call := fused_call(
             node.assignments, {buffer for buffer in node.writes if users[buffer] == 1}, first.origin
         ):
-            items.append(call)
+            items += [call] if node.kind[2].type == "cpu" or _fits_cuda(**call.args) else node.items
     return items
+
+
+def _fits_cuda(code: list[int], constants: list[float], inputs: list[View], outputs: list[View], sums: object) -> bool:
+    return fits_cuda(len(outputs[0].shape), len(inputs) + len(outputs), len(constants), code)

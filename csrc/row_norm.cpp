@@ -1,0 +1,83 @@
+// LayerNorm's statistics on float32 rows. Unlike torch's kernels these write where they are told to, take any strides
+// between rows, and leave a recurrent step's few rows on one thread.
+#include <ATen/Parallel.h>
+#include <torch/library.h>
+
+#include <cmath>
+
+#include "axes.h"
+#include "checks.h"
+
+namespace torchdag {
+namespace {
+
+class Rows {
+ public:
+  Rows(const at::Tensor& tensor, const at::Tensor& like, int64_t columns) : rows_(tensor, 0, tensor.dim() - 1) {
+    check_type("normalize_rows: a tensor", tensor, at::kFloat, at::kCPU);
+    TORCH_CHECK(tensor.dim() == like.dim() && tensor.size(-1) == columns && (columns == 1 || tensor.stride(-1) == 1) &&
+                    tensor.sizes().slice(0, like.dim() - 1) == like.sizes().slice(0, like.dim() - 1),
+                "normalize_rows: the shapes do not fit, or a row is not contiguous");
+    data_ = const_cast<float*>(tensor.const_data_ptr<float>());
+  }
+  float* operator[](int64_t row) const { return data_ + rows_.offset(row); }
+
+ private:
+  Axes rows_;
+  float* data_;
+};
+
+// Blocks are added up in float64, so that long rows lose no digits.
+template <typename Term>
+float mean(int64_t count, const Term& term) {
+  double total = 0;
+  for (int64_t start = 0; start < count; start += 1024) {
+    const int64_t end = std::min(count, start + 1024);
+    float block = 0;
+    _Pragma("omp simd reduction(+ : block)") for (int64_t i = start; i < end; ++i) block += term(i);
+    total += block;
+  }
+  return total / count;
+}
+
+template <typename Body>
+void for_each_row(const at::Tensor& like, const Body& body) {
+  if (like.numel() == 0) return;
+  const int64_t columns = like.size(-1);
+  at::parallel_for(0, like.numel() / columns, at::divup(1 << 15, columns), [&](int64_t begin, int64_t end) {
+    for (int64_t row = begin; row < end; ++row) body(row);
+  });
+}
+
+void normalize_rows_cpu(const at::Tensor& bottom, double eps, const at::Tensor& out, const at::Tensor& inverse_std) {
+  const int64_t columns = bottom.size(-1);
+  const Rows xs(bottom, bottom, columns), ys(out, bottom, columns), factors(inverse_std, bottom, 1);
+  for_each_row(bottom, [&](int64_t row) {
+    float *x = xs[row], *y = ys[row];
+    const float centre = mean(columns, [=](int64_t i) { return x[i]; });
+    const float variance = mean(columns, [=](int64_t i) { return (x[i] - centre) * (x[i] - centre); });
+    const float factor = *factors[row] = 1 / std::sqrt(variance + float(eps));
+    _Pragma("omp simd") for (int64_t i = 0; i < columns; ++i) y[i] = (x[i] - centre) * factor;
+  });
+}
+
+void normalize_rows_backward_cpu(const at::Tensor& top_diff, const at::Tensor& top, const at::Tensor& inverse_std,
+                                 const at::Tensor& out) {
+  const int64_t columns = top.size(-1);
+  const Rows dys(top_diff, top, columns), ys(top, top, columns), factors(inverse_std, top, 1), dxs(out, top, columns);
+  for_each_row(top, [&](int64_t row) {
+    float *dy = dys[row], *y = ys[row], *dx = dxs[row], factor = *factors[row];
+    const float shift = mean(columns, [=](int64_t i) { return dy[i]; });
+    const float slope = mean(columns, [=](int64_t i) { return dy[i] * y[i]; });
+    _Pragma("omp simd") for (int64_t i = 0; i < columns; ++i) dx[i] = (dy[i] - shift - y[i] * slope) * factor;
+  });
+}
+
+}  // namespace
+
+TORCH_LIBRARY_IMPL(torchdag, CPU, library) {
+  library.impl("normalize_rows", TORCH_FN(normalize_rows_cpu));
+  library.impl("normalize_rows_backward", TORCH_FN(normalize_rows_backward_cpu));
+}
+
+}  // namespace torchdag

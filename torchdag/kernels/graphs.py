@@ -1,0 +1,106 @@
+"""A player that captures a tape as CUDA graphs, so that a run costs a few launches however long it is."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable, Collection, Iterator, Sequence
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from torchdag.kernels.players import PlainPlayer
+from torchdag.kernels.tape import Invoke, Step, Tape, View, all_steps
+
+_WAIT_FOR_THE_DEVICE = ("torchdag::host", "torchdag::indices")
+
+
+class CudaGraphs:
+    """Graphs that share their memory, and so must be replayed in the order of their capture."""
+
+    device_type = "cuda"
+
+    def __init__(self, device: torch.device) -> None:
+        self._device, self._stream, self._pool = device, torch.cuda.Stream(device), torch.cuda.graph_pool_handle()
+
+    def capture(self, launch: Callable[[], None]) -> Callable[[], None]:
+        """What repeats the launches. Capturing them runs none."""
+        graph = torch.cuda.CUDAGraph()
+        capturing = torch.cuda.graph(graph, self._pool, self._stream, capture_error_mode="thread_local")
+        with torch.cuda.device(self._device), capturing:
+            launch()
+        return graph.replay
+
+
+class GraphPlayer(PlainPlayer):
+    """A graph has fixed addresses. So it works on its own copies of the given tensors that are `fresh` in each run,
+    is captured anew if another one moves, and hands out copies of its results.
+
+    Tasks that need the host run between graphs. A tape that cannot be split in that way is just played.
+    """
+
+    def __init__(self, tape: Tape, fresh: Collection[int]) -> None:
+        super().__init__(tape)
+        self._fresh = fresh
+        self._addresses: list[int] | None = None
+        self._actions: list[Callable[[], None]] = []
+        devices = {device for _, device in tape.bases if device.type == CudaGraphs.device_type}
+        self._device = devices.pop() if len(devices) == 1 else None
+        outside = [call for task in tape.tasks if not self._is_capturable(task) for call in _calls([task])]
+        made = {view.buffer for call in _calls(tape.tasks) for view in call.results if view}
+        if any(view.buffer in made for call in outside for view in _views(call)):
+            self._device = None
+
+    def _is_capturable(self, task: Step) -> bool:
+        return all(
+            call.op._schema.name not in _WAIT_FOR_THE_DEVICE
+            and all(self._tape.bases[view.buffer][1] == self._device for view in _views(call))
+            for call in _calls([task])
+        )
+
+    def replay(self, given: Sequence[Tensor]) -> list[Tensor]:
+        addresses = [tensor.data_ptr() for index, tensor in enumerate(given) if index not in self._fresh]
+        if self._device is None or self._timings is not None or addresses != self._addresses:
+            # This also lets libraries set themselves up, which they may not do during a capture.
+            self._actions, self._addresses = [], None
+            results = super().replay(given)
+            self._addresses = addresses
+            return results
+        with torch.inference_mode(False), torch.no_grad():
+            if self._actions:
+                self._failed = -1
+                for index in self._fresh:
+                    _bytes(self._bases[index], self._tape, index).copy_(_bytes(given[index], self._tape, index))
+                for action in self._actions:
+                    action()
+            else:
+                self._actions = list(self._capture(given, CudaGraphs(self._device)))
+            return [self._bases[base].clone() for base in self._tape.returned]
+
+    def _capture(self, given: Sequence[Tensor], graphs: CudaGraphs) -> Iterator[Callable[[], None]]:
+        """It also runs each stretch, since the host may need its results."""
+        self.open([_bytes(it, self._tape, i).clone() if i in self._fresh else it for i, it in enumerate(given)])
+        for is_capturable, tasks in itertools.groupby(self._tape.tasks, self._is_capturable):
+            action: Callable[[], None] = partial(self._run_plainly, stretch := list(tasks))
+            if is_capturable:
+                # Tasks that only make or drop memory leave nothing to repeat.
+                launches = any(call.op is not torch.ops.aten.empty_strided.default for call in _calls(stretch))
+                action = graphs.capture(action) if launches else action
+            action()
+            if not is_capturable or launches:
+                yield action
+
+
+def _bytes(tensor: Tensor, tape: Tape, base: int) -> Tensor:
+    return View(base, torch.uint8, 0, (tape.bases[base][0],), (1,)).within(tensor)
+
+
+def _calls(steps: Sequence[Step]) -> Iterator[Invoke]:
+    return (step for step in all_steps(steps) if isinstance(step, Invoke))
+
+
+def _views(call: Invoke) -> Iterator[View]:
+    values: list[Any] = [*call.args.values(), call.results]
+    items = (item for value in values for item in (value if type(value) in (list, tuple) else [value]))
+    return (item for item in items if isinstance(item, View))

@@ -1,8 +1,10 @@
-"""Send small matrix products to our own kernel, which has no set-up cost and keeps them on one thread."""
+"""Send matrix products to our own kernel, which has no set-up cost and keeps small ones on one thread."""
 
 from __future__ import annotations
 
 from dataclasses import replace
+from functools import cache
+from pathlib import Path
 
 import torch
 
@@ -11,11 +13,11 @@ from torchdag.runtime.trace import Call, Item, Loop, Trace, aten, copy_call
 from torchdag.runtime.views import broadcast, new_view, step_of
 
 GEMM = torch.ops.torchdag.gemm.default
-MOST_PRODUCTS = 1 << 26  # beyond this, set-up is nothing and a BLAS library's blocking pays
+LARGE = 1 << 26  # products, beyond which set-up is nothing
 PANEL = 64  # columns that the kernel works on at a time
 
 
-def small_gemm(trace: Trace) -> None:
+def direct_gemm(trace: Trace) -> None:
     trace.calls = _convert(trace.calls, None, [])
 
 
@@ -51,7 +53,8 @@ def _as_gemm(call: Call, loop: Loop | None, before_loop: list[Item]) -> Call | N
     if (
         out.dtype != torch.float32
         or out.buffer.device.type != "cpu"
-        or not 0 < rows * columns * depth <= MOST_PRODUCTS
+        or not rows * columns * depth
+        or (rows * columns * depth > LARGE and _has_tuned_blas())
         or (rows < 4 and right.strides[1] != 1 and columns * depth > 1 << 14 and not is_reused)  # all transposing
         or (columns > 1 and any(view.strides[1] != 1 for view in (out, start or out)))
     ):
@@ -64,6 +67,13 @@ def _as_gemm(call: Call, loop: Loop | None, before_loop: list[Item]) -> Call | N
         b = packed
     start = start and _in_groups(start, groups)
     return Call(GEMM, {"a": a, "b": b, "start": start, "flipped": 0, "out": _in_groups(out, groups)}, (), call.origin)
+
+
+@cache
+def _has_tuned_blas() -> bool:
+    """torch's BLAS library for x86 is Intel's, which runs at half of our kernel's speed on AMD's processors."""
+    processors = Path("/proc/cpuinfo")
+    return not (processors.exists() and "AuthenticAMD" in processors.read_text())
 
 
 def _in_groups(matrix: View, groups: int) -> View:

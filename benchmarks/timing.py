@@ -7,7 +7,7 @@ from collections.abc import Callable
 import torch
 
 ROUNDS = 15
-ROUND_SECONDS = 0.02
+ROUND_SECONDS = 0.1
 
 
 def seconds_per_call(call: Callable[[], object], repeats: int, device: torch.device) -> float:
@@ -22,10 +22,13 @@ def seconds_per_call(call: Callable[[], object], repeats: int, device: torch.dev
 
 def race(calls: dict[str, Callable[[], object]], device: torch.device) -> dict[str, float]:
     """Each call's median time. The calls take turns, so that a busy moment slows them all."""
-    for call in calls.values():
+    for call in [*calls.values()] * 3:
         call()
     repeats = {name: 1 + int(ROUND_SECONDS / seconds_per_call(call, 3, device)) for name, call in calls.items()}
-    rounds = [
-        {name: seconds_per_call(call, repeats[name], device) for name, call in calls.items()} for _ in range(ROUNDS)
-    ]
+
+    def turn(name: str) -> float:
+        calls[name]()  # untimed, while the last rival's threads go to sleep and caches fill
+        return seconds_per_call(calls[name], repeats[name], device)
+
+    rounds = [{name: turn(name) for name in calls} for _ in range(ROUNDS)]
     return {name: statistics.median(times[name] for times in rounds) for name in calls}

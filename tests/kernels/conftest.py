@@ -52,3 +52,11 @@ def capture(device):
         return graph.replay
 
     return record
+
+
+@pytest.fixture
+def threads():
+    """Sets torch's number of threads until the test ends."""
+    before = torch.get_num_threads()
+    yield torch.set_num_threads
+    torch.set_num_threads(before)

@@ -40,11 +40,13 @@ def _lstm(**options: bool) -> Callable[[int], Iteration]:
 
 
 def _predict(prototxt: Path) -> Callable[[int], Iteration]:
-    """By the number of columns that are added to the declared image."""
+    """By the number of an image size: 0 is the declared one, and up to 3 they lack a row, a column or both."""
     net = td.Net.load(prototxt, phase="test")
     scope, (name,) = new_scope(net), net.inputs
     channels, height, width = net.shapes[name][1:]
-    return lambda more: partial(net.predict, scope, {name: torch.randn(1, channels, height, width + more)})
+    return lambda less: partial(
+        net.predict, scope, {name: torch.randn(1, channels, height - less // 2, width - less % 2)}
+    )
 
 
 def memory(models: dict[str, Path]) -> Iterator[tuple[str, float, float]]:
@@ -67,7 +69,7 @@ def _first_and_later(calls: list[Iteration]) -> tuple[float, float]:
 def new_shapes(models: dict[str, Path]) -> Iterator[tuple[str, float, float]]:
     yield "lstm-small, a new length", *_first_and_later([*map(_lstm(), range(60, 69))])
     for name, prototxt in models.items():
-        yield f"{name}, a new width", *_first_and_later([*map(_predict(prototxt), range(0, -5, -1))])
+        yield f"{name}, a new size", *_first_and_later([*map(_predict(prototxt), range(4))])
 
 
 def starts(models: dict[str, Path]) -> Iterator[tuple[str, float]]:

@@ -53,6 +53,8 @@ def time_training(name: str, args: argparse.Namespace) -> dict[str, float]:
 def time_inference(prototxt: Path, args: argparse.Namespace) -> dict[str, float]:
     net = td.Net.load(prototxt, phase="test")
     scope, (name,) = training.new_scope(net, args.device), net.inputs
+    for blob in (blob for blobs in net.params(scope).values() for blob in blobs):  # deploy files have no fillers
+        blob.data.uniform_(0.5, 1) if blob.data.dim() == 1 else blob.data.normal_(0, blob.data[0].numel() ** -0.5)
     image = torch.randn(1, *net.shapes[name][1:])
     calls = {"torchdag": partial(net.predict, scope, {name: image})}
     if opencv := peers.opencv_predict(prototxt, net, scope, image):

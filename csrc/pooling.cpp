@@ -3,6 +3,7 @@
 #include <torch/library.h>
 
 #include <cfloat>
+#include <utility>
 
 #include "checks.h"
 
@@ -57,12 +58,13 @@ void pool_row(Blob bottom, Windows windows, Blob top, Blob winners, int64_t n, i
   for (int64_t column = 0; column < columns; ++column) {
     for (int64_t next = 0; next < channels; next += Lanes) {
       const int64_t channel = std::min(next, channels - Lanes);  // the last vector overlaps the one before
-      Vector best = Vector{} - FLT_MAX, winner = Vector{} - 1;
+      Vector best = Vector{} - FLT_MAX, winner = Vector{} - 1;  // for a window beyond the bottom, as in Caffe
+      bool is_first = true;
       windows.each(row, column, [&](int64_t y, int64_t x, float place) {
         const Vector value = *reinterpret_cast<const Vector*>(bottom.at(n, y, x) + channel);
-        winner = value > best ? Vector{} + place : winner;
-        best = value > best ? value : best;
-        best = value != value ? value : best;
+        if (std::exchange(is_first, false)) best = value, winner = Vector{} + place;
+        winner = (value > best) | (value != value) ? Vector{} + place : winner;
+        best = (value > best) | (value != value) ? value : best;
       });
       if (KeepsWinners) *reinterpret_cast<Vector*>(winners.at(n, row, column) + channel) = winner;
       *reinterpret_cast<Vector*>(top.at(n, row, column) + channel) = best;

@@ -27,17 +27,23 @@ class Rows {
   float* data_;
 };
 
-// Blocks are added up in float64, so that long rows lose no digits.
+// Each lane sums a short block, and blocks are added up in float64, so that long rows lose no digits.
 template <typename Term>
-float mean(int64_t count, const Term& term) {
+C10_ALWAYS_INLINE float mean(int64_t count, const Term& term) {
+  constexpr int kLanes = 16;
   double total = 0;
-  for (int64_t start = 0; start < count; start += 1024) {
-    const int64_t end = std::min(count, start + 1024);
-    float block = 0;
-    _Pragma("omp simd reduction(+ : block)") for (int64_t i = start; i < end; ++i) block += term(i);
-    total += block;
+  int64_t start = 0;
+  while (start + kLanes <= count) {
+    float lanes[kLanes] = {};
+    for (const int64_t end = std::min(count, start + 1024); start + kLanes <= end; start += kLanes) {
+      _Pragma("omp simd") for (int i = 0; i < kLanes; ++i) lanes[i] += term(start + i);
+    }
+    float quarter[4];
+    _Pragma("omp simd") for (int i = 0; i < 4; ++i) quarter[i] = lanes[i] + lanes[i + 4] + (lanes[i + 8] + lanes[i + 12]);
+    total += quarter[0] + quarter[2] + (quarter[1] + quarter[3]);
   }
-  return total / count;
+  for (; start < count; ++start) total += term(start);
+  return total * (1.0 / count);
 }
 
 template <typename Body>

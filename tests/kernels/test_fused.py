@@ -128,6 +128,7 @@ def test_inputs_and_outputs_may_be_bool(ops, shape, whole):
 
 
 @pytest.mark.parametrize("shape", SHAPES, ids=str)
+@pytest.mark.parametrize("device", ["cpu"])  # the only one whose kernel sums
 def test_sums_overwrite_their_targets_with_the_columns_totals(ops, shape, whole):
     axes = list(range(len(shape) - 1))
     for x in layouts(whole, shape).values():
@@ -148,6 +149,7 @@ def test_many_values_may_be_alive_at_once(ops, shape, whole):
     assert torch.equal(out, x * sum(range(1, 21)))
 
 
+@pytest.mark.parametrize("device", ["cpu"])
 def test_the_number_of_threads_changes_no_bit(kernel, randn, threads):
     x, results = randn(5000, 67), []
     for count in (1, 2, 3):

@@ -64,14 +64,14 @@ def test_a_blob_that_threads_share(ops, randn, threads):
 
 
 @pytest.mark.parametrize("channels", [1, 19])
-def test_a_nan_spreads_and_minus_infinity_never_wins(ops, channels):
+def test_a_nan_spreads_and_minus_infinity_stays(ops, channels):
     rows = [[math.nan, 1], [1, math.nan], [math.inf, 1], [-math.inf, 1], [-math.inf, -math.inf]]
     x = channels_last(torch.tensor(rows).expand(1, channels, 5, 2))
     top, winners = (channels_last(torch.zeros(1, channels, 5, 1)) for _ in range(2))
     ops.max_pool(x, (1, 2, 1, 1, 0, 0), top, winners)
-    wanted = torch.tensor([math.nan, math.nan, math.inf, 1, LOWEST])
+    wanted = torch.tensor([math.nan, math.nan, math.inf, 1, -math.inf])
     assert_close(top[0, :, :, 0], wanted.expand(channels, 5), rtol=0, atol=0, equal_nan=True)
-    assert winners[0, :, 2:, 0].tolist() == [[0, 1, -1]] * channels
+    assert winners[0, :, :, 0].tolist() == [[0, 1, 0, 1, 0]] * channels
 
 
 def test_an_infinite_diff_reaches_only_the_winner(ops):

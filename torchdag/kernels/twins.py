@@ -1,6 +1,6 @@
 """Each native kernel in plain torch: what runs without a compiler, or on a device that has no kernel.
 
-A twin takes the arguments of its op, and refuses what the kernel refuses.
+A twin takes the arguments of its op. Those that only the planner calls do not check them.
 """
 
 from __future__ import annotations
@@ -227,8 +227,9 @@ def max_pool(bottom: Tensor, window: Sequence[int], out: Tensor, winners: Tensor
     winners = torch.empty_like(out) if winners is None else winners
     winners.fill_(-1)
     for place, (values, part) in enumerate(_window_parts(window, bottom, out)):
-        winners[part].masked_fill_(values > out[part], place)
-        out[part] = torch.maximum(out[part], values)
+        wins = (winners[part] < 0) | (values > out[part]) | values.isnan()
+        winners[part].masked_fill_(wins, place)
+        out[part] = values.where(wins, out[part])
 
 
 def max_pool_backward(top_diff: Tensor, winners: Tensor, window: Sequence[int], out: Tensor) -> None:

@@ -8,7 +8,8 @@ from collections.abc import Hashable
 
 from torchdag.runtime.plan import Plan
 
-MAX_PLANS = 256
+# A plan's memory goes with its tasks. A short loop has few, so there is room for one for each length of sequence.
+MOST_TASKS, LEAST_SIZE = 1 << 15, 32
 
 
 class PlanCache:
@@ -16,6 +17,7 @@ class PlanCache:
 
     def __init__(self) -> None:
         self._plans: dict[Hashable, Plan] = {}
+        self._tasks = 0
         self._clock = itertools.count()
         self._lock = threading.Lock()
 
@@ -26,7 +28,14 @@ class PlanCache:
 
     def add(self, key: Hashable, plan: Plan) -> Plan:
         with self._lock:
-            if len(self._plans) >= MAX_PLANS:
-                del self._plans[min(self._plans, key=lambda key: self._plans[key].last_used)]
             plan.last_used = next(self._clock)
-            return self._plans.setdefault(key, plan)
+            if self._plans.setdefault(key, plan) is plan:
+                self._tasks += _size(plan)
+            plan = self._plans[key]
+            while self._tasks > MOST_TASKS and len(self._plans) > 16:
+                self._tasks -= _size(self._plans.pop(min(self._plans, key=lambda key: self._plans[key].last_used)))
+            return plan
+
+
+def _size(plan: Plan) -> int:
+    return max(len(plan.tape.tasks), LEAST_SIZE)

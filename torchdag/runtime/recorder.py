@@ -30,6 +30,7 @@ _IN_PLACE_VIEWS = {
     for packet in (aten.t_, aten.transpose_, aten.squeeze_, aten.unsqueeze_)
     for overload in packet.overloads()
 }
+_COSTLY = {torch.ops.torchdag.gemm.default, torch.ops.torchdag.max_pool.default}
 _NOT_REPLAYABLE = "which a replay would not repeat. Compute it with tensors, or set `replayable = False`."
 _current: ContextVar[Recorder] = ContextVar("recorder")
 
@@ -150,7 +151,7 @@ class Recorder(TorchDispatchMode):
             )
         if op is HOST:
             self.trace.callbacks.append(held(given["function"]))
-        if op is HOST or any(view.buffer.given for view in call.updated):
+        if op is HOST or op in _COSTLY or any(view.buffer.given for view in call.updated):
             # Recording must leave no mark, and the values that it computes are of no use anyway.
             self.trace.calls.append(call)
             return self._unchanged(op, given, call)

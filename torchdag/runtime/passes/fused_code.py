@@ -32,7 +32,9 @@ def fused_call(assignments: Sequence[Assignment], private: Collection[Buffer], o
         return None
     steps = _needed_steps(values, [*stored.values(), *sums.values()])
     inputs = {number: value.source for number, value in steps.items() if isinstance(value.source, View)}
-    if not (stored or inputs):  # sums of constants, whose number only a tensor can tell
+    # Only tensors tell the kernel how many constants to sum, and in which dtype to work.
+    is_float64 = any(view.dtype == torch.float64 for view in (*stored, *inputs.values(), *sums))
+    if private and (not (stored or inputs) or (assignments[0].dtype == torch.float64 and not is_float64)):
         return fused_call(assignments, (), origin)
     outputs = stored
     constants = {number: float(value.source) for number, value in steps.items() if isinstance(value.source, str)}

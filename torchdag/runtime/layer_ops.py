@@ -21,7 +21,8 @@ from torchdag.layers import Context, Shape, Split
 from torchdag.runtime import op as names
 from torchdag.runtime.host import Held, call_on_host, held
 from torchdag.runtime.op import Op, Saved, Setting
-from torchdag.runtime.recorder import Recorder
+from torchdag.runtime.recorder import Recorder, is_built_in
+from torchdag.runtime.trace import map_views
 
 
 @dataclass(frozen=True, eq=False)
@@ -97,6 +98,8 @@ class Forward(LayerCall):
             tops = self.checked(ctx, layer.forward(ctx, *bottoms))
         if not all(tensor is None or isinstance(tensor, Tensor) for tensor in ctx.saved):
             raise RunError("ctx.save takes tensors and None in a replayable layer.")
+        if self.saving and is_built_in(layer):  # a user's backward might fail on zeros
+            ctx.saved = map_views(Recorder.current().emptied, ctx.saved, Tensor)
         return [*tops, replace(shapes, tensors=ctx.saved)]
 
     def cast(self, setting: Setting, index: int, bottom: Tensor) -> Tensor:

@@ -35,6 +35,10 @@ _NOT_REPLAYABLE = "which a replay would not repeat. Compute it with tensors, or 
 _current: ContextVar[Recorder] = ContextVar("recorder")
 
 
+def is_built_in(layer: object) -> bool:
+    return type(layer).__module__.startswith("torchdag.")
+
+
 class Recorder(TorchDispatchMode):
     """Views leave no call: they only say where in a buffer a later call reads or writes."""
 
@@ -47,6 +51,7 @@ class Recorder(TorchDispatchMode):
         self._buffers: WeakKeyDictionary[torch.UntypedStorage, Buffer] = WeakKeyDictionary()
         self._stand_ins: WeakKeyDictionary[torch.UntypedStorage, View] = WeakKeyDictionary()
         self._paused = False
+        self._zeros: dict[torch.device, torch.UntypedStorage] = {}
         self._constants: list[Buffer] = []
         self._read_only: set[Buffer] = set()
 
@@ -66,7 +71,7 @@ class Recorder(TorchDispatchMode):
     @contextmanager
     def guarding(self, layer: object, inputs: Iterable[Tensor | None]) -> Iterator[None]:
         """Hold a user's layer to the rules. That slows recording, so built-in layers rely on their tests."""
-        if type(layer).__module__.startswith("torchdag."):
+        if is_built_in(layer):
             yield
             return
         guarded = {self.view(tensor).buffer for tensor in inputs if tensor is not None} - self._read_only
@@ -103,6 +108,21 @@ class Recorder(TorchDispatchMode):
             self._buffers[memory.untyped_storage()] = view.buffer
             self._stand_ins[memory.untyped_storage()] = view
             return memory.as_strided(view.shape, view.strides)
+        finally:
+            self._paused = False
+
+    def emptied(self, tensor: Tensor) -> Tensor:
+        """A stand-in that is only to be read. All of them share their zeros, so a large tensor's memory can go."""
+        if tensor.nbytes < 1 << 16 or tensor.is_meta or (view := self.view(tensor)).buffer.given:
+            return tensor
+        size = extent(view.shape, view.strides) * view.dtype.itemsize
+        self._paused = True
+        try:
+            if len(self._zeros.get(tensor.device, ())) < size:
+                self._zeros[tensor.device] = tensor.new_zeros(size, dtype=torch.uint8).untyped_storage()
+            storage = self._zeros[tensor.device][:size]
+            self._buffers[storage], self._stand_ins[storage] = view.buffer, view
+            return tensor.new_empty(0).set_(storage, 0, view.shape, view.strides)
         finally:
             self._paused = False
 

@@ -27,7 +27,7 @@ from torchdag.runtime.feeds import Feeds, name_list
 from torchdag.runtime.params import create_params
 from torchdag.runtime.passes import OPTIMIZATIONS
 from torchdag.runtime.runner import Runner, require_scope
-from torchdag.scope import Blob, ParamBlob, Scope, plain_tensors
+from torchdag.scope import Blob, Cursor, ParamBlob, Scope, plain_tensors
 
 Path = str | os.PathLike[str]
 
@@ -193,6 +193,13 @@ class Net:
         It runs from the layer `start` down to `end`. With an `end` and no `wrt`, it returns the `diffs` to go on with.
         """
         return self._runner.backward(scope, diffs, wrt, (start, end))
+
+    def cursor(self, scope: Scope, layer: str) -> Cursor:
+        """What the scope keeps for a data layer. Setting its `calls` to 0 starts the data again."""
+        nodes = {node.name: node for node in self._graph.nodes if node.layer.dynamic}
+        if layer not in nodes:
+            raise RunError(f'The net has no data layer "{layer}".{suggest(layer, nodes)}')
+        return require_scope(scope)._cursor(nodes[layer].cursor_key)
 
     def zero_diffs(self, scope: Scope) -> None:
         binding = self._runner.bind(require_scope(scope))[0]

@@ -116,6 +116,17 @@ class ParamBlob(Blob):
         return self.within(self.block.make_diff())
 
 
+class Cursor:
+    """Where a layer stands in its data. Snapshots leave `state` out, so a batch must follow from the rest."""
+
+    def __init__(self) -> None:
+        self.calls = 0  # forwards that have ended well
+        self.seed = 0  # for this layer and phase, from the scope's
+        self.rank, self.ranks = 0, 1  # among the processes that train together
+        self.state: Any = None  # the layer's own, such as an open file
+        self.lock = threading.RLock()  # held during forward
+
+
 class Run(Protocol):
     """What one net's last forward left in a scope."""
 
@@ -130,19 +141,29 @@ class Family:
     def __init__(self) -> None:
         self.lock = threading.RLock()  # held while parameters, their diffs or statistics change
         self.version = 0  # counts the changes to which parameters a scope sees or has frozen
-        self.seeded = False
+        self.seeded, self.first_seed = False, 0
         self._keys = itertools.count()
         self.plans: WeakKeyDictionary[Any, Any] = WeakKeyDictionary()  # by net
         self.pool: Any = None  # idle memory, made on the first run
         self.crews: list[Any] = []  # idle threads of the DAG executor
 
     def seed(self, seed: int) -> None:
-        self.seeded, self._keys = True, itertools.count(seed * 0x9E3779B97F4A7C15)
+        self.seeded, self.first_seed, self._keys = True, seed, itertools.count(seed * 0x9E3779B97F4A7C15)
 
     def continue_draws(self, other: Family) -> None:
         """Draw what the other family will."""
-        key = next(other._keys)
-        self.seeded, self._keys, other._keys = other.seeded, itertools.count(key), itertools.count(key)
+        self.seeded, (self.first_seed, key) = other.seeded, other.draws
+        self._keys = itertools.count(key)
+
+    @property
+    def draws(self) -> tuple[int, int]:
+        """All that decides the random draws to come."""
+        self._keys = itertools.count(key := next(self._keys))
+        return self.first_seed, key
+
+    @draws.setter
+    def draws(self, state: tuple[int, int]) -> None:
+        self.seeded, self.first_seed, self._keys = True, state[0], itertools.count(state[1])
 
     def next_key(self) -> int:
         """The key of one run's random draws."""
@@ -156,6 +177,7 @@ class Scope:
         "__weakref__",
         "_bindings",
         "_busy",
+        "_cursors",
         "_debug_info",
         "_device",
         "_dtype",
@@ -179,6 +201,7 @@ class Scope:
         self._runs: dict[Any, Run] = {}  # by a weak reference to the net, the latest last
         self._frozen: dict[tuple[str, int], bool] | None = None  # what is not here is as in the parent
         self._memory: WeakKeyDictionary[Any, dict[int, Tensor]] | None = None  # the states that loops remember
+        self._cursors: dict[Any, Cursor] | None = None
         self._debug_info: Any = None
         self._busy = threading.Lock()
 
@@ -284,6 +307,16 @@ class Scope:
         while scope is not None:
             yield scope
             scope = scope._parent
+
+    def _cursor(self, key: Any, *, own: bool = False) -> Cursor:
+        """The nearest one. If there is none, it is made in the root, or with `own` here."""
+        for scope in self._lineage():
+            if scope._cursors and key in scope._cursors:
+                return scope._cursors[key]
+        home = self if own else scope
+        with self._family.lock:
+            home._cursors = home._cursors or {}
+            return home._cursors.setdefault(key, Cursor())
 
     def _find_param(self, slot: tuple[str, int]) -> ParamBlob | None:
         return next((scope._params[slot] for scope in self._lineage() if slot in scope._params), None)

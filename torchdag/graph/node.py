@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import cached_property
 from typing import TYPE_CHECKING, Literal, NamedTuple
 
 from torchdag.layers import Input
@@ -61,6 +62,11 @@ class Node:
     @property
     def is_input(self) -> bool:
         return isinstance(self.layer, Input)
+
+    @cached_property
+    def cursor_key(self) -> tuple[str, bool, str]:
+        """Nets in one scope share a cursor where their layers agree in this."""
+        return self.name, self.training, repr(self.layer)
 
     def reads_index(self, bottom: int) -> bool:
         return self.step.inlets[bottom].is_index if self.step else bottom in self.layer.index_bottoms

@@ -14,6 +14,7 @@ from typing_extensions import dataclass_transform
 
 from torchdag.errors import DefinitionError
 from torchdag.layers.fillers import Filler
+from torchdag.scope import Cursor
 
 Shape = tuple[int, ...]
 
@@ -45,6 +46,8 @@ class Context:
     param_diffs: Sequence[Tensor | None] = ()
     """Backward only: the tensors to add the parameters' gradients to; None where one is not wanted."""
     saved: tuple[Any, ...] = field(default=())
+    cursor: Cursor = field(init=False, repr=False)
+    """In the forward of a layer that sets `dynamic`: what the scope keeps for it from run to run."""
 
     def save(self, *tensors: Tensor | None) -> None:
         """Declare what backward reads. It finds these in `saved`; the planner may reuse all other memory."""
@@ -75,6 +78,8 @@ class Layer:
     """Forward calls `Context.uniform`."""
     replayable: ClassVar[bool] = False
     """The torch calls depend on shapes and options alone, so they are recorded once and replayed without Python."""
+    dynamic: ClassVar[bool] = False
+    """Forward may give tops of other shapes than `top_shapes`, and use `Context.cursor`. It is never replayed."""
 
     def __init_subclass__(cls) -> None:
         own = vars(cls)
@@ -86,6 +91,7 @@ class Layer:
         if "replayable" not in own and ("forward" in own or "backward" in own):
             # A user's code must opt in itself, even where it extends a built-in layer.
             cls.replayable = cls.__module__.startswith("torchdag.")
+        cls.replayable &= not cls.dynamic
         dataclass(frozen=True, kw_only=True)(cls)
 
     def top_shapes(self, bottoms: Sequence[Shape], tops: int) -> Sequence[Shape]:

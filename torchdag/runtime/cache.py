@@ -38,4 +38,4 @@ class PlanCache:
 
 
 def _size(plan: Plan) -> int:
-    return max(len(plan.tape.tasks), LEAST_SIZE)
+    return max(plan.size, LEAST_SIZE)

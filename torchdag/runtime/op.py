@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
 
@@ -61,6 +61,18 @@ class Saved:
     layout: Any = None  # of a loop: whose each tensor is
 
 
+def flatten(values: Mapping[str, Tensor | Saved]) -> tuple[list[Tensor], list[Any]]:
+    """The tensors, and all that a plan for them depends on."""
+    tensors: list[Tensor] = []
+    signature: list[Any] = []
+    for name, value in values.items():
+        parts = value.tensors if isinstance(value, Saved) else [value]
+        tensors += [part for part in parts if part is not None]
+        signature += (name, *(it is not None and (it.shape, it.stride(), it.dtype, it.device) for it in parts))
+        signature += (*value.bottom_shapes, *value.top_shapes) if isinstance(value, Saved) else ()
+    return tensors, signature
+
+
 @dataclass(frozen=True, eq=False)
 class Op:
     """One step of a program. `run(setting, *reads, *updates)` returns the values of `writes`."""
@@ -75,6 +87,7 @@ class Op:
     device: str | None = None  # where it runs, if not on the scope's device
     chains: tuple[str, ...] = ()
     is_loop: bool = False  # it only runs other ops
+    between_plans: Callable[..., Any] | None = None  # runs it in Python, where its shapes depend on values
 
     def __str__(self) -> str:
         return f'{self.kind.capitalize()} of "{self.name}" ({self.type})'

@@ -64,6 +64,8 @@ def create_params(graph: Graph, scope: Scope, seed: int, unfilled: Collection[Pa
                 blobs[parameter] = blob
                 if parameter not in unfilled:
                     blob.within(block.data).copy_(draw(parameter, seed))
+        for node in (node for node in graph.nodes if node.layer.dynamic):
+            scope._cursor(node.cursor_key, own=True)
         for parameter, found in blobs.items():
             for use in parameter.uses:
                 if found is not None and scope._find_param(use.slot) is None:

@@ -15,6 +15,7 @@ from torchdag.graph.cut import Cut, cut_graph
 from torchdag.graph.graph import Graph
 from torchdag.graph.node import Node, Step
 from torchdag.runtime import op as names
+from torchdag.runtime.dynamic import DynamicForward
 from torchdag.runtime.layer_ops import Backward, Forward
 from torchdag.runtime.loop_ops import LoopBackward, LoopForward
 from torchdag.runtime.op import Kind, Op, Setting
@@ -41,7 +42,7 @@ def forward_ops(graph: Graph, cut: Cut, *, saving: bool) -> list[Op]:
     ops = []
     for node in cut.nodes:
         if (step := node.step) is None:
-            ops.append(Forward(graph, node, saving).op(cut.fed))
+            ops.append((DynamicForward if node.layer.dynamic else Forward)(graph, node, saving).op(cut.fed))
         else:
             inner = forward_ops(step.graph, _step_cut(step), saving=saving and not step.recompute)
             ops.append(LoopForward(graph, node, step, inner, saving).op(cut.fed))

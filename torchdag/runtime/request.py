@@ -41,7 +41,7 @@ def unwritten(ops: Sequence[Op]) -> list[str]:
 def record(request: Request, stored: Mapping[str, Tensor], setting: Setting) -> Trace:
     recorder = Recorder()
     feeds = {name: map_views(recorder.give, value, Tensor) for name, value in request.feeds.items()}
-    used = {*unwritten(request.ops), *request.returns.values()}
+    used = {*unwritten(request.ops), *request.returns.values(), *request.keep}
     values: dict[str, Any] = {}
     for result in request.earlier:
         bases = [recorder.give(base) for base in result.bases]

@@ -28,6 +28,7 @@ from torchdag.runtime.programs import feed_ops, forward_ops, loss_op
 from torchdag.runtime.request import Request
 from torchdag.runtime.resume import resume
 from torchdag.runtime.runs import Run
+from torchdag.runtime.stages import new_plan
 from torchdag.scope import Scope, plain_tensors
 
 
@@ -74,7 +75,7 @@ class Runner:
             wanted = name_list(outputs)
             key = (keep, signature, wanted, binding.frozen)
             if (plan := plans.get(key)) is None:
-                plan = plans.add(key, self._plan_forward(scope, binding, by_name(feeds, tensors), wanted, keep))
+                plan = plans.add(key, self._plan_forward(scope, by_name(feeds, tensors), wanted, keep))
             if not keep:
                 return plan.run(scope, tensors, binding)[0]
             self.forget(scope)
@@ -201,9 +202,8 @@ class Runner:
             ops.append(loss_op(cut.loss_weights))
         return cut, ops, {names.fed(value): tensor for value, tensor in values.items()}, returns
 
-    def _plan_forward(
-        self, scope: Scope, binding: Binding, feeds: dict[str, Tensor], wanted: Sequence[str] | None, keep: bool
-    ) -> Plan:
+    def _plan_forward(self, scope: Scope, feeds: dict[str, Tensor], wanted: Sequence[str] | None, keep: bool) -> Plan:
+        binding, plans = self.bind(scope)
         cut, ops, fed, returns = self.forward_part(feeds, wanted, whole=wanted is None, saving=keep, copy=keep)
         kept: Collection[str] = ()
         if keep:
@@ -214,8 +214,7 @@ class Runner:
                 names.LOSS,
                 *(names.saved(node.name) for node in cut.nodes),
             }
-        plan = Plan(
-            Request(ops, fed, keep=kept, returns=returns, frozen=binding.frozen), scope, binding, self.definition
-        )
+        request = Request(ops, fed, keep=kept, returns=returns, frozen=binding.frozen)
+        plan = new_plan(request, scope, binding, self.definition, plans)
         plan.detail = cut
         return plan

@@ -23,6 +23,7 @@ from torchdag.runtime.programs import backward_ops
 from torchdag.runtime.request import Request
 from torchdag.runtime.runner import enter, require_scope
 from torchdag.runtime.runs import Run
+from torchdag.runtime.stages import new_plan
 from torchdag.scope import Scope, plain_tensors
 from torchdag.solvers.rules import UpdateRule
 from torchdag.solvers.update import SolverState, update_ops, zero_op
@@ -171,7 +172,7 @@ class Solver:
         return ops
 
     def _plan(self, request: Request) -> Plan:
-        return Plan(request, self._scope, self._state, self.net._definition)
+        return new_plan(request, self._scope, self._state, self.net._definition, self._plans)
 
 
 def _combine(results: list[dict[str, Tensor]]) -> dict[str, Tensor]:

@@ -7,7 +7,6 @@ import pytest
 import torch
 
 import torchdag as td
-from torchdag.formats import weights
 from torchdag.formats.weights import fits, read_weights, write_weights
 
 NET = """
@@ -163,7 +162,7 @@ def test_more_than_2_gb_is_refused_before_anything_is_overwritten(path, monkeypa
     with pytest.raises(td.Error, match="2 GB.*safetensors"):
         write_weights(path, "net", [("fc", "InnerProduct", [np.broadcast_to(np.float32(0), (2**29,))])])
     # The numbers alone fit, but not with the names and shapes around them.
-    monkeypatch.setattr(weights, "_MAX_BYTES", VALUES.nbytes)
+    monkeypatch.setattr("torchdag.formats.blobs._MAX_BYTES", VALUES.nbytes)
     with pytest.raises(td.Error, match="2 GB"):
         write_weights(path, "net", [("fc", "InnerProduct", [VALUES])])
     assert path.read_bytes() == b"old"

@@ -15,9 +15,10 @@ from torchdag.errors import FileError
 FilePath = str | os.PathLike[str]
 
 
-def read_bytes(path: FilePath) -> bytes:
+def read_bytes(path: FilePath, limit: int = -1) -> bytes:
     try:
-        return Path(path).read_bytes()
+        with Path(path).open("rb") as file:
+            return file.read(limit)
     except (OSError, ValueError) as error:
         raise FileError(f"{path}: cannot be read: {_reason(error)}. Check the path.") from error
 
@@ -32,7 +33,7 @@ def replacing(path: FilePath) -> Iterator[BinaryIO]:
         # Not from tempfile, whose files only their owner can read.
         draft = target.with_name(f".torchdag-{uuid.uuid4().hex}.tmp")
         try:
-            with open(draft, "xb") as file:
+            with open(draft, "x+b") as file:
                 with suppress(OSError):  # there may be no old file, and some file systems have no modes
                     shutil.copymode(target, draft)
                 yield file

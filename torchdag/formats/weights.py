@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Sequence
 
 import numpy as np
@@ -10,15 +9,14 @@ from google.protobuf.message import DecodeError
 
 from torchdag.errors import FileError
 from torchdag.formats import schema
+from torchdag.formats.blobs import decode_blob, encode_blob, require_room, stored_bytes
 from torchdag.formats.files import FilePath, read_bytes, replacing
 from torchdag.formats.mistakes import is_binary, known_mistake
 from torchdag.formats.schema import Message
 from torchdag.graph.filtering import unique_names
 from torchdag.layers.base import Shape
 
-_MAX_BYTES = 2**31 - 1  # protobuf's limit for one message
-_RAW_DTYPES = {0: "<f8", 1: "<f4", 2: "<f2"}
-_LEGACY_AXES = ("num", "channels", "height", "width")
+_TOO_LARGE = "Give a path that ends in .safetensors instead."
 
 
 def read_weights(path: FilePath) -> dict[str, list[np.ndarray]]:
@@ -27,7 +25,7 @@ def read_weights(path: FilePath) -> dict[str, list[np.ndarray]]:
     layers = [*(old.layer if old.HasField("layer") else old for old in net.layers), *net.layer]
     stems = [(layer.name or getattr(layer, "type", b"")).decode(errors="replace") for layer in layers]
     return {
-        name: [_array(blob, f'{path}: blob {index} of layer "{name}"') for index, blob in enumerate(layer.blobs)]
+        name: [decode_blob(blob, f'{path}: blob {index} of layer "{name}"') for index, blob in enumerate(layer.blobs)]
         for name, layer in zip(unique_names(stems), layers, strict=True)
         if layer.blobs
     }
@@ -35,15 +33,15 @@ def read_weights(path: FilePath) -> dict[str, list[np.ndarray]]:
 
 def write_weights(path: FilePath, net_name: str, layers: Sequence[tuple[str, str, Sequence[np.ndarray]]]) -> None:
     """Save each layer's (name, type, blobs). float64 stays as it is, and all else is stored as float32."""
-    _require_room(path, sum(blob.size * _stored_dtype(blob).itemsize for *_, blobs in layers for blob in blobs))
+    require_room(path, sum(stored_bytes(blob) for *_, blobs in layers for blob in blobs), _TOO_LARGE)
     with replacing(path) as file:
         file.write(_message("Net")(name=net_name.encode()).SerializeToString())
         # Messages laid end to end read as one, so only one layer's copy is in memory at a time.
         for name, kind, blobs in layers:
             part = _message("Net")()
-            part.layer.add(name=name.encode(), type=kind.encode(), blobs=[_encode(blob) for blob in blobs])
+            part.layer.add(name=name.encode(), type=kind.encode(), blobs=[encode_blob(blob) for blob in blobs])
             file.write(part.SerializeToString())
-        _require_room(path, file.tell())
+        require_room(path, file.tell(), _TOO_LARGE)
 
 
 def fits(stored: Shape, wanted: Shape) -> bool:
@@ -80,65 +78,3 @@ def _why_not_weights(data: bytes) -> str:
         f"is cut short (truncated), damaged or not a caffemodel. Compare its size, {len(data):,} bytes, "
         "with the original's, and download it again."
     )
-
-
-def _array(encoded: bytes, where: str) -> np.ndarray:
-    try:
-        blob = _message("Blob").FromString(encoded)
-        shape = _shape(blob)
-        values = _values(blob, where)
-        if values.size != math.prod(shape):
-            values = max(values, _unpacked_values(encoded), key=len)
-        if values.size == math.prod(shape) and min(shape, default=0) >= 0:
-            return values.reshape(shape)
-    except (DecodeError, ValueError) as error:
-        raise FileError(f"{where} is damaged ({error}). Download or save the file again.") from None
-    raise FileError(
-        f"{where} holds {values.size} values, but its shape {shape} needs {math.prod(shape)}. "
-        "The file is damaged, or from a fork that compresses weights; get a plain copy."
-    )
-
-
-def _shape(blob: Message) -> Shape:
-    if any(blob.HasField(axis) for axis in _LEGACY_AXES):
-        return tuple(getattr(blob, axis) for axis in _LEGACY_AXES)
-    return tuple(blob.shape.dim)
-
-
-def _values(blob: Message, where: str) -> np.ndarray:
-    if blob.data:
-        chunks, dtype = blob.data, "<f4"
-    elif blob.double_data:
-        chunks, dtype = blob.double_data, "<f8"
-    elif not blob.HasField("raw_data"):
-        chunks, dtype = [], "<f4"
-    elif blob.raw_data_type in _RAW_DTYPES:
-        chunks, dtype = [blob.raw_data], _RAW_DTYPES[blob.raw_data_type]
-    else:
-        raise FileError(f"{where} has raw_data of type {blob.raw_data_type}, not floats. Save it as FLOAT or FLOAT16.")
-    return np.frombuffer(bytearray().join(chunks), dtype)  # a bytearray, since torch warns of read-only arrays
-
-
-def _unpacked_values(encoded: bytes) -> np.ndarray:
-    blob = _message("UnpackedBlob").FromString(encoded)
-    return np.array(blob.data, np.float32) if blob.data else np.array(blob.double_data, np.float64)
-
-
-def _stored_dtype(array: np.ndarray) -> np.dtype:
-    return np.dtype("<f8" if array.dtype.type is np.float64 else "<f4")
-
-
-def _encode(array: np.ndarray) -> bytes:
-    dtype = _stored_dtype(array)
-    blob = _message("Blob")(shape=_message("Shape")(dim=array.shape))
-    values = blob.double_data if dtype.itemsize == 8 else blob.data
-    values.append(array.astype(dtype, copy=False).tobytes())
-    return bytes(blob.SerializeToString())
-
-
-def _require_room(path: FilePath, size: int) -> None:
-    if size > _MAX_BYTES:
-        raise FileError(
-            f"{path}: the weights take {size:,} bytes, and a caffemodel holds at most 2 GB. Nothing was written. "
-            "Save the tensors of net.params(scope) with safetensors instead."
-        )

@@ -1,0 +1,111 @@
+"""One serialized BlobProto, to and from an array. A .binaryproto file holds just that."""
+
+from __future__ import annotations
+
+import math
+
+import numpy as np
+from google.protobuf.message import DecodeError
+
+from torchdag.errors import FileError
+from torchdag.formats import schema
+from torchdag.formats.files import FilePath, read_bytes, replacing
+from torchdag.formats.mistakes import is_binary, known_mistake
+from torchdag.formats.schema import Message
+from torchdag.layers.base import Shape
+
+_MAX_BYTES = 2**31 - 1  # protobuf's limit for one message
+_RAW_DTYPES = {0: "<f8", 1: "<f4", 2: "<f2"}
+_LEGACY_AXES = ("num", "channels", "height", "width")
+
+
+def read_blob(path: FilePath) -> np.ndarray:
+    """In its stored shape, which is (1, channels, height, width) for a mean from Caffe's compute_image_mean."""
+    data = read_bytes(path)
+    if problem := known_mistake(data):
+        raise FileError(f"{path} {problem}")
+    if not is_binary(data):
+        raise FileError(f"{path} is text, not a blob. Give a .binaryproto file, such as compute_image_mean writes.")
+    if data.startswith(b"\x0a"):  # field 1 as a string, where a blob has a number
+        raise FileError(f"{path} looks like a caffemodel, not a single blob. Give the .binaryproto file.")
+    return decode_blob(data, str(path))
+
+
+def write_blob(path: FilePath, array: np.ndarray) -> None:
+    require_room(path, stored_bytes(array), "Save it with numpy instead.")
+    encoded = encode_blob(array)
+    with replacing(path) as file:
+        file.write(encoded)
+
+
+def decode_blob(encoded: bytes, where: str) -> np.ndarray:
+    """A writable array of the stored shape and dtype. `where` is the subject of an error's sentence."""
+    try:
+        blob = _message("Blob").FromString(encoded)
+        shape = _shape(blob)
+        values = _values(blob, where)
+        if values.size != math.prod(shape):
+            values = max(values, _unpacked_values(encoded), key=len)
+        if values.size == math.prod(shape) and min(shape, default=0) >= 0:
+            return values.reshape(shape)
+    except (DecodeError, ValueError) as error:
+        raise FileError(f"{where} is damaged ({error}). Download or save the file again.") from None
+    raise FileError(
+        f"{where} holds {values.size} values, but its shape {shape} needs {math.prod(shape)}. "
+        "The file is damaged, or from a fork that compresses weights; get a plain copy."
+    )
+
+
+def encode_blob(array: np.ndarray, diff: np.ndarray | None = None) -> bytes:
+    """float64 stays as it is, and all else is stored as float32."""
+    dtype = _stored_dtype(array)
+    blob = _message("Blob")(shape=_message("Shape")(dim=array.shape))
+    fields = (blob.double_data, blob.double_diff) if dtype.itemsize == 8 else (blob.data, blob.diff)
+    for field, values in zip(fields, (array, diff), strict=True):
+        if values is not None:
+            field.append(values.astype(dtype, copy=False).tobytes())
+    return bytes(blob.SerializeToString())
+
+
+def stored_bytes(array: np.ndarray) -> int:
+    return array.size * _stored_dtype(array).itemsize
+
+
+def require_room(path: FilePath, size: int, remedy: str) -> None:
+    if size > _MAX_BYTES:
+        raise FileError(
+            f"{path}: it would take {size:,} bytes, and protobuf holds at most 2 GB. Nothing was written. {remedy}"
+        )
+
+
+def _message(name: str) -> type[Message]:
+    return schema.messages("weights.proto")[name]
+
+
+def _shape(blob: Message) -> Shape:
+    if any(blob.HasField(axis) for axis in _LEGACY_AXES):
+        return tuple(getattr(blob, axis) for axis in _LEGACY_AXES)
+    return tuple(blob.shape.dim)
+
+
+def _values(blob: Message, where: str) -> np.ndarray:
+    if blob.data:
+        chunks, dtype = blob.data, "<f4"
+    elif blob.double_data:
+        chunks, dtype = blob.double_data, "<f8"
+    elif not blob.HasField("raw_data"):
+        chunks, dtype = [], "<f4"
+    elif blob.raw_data_type in _RAW_DTYPES:
+        chunks, dtype = [blob.raw_data], _RAW_DTYPES[blob.raw_data_type]
+    else:
+        raise FileError(f"{where} has raw_data of type {blob.raw_data_type}, not floats. Save it as FLOAT or FLOAT16.")
+    return np.frombuffer(bytearray().join(chunks), dtype)  # a bytearray, since torch warns of read-only arrays
+
+
+def _unpacked_values(encoded: bytes) -> np.ndarray:
+    blob = _message("UnpackedBlob").FromString(encoded)
+    return np.array(blob.data, np.float32) if blob.data else np.array(blob.double_data, np.float64)
+
+
+def _stored_dtype(array: np.ndarray) -> np.dtype:
+    return np.dtype("<f8" if array.dtype.type is np.float64 else "<f4")

@@ -1,0 +1,40 @@
+"""Opening and creating HDF5 files, with failures as FileErrors."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from torchdag.errors import FileError
+from torchdag.formats.files import FilePath, read_bytes, replacing
+from torchdag.formats.mistakes import known_mistake
+from torchdag.optional import need
+
+
+def is_hdf5(head: bytes) -> bool:
+    return head.startswith(b"\x89HDF\r\n")
+
+
+@contextmanager
+def open_hdf5(path: FilePath) -> Iterator[Any]:
+    """An h5py.File to read. What h5py raises inside the block, as for a missing dataset, becomes a FileError too."""
+    h5py = need("h5py", "data", f"Reading {path} as HDF5")
+    head = read_bytes(path, 4096)
+    if not h5py.is_hdf5(path):
+        raise FileError(f"{path} {known_mistake(head) or 'is not an HDF5 file. Check the path.'}")
+    try:
+        with h5py.File(path, "r") as file:
+            yield file
+    except (OSError, KeyError, RuntimeError, TypeError, ValueError) as error:
+        raise FileError(
+            f"{path}: cannot be read as HDF5: {error}. If it is cut short or damaged, download or save it again."
+        ) from error
+
+
+@contextmanager
+def create_hdf5(path: FilePath) -> Iterator[Any]:
+    """A new h5py.File, which takes the place of `path` once the block ends well."""
+    h5py = need("h5py", "data", f"Writing {path} as HDF5")
+    with replacing(path) as draft, h5py.File(draft, "w") as file:
+        yield file

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
 from types import MappingProxyType
@@ -14,6 +14,7 @@ from typing_extensions import Unpack
 
 from torchdag import weights
 from torchdag.errors import DefinitionError, RunError, suggest
+from torchdag.formats.binary_nets import suspecting_a_swap
 from torchdag.formats.prototxt import format_net, parse_net, read_net, write_net
 from torchdag.graph.build import build_graph
 from torchdag.graph.parameters import Use
@@ -61,9 +62,11 @@ class Net:
 
     @classmethod
     def load(cls, path: Path, **options: Unpack[NetOptions]) -> Net:
+        """Read a prototxt, or the definition in a binary net such as a caffemodel from Caffe."""
         if isinstance(path, str) and "{" in path and not os.path.exists(path) and "layer" in path:
             raise DefinitionError("Net.load takes a path. For the text of a prototxt, use Net.parse.")
-        return cls(read_net(path), **options)
+        with suspecting_a_swap(path):
+            return cls(read_net(path), **options)
 
     @classmethod
     def parse(cls, text: str, **options: Unpack[NetOptions]) -> Net:
@@ -133,12 +136,19 @@ class Net:
 
         return {name: list(map(shaped, uses)) for name, (_, uses) in self._graph.holders.items()}
 
-    def load_weights(self, scope: Scope, path: Path, strict: bool = True, *, seed: int = 0) -> list[str]:
-        """Read a caffemodel. With `strict=False`, layers that it does not fit are filled anew and returned."""
-        return weights.load_weights(self._graph, require_scope(scope), path, strict, seed)
+    def load_weights(
+        self, scope: Scope, path: Path | Sequence[Path], strict: bool = True, *, seed: int = 0
+    ) -> list[str]:
+        """Read a caffemodel, HDF5 or safetensors file, or several, of which the later override the earlier.
 
-    def save_weights(self, scope: Scope, path: Path) -> None:
-        weights.save_weights(self._graph, require_scope(scope), path)
+        With `strict=False`, the layers that they do not fit are filled anew and returned.
+        """
+        paths = [path] if isinstance(path, (str, bytes)) or not isinstance(path, Sequence) else path
+        return weights.load_weights(self._graph, require_scope(scope), paths, strict, seed)
+
+    def save_weights(self, scope: Scope, path: Path, *, diffs: bool = False) -> None:
+        """Write HDF5 for `.h5` or `.hdf5`, safetensors for `.safetensors`, and otherwise a caffemodel."""
+        weights.save_weights(self._graph, require_scope(scope), path, diffs)
 
     def forward(
         self,

@@ -1,66 +1,88 @@
-"""Move a net's parameters between a scope and a weights file."""
+"""Move a net's parameters between a scope and weights files."""
 
 from __future__ import annotations
 
-import os
 import warnings
+from collections.abc import Sequence
 
-import numpy as np
 import torch
+from torch import Tensor
 
 from torchdag.errors import FileError
+from torchdag.formats.files import FilePath
+from torchdag.formats.stored import LayerWeights
 from torchdag.formats.weights import fits, read_weights, write_weights
 from torchdag.graph.graph import Graph
-from torchdag.graph.parameters import Parameter
+from torchdag.graph.parameters import Parameter, Slot, Use
 from torchdag.layers import BatchNorm
 from torchdag.runtime.params import Binding, create_params, draw
-from torchdag.scope import Scope, plain_tensors
+from torchdag.scope import ParamBlob, Scope, plain_tensors
 
 
-def load_weights(graph: Graph, scope: Scope, path: str | os.PathLike[str], strict: bool, seed: int) -> list[str]:
-    stored = read_weights(path)
-    arrays: dict[Parameter, np.ndarray] = {}
-    problems = {}
-    for layer, (_, uses) in graph.holders.items():
-        wanted = [use.param.shape for use in uses]
-        found = [array.shape for array in stored.get(layer, ())]
-        if len(found) == len(wanted) and all(map(fits, found, wanted)):
-            arrays.update(
-                (graph.slots[use.slot], array) for use, array in zip(uses, stored.get(layer, ()), strict=True)
-            )
-        else:
-            problems[layer] = f"the file has the shapes {found}, the net needs {wanted}" if found else ""
-    # A layer that the file lacks is still filled when it shares all of its parameters with others.
-    problems = {
-        layer: problem or "not in the file"
-        for layer, problem in problems.items()
-        if problem or any(graph.slots[use.slot] not in arrays for use in graph.holders[layer][1])
-    }
+def load_weights(graph: Graph, scope: Scope, paths: Sequence[FilePath], strict: bool, seed: int) -> list[str]:
+    if not paths:
+        raise FileError("The list of weights files is empty. Give at least one path, or call net.init(scope).")
+    with plain_tensors():
+        values, problems = _gather(graph, paths)
     if problems and strict:
         listing = "".join(f'\n  "{layer}": {problem}' for layer, problem in problems.items())
         raise FileError(
-            f"{os.fspath(path)} does not fill {len(problems)} layer(s):{listing}\n"
-            "To fine-tune, pass strict=False, which fills those layers as init would."
+            f"{' and '.join(map(str, paths))} {'do' if len(paths) > 1 else 'does'} not fill {len(problems)} layer(s):"
+            f"{listing}\nTo fine-tune, pass strict=False, which fills those layers as init would."
         )
-    _warn_of_unscaled_statistics(graph, arrays)
+    _warn_of_unscaled_statistics(graph, values)
 
     with scope._family.lock, plain_tensors():
         # All that can fail comes before the first change to the scope.
-        values = {
-            parameter: torch.from_numpy(np.require(arrays[parameter], requirements="W"))
-            if parameter in arrays
-            else draw(parameter, seed)
-            for parameter in graph.parameters
-        }
+        values |= {parameter: draw(parameter, seed) for parameter in graph.parameters if parameter not in values}
         create_params(graph, scope, seed, unfilled=values)
         for parameter, blob in Binding([graph], scope).blobs.items():
             blob.within(blob.block.data).copy_(values[parameter].reshape(parameter.shape))
     return list(problems)
 
 
-def _warn_of_unscaled_statistics(graph: Graph, arrays: dict[Parameter, np.ndarray]) -> None:
+def _gather(graph: Graph, paths: Sequence[FilePath]) -> tuple[dict[Parameter, Tensor], dict[str, str]]:
+    """What the files hold for the net, and what is wrong with each layer that they do not fill."""
+    taken: list[tuple[Slot, Tensor]] = []
+    misfits: dict[str, str] = {}
+    for path in paths:
+        stored = read_weights(path)
+        for layer in filter(stored.__contains__, graph.holders):
+            blobs, uses = stored[layer], graph.holders[layer][1]
+            if _fit(graph, blobs, uses):
+                taken += [(uses[index].slot, blob) for index, blob in blobs.items()]
+                misfits.pop(layer, None)
+            else:
+                # The last file that has a layer decides, so an earlier one does not quietly stand in for it.
+                slots = {use.slot for use in uses}
+                taken = [(slot, blob) for slot, blob in taken if slot not in slots]
+                found = [tuple(blobs[index].shape) for index in sorted(blobs)]
+                wanted = [use.param.shape for use in uses]
+                misfits[layer] = (
+                    f"{path if len(paths) > 1 else 'the file'} has the shapes {found}, the net needs {wanted}"
+                )
+    values = {graph.slots[slot]: blob for slot, blob in taken}
+    # A layer that the files lack is still filled when it shares all of its parameters with others.
+    return values, {
+        layer: misfits.get(layer, "not in the files" if len(paths) > 1 else "not in the file")
+        for layer, (_, uses) in graph.holders.items()
+        if layer in misfits or any(graph.slots[use.slot] not in values for use in uses)
+    }
+
+
+def _fit(graph: Graph, blobs: dict[int, Tensor], uses: Sequence[Use]) -> bool:
+    """A shared parameter may be absent, since Caffe's HDF5 files have it only in the layer that owns it."""
+    return max(blobs) < len(uses) and all(
+        fits(blobs[index].shape, use.param.shape) if index in blobs else len(graph.slots[use.slot].uses) > 1
+        for index, use in enumerate(uses)
+    )
+
+
+def _warn_of_unscaled_statistics(graph: Graph, values: dict[Parameter, Tensor]) -> None:
     def is_unscaled(layer: str) -> bool:
-        mean, variance, factor = (arrays.get(graph.slots[use.slot], np.zeros(1)) for use in graph.holders[layer][1][:3])
+        mean, variance, factor = (
+            values.get(graph.slots[use.slot], torch.zeros(1, device="cpu")) for use in graph.holders[layer][1][:3]
+        )
         return not factor.any() and bool(mean.any() or variance.any())
 
     if layers := [
@@ -73,13 +95,17 @@ def _warn_of_unscaled_statistics(graph: Graph, arrays: dict[Parameter, np.ndarra
         )
 
 
-def save_weights(graph: Graph, scope: Scope, path: str | os.PathLike[str]) -> None:
-    dtype = torch.float64 if scope.dtype == torch.float64 else torch.float32
+def save_weights(graph: Graph, scope: Scope, path: FilePath, diffs: bool) -> None:
+    def diff_of(blob: ParamBlob) -> Tensor:
+        flat = blob.block.diff  # not `blob.diff`, which would make the buffer for good
+        return torch.zeros_like(blob.within(blob.block.data)) if flat is None else blob.within(flat)
+
     with scope._family.lock, plain_tensors():
-        blobs = Binding([graph], scope).blobs
-        arrays = {parameter: blob.within(blob.block.data).to("cpu", dtype).numpy() for parameter, blob in blobs.items()}
-        layers = [
-            (layer, node.layer.type, [arrays[graph.slots[use.slot]].reshape(use.param.shape) for use in uses])
-            for layer, (node, uses) in graph.holders.items()
-        ]
+        bound = Binding([graph], scope).blobs
+        layers = []
+        for layer, (node, uses) in graph.holders.items():
+            shaped = [(bound[graph.slots[use.slot]], use.param.shape) for use in uses]
+            data = [blob.within(blob.block.data).view(shape) for blob, shape in shaped]
+            layer_diffs = [diff_of(blob).view(shape) for blob, shape in shaped] if diffs else []
+            layers.append(LayerWeights(layer, node.layer.type, data, layer_diffs))
         write_weights(path, graph.name, layers)

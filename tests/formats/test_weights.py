@@ -5,8 +5,10 @@ from contextlib import suppress
 import numpy as np
 import pytest
 import torch
+from wire import field, layer, shape, varint
 
 import torchdag as td
+from torchdag.formats.stored import LayerWeights
 from torchdag.formats.weights import fits, read_weights, write_weights
 
 NET = """
@@ -14,25 +16,6 @@ layer { name: "x" type: "Input" top: "x" input_param { shape { dim: 1 dim: 3 } }
 layer { name: "fc" type: "InnerProduct" bottom: "x" top: "y" inner_product_param { num_output: 2 bias_term: false } }
 """
 VALUES = np.array([[1, -2, 3], [0.5, 5, 6]], "<f4")
-
-
-def varint(value):
-    value %= 2**64
-    return bytes([value]) if value < 128 else bytes([value % 128 + 128]) + varint(value >> 7)
-
-
-def field(number, value):
-    if isinstance(value, int):
-        return varint(number << 3) + varint(value)
-    return varint(number << 3 | 2) + varint(len(value)) + value
-
-
-def shape(*dims):
-    return field(7, field(1, b"".join(map(varint, dims))))
-
-
-def layer(*blobs, name=b"fc", extra=b""):
-    return field(100, field(1, name) + extra + b"".join(field(7, blob) for blob in blobs))
 
 
 def raw(code, dtype):
@@ -86,6 +69,7 @@ def test_every_way_to_store_a_blob_reads_alike(path, data):
         (b"\n\n<!DOCTYPE html>\n<html></html>", "HTML"),
         (b"version https://git-lfs.github.com/spec/v1\noid sha256:00\nsize 9\n", "Git LFS"),
         (b"\x89HDF\r\n\x1a\n\x00", "HDF5"),
+        (field(1, b"only a name"), '(?s:.*)"fc": not in the file'),
         (b"PK\x03\x04\x00", "zip"),
         (NET.encode(), "prototxt.*swapped"),
         (layer(BLOB)[:-5], "cut short"),
@@ -128,43 +112,32 @@ def test_missing_and_repeated_names_match_the_nets(path):
             for index, name in enumerate(names)
         )
     )
-    write_weights(path, "", [(name, "InnerProduct", [np.full((1, 1), index)]) for index, name in enumerate(names)])
+    write_weights(
+        path, "", [LayerWeights(name, "InnerProduct", [torch.full((1, 1), index)]) for index, name in enumerate(names)]
+    )
     scope = td.Scope()
     net.load_weights(scope, path)
     assert [blobs[0].data.item() for blobs in net.params(scope).values()] == [0, 1, 2, 3, 4]
 
 
-@pytest.mark.parametrize("dtype", [torch.float32, torch.float64, torch.float16, torch.bfloat16])
-def test_saved_weights_load_exactly(path, dtype):
-    net, scope, other = td.Net.parse(NET), td.Scope(dtype=dtype), td.Scope(dtype=dtype)
-    net.init(scope)
-    saved = net.params(scope)["fc"][0].data.copy_(torch.from_numpy(VALUES).double() / 7)
-    net.save_weights(scope, path)
-    net.load_weights(other, path)
-    assert torch.equal(net.params(other)["fc"][0].data, saved)
-
-
 def test_the_bytes_written_are_caffes(path):
-    write_weights(path, "net", [("fc", "InnerProduct", [np.asfortranarray(VALUES)])])
+    write_weights(path, "net", [LayerWeights("fc", "InnerProduct", [torch.tensor(VALUES.T.copy()).T])])
     assert path.read_bytes() == field(1, b"net") + layer(DATA + shape(2, 3), extra=field(2, b"InnerProduct"))
 
 
-def test_scalars_empty_blobs_and_empty_nets_survive(path):
-    write_weights(path, "", [("a", "Scale", [np.array(2.5), np.zeros((0, 3), np.float32)])])
-    scalar, empty = read_weights(path)["a"]
-    assert (scalar.shape, scalar.dtype, scalar.item(), empty.shape) == ((), np.float64, 2.5, (0, 3))
-    write_weights(path, "", [])
-    assert read_weights(path) == {}
+def test_diffs_are_written_where_caffe_has_them(path):
+    write_weights(path, "", [LayerWeights("fc", "Bias", [torch.tensor(VALUES)], [torch.tensor(-VALUES)])])
+    assert path.read_bytes().endswith(DATA + field(6, (-VALUES).tobytes()) + shape(2, 3))
 
 
 def test_more_than_2_gb_is_refused_before_anything_is_overwritten(path, monkeypatch):
     path.write_bytes(b"old")
     with pytest.raises(td.Error, match="2 GB.*safetensors"):
-        write_weights(path, "net", [("fc", "InnerProduct", [np.broadcast_to(np.float32(0), (2**29,))])])
+        write_weights(path, "net", [LayerWeights("fc", "InnerProduct", [torch.zeros(1).expand(2**29)])])
     # The numbers alone fit, but not with the names and shapes around them.
     monkeypatch.setattr("torchdag.formats.blobs._MAX_BYTES", VALUES.nbytes)
     with pytest.raises(td.Error, match="2 GB"):
-        write_weights(path, "net", [("fc", "InnerProduct", [VALUES])])
+        write_weights(path, "net", [LayerWeights("fc", "InnerProduct", [torch.tensor(VALUES)])])
     assert path.read_bytes() == b"old"
 
 

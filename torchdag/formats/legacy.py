@@ -4,18 +4,66 @@ from __future__ import annotations
 
 from torchdag.errors import DefinitionError
 from torchdag.formats.schema import Message
+from torchdag.formats.v0 import set_field, upgrade_v0
 
-OLD_LAYERS = (
-    'the net is in Caffe\'s old V0 or V1 format ("layers", not "layer"), which torchdag cannot read yet. '
-    "Convert it with Caffe's upgrade_net_proto_text; its weights load as they are."
-)
+# The V1 types whose current name is not their words, capitalised and joined.
+_IRREGULAR_TYPES = {
+    "NONE": "",
+    "ABSVAL": "AbsVal",
+    "ARGMAX": "ArgMax",
+    "BNLL": "BNLL",
+    "HDF5_DATA": "HDF5Data",
+    "HDF5_OUTPUT": "HDF5Output",
+    "IM2COL": "Im2col",
+    "LRN": "LRN",
+    "MVN": "MVN",
+    "RELU": "ReLU",
+    "SOFTMAX_LOSS": "SoftmaxWithLoss",
+    "TANH": "TanH",
+}
+# V1 has a list for each of these, where there is now one ParamSpec for each parameter.
+_PARAM_LISTS = {"param": "name", "blob_share_mode": "share_mode", "blobs_lr": "lr_mult", "weight_decay": "decay_mult"}
+_DATA_BLOCKS = {"Data": "data_param", "ImageData": "image_data_param", "WindowData": "window_data_param"}
 
 
 def upgrade(net: Message) -> None:
-    if net.layers:
-        raise DefinitionError(OLD_LAYERS)
+    if net.layers and net.layer:
+        raise DefinitionError(
+            f'the net mixes {len(net.layer)} "layer" block(s) with {len(net.layers)} of the old "layers", so their '
+            'order is lost. Write them all as layer { type: "ReLU" ... }, or all as layers { type: RELU ... }.'
+        )
+    upgrade_v0(net)
+    for old in net.layers:
+        _upgrade_v1(old, net.layer.add())
+    net.ClearField("layers")
     if net.input or net.input_shape or net.input_dim:
         _add_input_layer(net)
+    for layer in net.layer:
+        if layer.type == "BatchNorm" and len(layer.param) == 3:  # once the way to keep solvers off its statistics
+            for spec in layer.param:
+                spec.lr_mult = spec.decay_mult = 0
+
+
+def _upgrade_v1(old: Message, layer: Message) -> None:
+    for field, value in old.ListFields():
+        if field.name == "type":
+            kind = field.enum_type.values_by_number[value].name
+            layer.type = _IRREGULAR_TYPES.get(kind, kind.title().replace("_", ""))
+        elif field.name in _PARAM_LISTS:
+            for index, item in enumerate(value):
+                spec = layer.param[index] if index < len(layer.param) else layer.param.add()
+                setattr(spec, _PARAM_LISTS[field.name], item)
+        else:
+            set_field(layer, field.name, value)
+    if layer.type in _DATA_BLOCKS:
+        _move_transformation(getattr(layer, _DATA_BLOCKS[layer.type]), layer.transform_param)
+
+
+def _move_transformation(block: Message, transform: Message) -> None:
+    for name in ("scale", "mean_file", "crop_size", "mirror"):
+        if block.HasField(name):
+            setattr(transform, name, getattr(block, name))
+            block.ClearField(name)
 
 
 def _add_input_layer(net: Message) -> None:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 
 _HEAD = 4096
+SAFETENSORS = rb"(?s).{4}\0{4}\{"  # the length of a JSON header in eight bytes, and then the header
 
 _KNOWN = (
     (rb"\Z", "is empty (0 bytes). Download or save it again."),
@@ -16,7 +17,9 @@ _KNOWN = (
         rb"(?i)(\xef\xbb\xbf)?\s*<(!doctype|!--|\?xml|html|head|body|meta|script)",
         "is an HTML page. Download the file itself, from its raw link, instead of the page that shows it.",
     ),
-    (rb"\x89HDF\r\n", "is an HDF5 file, which torchdag cannot read. Save it from Caffe as a .caffemodel."),
+    (rb"\x89HDF\r\n", "is an HDF5 file, which holds weights or data, not what is needed here. Are two paths swapped?"),
+    (SAFETENSORS, "is a safetensors file, which holds weights, not what is needed here. Are two paths swapped?"),
+    (rb"\x93NUMPY", "is a numpy array (.npy), not one of Caffe's files. Read it with numpy.load."),
     (rb"PK\x03\x04", "is a zip archive or a torch checkpoint. Unpack it, or give Caffe's own file."),
     (rb"\x1f\x8b", "is compressed with gzip. Unpack it first."),
     (rb"\xff\xfe|\xfe\xff", "is UTF-16 text. Save it as UTF-8 if it is a prototxt."),

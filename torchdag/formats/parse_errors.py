@@ -11,7 +11,6 @@ from google.protobuf import text_format
 
 from torchdag.errors import suggest
 from torchdag.formats import extensions
-from torchdag.formats.legacy import OLD_LAYERS
 from torchdag.formats.schema import Message
 from torchdag.formats.unknown import describe_unknown
 
@@ -26,8 +25,6 @@ def explain(error: Exception, text: str, partial: Message, source: str) -> str:
     with suppress(text_format.ParseError, ValueError, RecursionError):
         # protobuf 3.20 cannot skip a list in an unknown field, so each list is cut to its first value.
         text_format.Merge(_LIST.sub(r"\1", text), lenient, allow_unknown_field=True)
-    if lenient.layers:
-        return f"{source}: {OLD_LAYERS}"
 
     blocks = _unknown_blocks(text)
     unknown = describe_unknown(lenient, blocks)
@@ -36,8 +33,9 @@ def explain(error: Exception, text: str, partial: Message, source: str) -> str:
 
     line = error.GetLine() if isinstance(error, text_format.ParseError) else None
     where = f"{source}, line {line}" if line else source
-    if partial.layer and partial.layer[-1].name:
-        where += f', in or after layer "{partial.layer[-1].name}"'
+    names = [old.name or old.layer.name for old in partial.layers] + [layer.name for layer in partial.layer]
+    if names and names[-1]:
+        where += f', in or after layer "{names[-1]}"'
     return f"{where}: {_reword(str(error))}" + (f"\nAlso, {unknown}" if unknown else "")
 
 
@@ -57,6 +55,11 @@ def _reword(complaint: str) -> str:
         return _unknown_field(kinds[found[1]], found[2])
     if found := re.search(r'Enum type "([\w.]+)" has no value (?:named|with number) (.*)\.', complaint):
         names = [value.name for value in kinds["torchdag.NetParameter"].file.pool.FindEnumTypeByName(found[1]).values]
+        if found[1].endswith("V1LayerParameter.LayerType"):
+            return (
+                f'{found[2]} is not a type of the old V1 format ("layers"), which has only {", ".join(names)}. '
+                'For any other, write each layer of the net as layer { type: "..." }.'
+            )
         return f"{found[2]} is not a value of this option. Use one of {', '.join(names)}, without quotes."
     if found := re.search(r'should not have multiple "(\w+)" fields', complaint):
         return f'"{found[1]}" is given twice in one block. Keep one, or add the "}}" that is missing between them.'
@@ -67,7 +70,7 @@ def _reword(complaint: str) -> str:
 
 def _unknown_field(kind: Any, name: str) -> str:
     classes = extensions.messages()
-    if name == "layer":
+    if name in ("layer", "layers"):
         return 'a layer starts inside another block. Add the closing "}" that is missing before it.'
     if kind.name == "NetParameter" and name in classes["SolverParameter"].DESCRIPTOR.fields_by_name:
         return f'"{name}" belongs in a solver definition, not in a net. Give the net\'s own prototxt.'

@@ -8,6 +8,7 @@ from google.protobuf import text_format
 
 from torchdag.errors import DefinitionError, FileError
 from torchdag.formats import extensions
+from torchdag.formats.binary_nets import binary_to_text
 from torchdag.formats.files import FilePath, read_bytes, replacing
 from torchdag.formats.mistakes import is_binary, known_mistake
 from torchdag.formats.nets import net_from_message, net_to_message
@@ -40,7 +41,7 @@ def read_net(path: FilePath) -> NetDef:
     if problem := known_mistake(data):
         raise FileError(f"{path} {problem}")
     if is_binary(data):
-        raise FileError(f"{path} is a binary file, not a prototxt. Are the prototxt and caffemodel paths swapped?")
+        return parse_net(binary_to_text(data, path), str(path))
     return parse_net(io.TextIOWrapper(io.BytesIO(data), encoding="utf-8", errors="replace").read(), str(path))
 
 

@@ -1,0 +1,60 @@
+"""Weights in Caffe's HDF5 layout: the dataset /data/<layer>/<position> for each blob, and its diff under /diff."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+
+from torchdag.errors import FileError
+from torchdag.formats.files import FilePath
+from torchdag.formats.hdf5 import create_hdf5, open_hdf5
+from torchdag.formats.stored import LayerWeights, Stored, caffe_array, split_key
+
+# No name in HDF5 can hold a slash. Groups within groups would not do: "fc/0" is a layer's name as well as a blob's.
+_SLASH = "%2F"
+
+
+def read_hdf5_weights(path: FilePath) -> Stored:
+    stored: Stored = {}
+
+    def take(key: str | bytes, item: Any) -> None:
+        key = key.decode(errors="replace") if isinstance(key, bytes) else key
+        if not _is_group(item) and (slot := split_key(key)):
+            if item.dtype.kind not in "fiu" or item.shape is None:
+                raise FileError(f'{path}: "/data/{key}" holds no numbers, but {item.dtype}. Save it as floats.')
+            array = np.asarray(item[()], np.float64 if item.dtype.itemsize > 4 else np.float32)
+            stored.setdefault(slot[0].replace(_SLASH, "/"), {})[slot[1]] = torch.from_numpy(array)
+
+    with open_hdf5(path) as file:
+        if "history" in file and "iter" in file:
+            raise FileError(f"{path} is a solver state, not weights. Give the .caffemodel.h5 file.")
+        if "data" not in file or not _is_group(file["data"]):
+            raise FileError(
+                f'{path} is an HDF5 file without the group "data" of Caffe\'s weights; it holds {list(file)[:5]}. '
+                "Give a file that Caffe or save_weights wrote."
+            )
+        file["data"].visititems(take)
+    return stored
+
+
+def write_hdf5_weights(path: FilePath, layers: Sequence[LayerWeights]) -> None:
+    with create_hdf5(path) as file:
+        file.create_group("data")
+        for layer in layers:
+            for section, tensors in (("data", layer.blobs), ("diff", layer.diffs)):
+                for index, tensor in enumerate(tensors):
+                    file[f"{section}/{layer.name.replace('/', _SLASH)}/{index}"] = caffe_array(tensor)
+    if slashed := [layer.name for layer in layers if "/" in layer.name]:
+        warnings.warn(
+            f'{path}: Caffe will skip {len(slashed)} layer(s) with a slash in their names, such as "{slashed[0]}", '
+            "which it cannot find in any HDF5 file. torchdag reads them. For Caffe, save a .caffemodel.",
+            stacklevel=5,
+        )
+
+
+def _is_group(item: Any) -> bool:
+    return hasattr(item, "visititems")

@@ -1,0 +1,50 @@
+"""Weights as safetensors: the tensor "<layer>/<position>" for each blob, and "<layer>/<position>.diff" for its diff."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Sequence
+
+from torch import Tensor
+
+from torchdag.errors import FileError
+from torchdag.formats.files import FilePath, replacing_by_name
+from torchdag.formats.stored import LayerWeights, Stored, split_key
+from torchdag.optional import need
+
+
+def read_safetensors(path: FilePath) -> Stored:
+    library = need("safetensors", "safetensors", f"Reading {path}")
+    stored: Stored = {}
+    try:
+        with library.safe_open(os.fspath(path), "pt") as file:
+            keys = file.keys()
+            for key in keys:
+                if slot := split_key(key):
+                    stored.setdefault(slot[0], {})[slot[1]] = file.get_tensor(key)
+    except (library.SafetensorError, OSError, RuntimeError) as error:
+        raise FileError(f"{path} is cut short or damaged ({error}). Download or save it again.") from error
+    if keys and not stored:
+        raise FileError(
+            f'{path} has tensors such as "{keys[0]}", where weights are named by layer and position, as in "conv1/0". '
+            "Rename them, or copy them into net.params(scope)."
+        )
+    return stored
+
+
+def write_safetensors(path: FilePath, layers: Sequence[LayerWeights]) -> None:
+    library = need("safetensors", "safetensors", f"Writing {path}")
+    save_file = need("safetensors.torch", "safetensors", f"Writing {path}").save_file
+    tensors: dict[str, Tensor] = {}
+    seen = set()
+    for layer in layers:
+        for suffix, group in (("", layer.blobs), (".diff", layer.diffs)):
+            for index, tensor in enumerate(group):
+                # The library refuses two names for the same memory, as a shared parameter has.
+                tensors[f"{layer.name}/{index}{suffix}"] = tensor.to("cpu", copy=tensor.data_ptr() in seen)
+                seen.add(tensor.data_ptr())
+    with replacing_by_name(path) as draft:
+        try:
+            save_file(tensors, str(draft))  # `save` would hold two more copies in memory
+        except library.SafetensorError as error:
+            raise OSError(str(error)) from error

@@ -33,6 +33,11 @@ class Option:
         return _only([type(choice) for choice in self.choices]) if self.choices else self.item
 
     @property
+    def record(self) -> type | None:
+        """`item` if it is a dataclass, whose fields stand for those of a message."""
+        return self.item if isinstance(self.item, type) and dataclasses.is_dataclass(self.item) else None
+
+    @property
     def choices(self) -> tuple[Any, ...]:
         return typing.get_args(self.item) if typing.get_origin(self.item) is Literal else ()
 

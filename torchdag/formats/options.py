@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple, TypeVar
@@ -9,6 +10,7 @@ from typing import Any, NamedTuple, TypeVar
 import numpy as np
 
 from torchdag.errors import DefinitionError, suggest
+from torchdag.formats import schema
 from torchdag.formats.fields import MISSING, Option, options_of
 from torchdag.formats.schema import Field, Message, is_repeated, is_required
 from torchdag.layers.base import Layer, Shape
@@ -39,19 +41,34 @@ NESTED = {
 
 def read_layer(cls: type[Layer], message: Message) -> Layer:
     """Blocks of other layer types are ignored, as in Caffe."""
-    return _read(cls, _blocks(cls, message))
+    whole = {
+        name: get(message, name, record=option.record)
+        for name, option in whole_blocks(cls).items()
+        if message.HasField(name)
+    }
+    return _read(cls, _blocks(cls, message), whole)
 
 
 def write_layer(layer: Layer, message: Message) -> None:
-    _write(layer, list(_blocks(type(layer), message).values()))
+    _write(layer, list(_blocks(type(layer), message).values()), dict.fromkeys(whole_blocks(type(layer)), message))
 
 
-def get(message: Message, name: str, absent: Any = None) -> Any:
-    """A field as plain Python: a tuple when it is repeated, an enum by name, and `absent` when it is not set."""
+def whole_blocks(cls: type[Layer]) -> dict[str, Option]:
+    """The options that are a dataclass named after a block of the schema, such as `transform_param`."""
+    fields = schema.messages("caffe.proto")["LayerParameter"].DESCRIPTOR.fields_by_name
+    named = {name: option for name, option in options_of(cls).items() if name in fields and name.endswith("_param")}
+    return {name: option for name, option in named.items() if option.record}
+
+
+def get(message: Message, name: str, absent: Any = None, record: type | None = None) -> Any:
+    """A field as plain Python: a tuple when it is repeated, an enum by name, and `absent` when it is not set.
+
+    A message that `NESTED` does not list is read as the dataclass `record`.
+    """
     field, value = message.DESCRIPTOR.fields_by_name[name], getattr(message, name)
     if is_repeated(field):
-        return tuple(_decode(field, item) for item in value)
-    return _decode(field, value) if message.HasField(name) else absent
+        return tuple(_decode(field, item, record) for item in value)
+    return _decode(field, value, record) if message.HasField(name) else absent
 
 
 def put(message: Message, name: str, value: Any) -> None:
@@ -64,12 +81,12 @@ def put(message: Message, name: str, value: Any) -> None:
             items = value if isinstance(value, (tuple, list)) else (value,)
             if field.message_type:
                 for item in items:
-                    NESTED[field.message_type.name].write(item, getattr(message, name).add())
+                    _write_nested(item, getattr(message, name).add())
             else:
                 getattr(message, name).extend([_encode(field, item) for item in items])
         elif field.message_type:
             getattr(message, name).SetInParent()  # an empty block differs from an absent one
-            NESTED[field.message_type.name].write(value, getattr(message, name))
+            _write_nested(value, getattr(message, name))
         else:
             setattr(message, name, _encode(field, value))
     except (TypeError, ValueError, KeyError, OverflowError) as error:
@@ -80,17 +97,18 @@ def put(message: Message, name: str, value: Any) -> None:
 
 def _blocks(cls: type[Layer], message: Message) -> dict[str, Message]:
     fields = message.DESCRIPTOR.fields_by_name
-    return {name: getattr(message, name) for name in cls.option_blocks if name in fields and name.endswith("_param")}
+    names = [name for name in cls.option_blocks if name in fields and name.endswith("_param")]
+    return {name: getattr(message, name) for name in names if name not in whole_blocks(cls)}
 
 
-def _read(cls: type[T], blocks: Mapping[str, Message]) -> T:
+def _read(cls: type[T], blocks: Mapping[str, Message], whole: Mapping[str, Any] | None = None) -> T:
     options = options_of(cls)
-    given: dict[str, Any] = {}
+    given = dict(whole or {})
     for block_name, block in blocks.items():
         for field, _ in block.ListFields():
             name = field.name
             if name in options:
-                value = _as_annotated(options[name], get(block, name))
+                value = _as_annotated(options[name], get(block, name, record=options[name].record))
                 if given.setdefault(name, value) != value and given[name] is not value:
                     raise DefinitionError(f"{name} is given twice, as {given[name]!r} and {value!r}. Keep one.")
             elif name not in _DROPPED:
@@ -118,10 +136,12 @@ def _as_annotated(option: Option, value: Any) -> Any:
     return items if option.many else value
 
 
-def _write(instance: Any, blocks: Sequence[Message]) -> None:
+def _write(instance: Any, blocks: Sequence[Message], homes: Mapping[str, Message] | None = None) -> None:
+    """Each option goes to its entry in `homes`, or else to the first block that has a field for it."""
     for name, option in options_of(type(instance)).items():
         value = getattr(instance, name)
         block = next((block for block in blocks if name in block.DESCRIPTOR.fields_by_name), None)
+        block = (homes or {}).get(name, block)
         field = None if block is None else block.DESCRIPTOR.fields_by_name[name]
         # Defaults stay out: Caffe refuses some, such as `stride: 1` beside `stride_h`.
         if _same(value, option.absent) and not (field and is_required(field)):
@@ -129,7 +149,7 @@ def _write(instance: Any, blocks: Sequence[Message]) -> None:
         if field is None:
             raise DefinitionError(
                 f"a prototxt cannot hold {name}={value!r}. Annotate the option as int, float, bool, str, "
-                "a Literal, a Filler or a tuple of one of these, or leave it at its default."
+                "a Literal, a Filler, a dataclass or a tuple of one of these, or leave it at its default."
             )
         if value is None or (is_repeated(field) and isinstance(value, (tuple, list)) and not value):
             instead = "a missing option" if option.absent is MISSING else f"its default, {option.absent!r}"
@@ -138,7 +158,16 @@ def _write(instance: Any, blocks: Sequence[Message]) -> None:
                 f"Give it a value, or make {value!r} its default."
             )
         put(block, name, value)
-        _as_annotated(option, get(block, name))  # refuse now what could not be read again
+        _as_annotated(option, get(block, name, record=option.record))  # refuse now what could not be read again
+
+
+def _write_nested(value: Any, message: Message) -> None:
+    if message.DESCRIPTOR.name in NESTED:
+        NESTED[message.DESCRIPTOR.name].write(value, message)
+    elif dataclasses.is_dataclass(value):
+        _write(value, [message])
+    else:
+        raise ValueError("it is not a dataclass")
 
 
 def _same(value: Any, default: Any) -> bool:
@@ -146,9 +175,13 @@ def _same(value: Any, default: Any) -> bool:
     return value is default or (value == default) is True
 
 
-def _decode(field: Field, value: Any) -> Any:
+def _decode(field: Field, value: Any, record: type | None) -> Any:
     if field.message_type:
-        return NESTED[field.message_type.name].read(value)
+        if field.message_type.name in NESTED:
+            return NESTED[field.message_type.name].read(value)
+        if record is None:
+            raise DefinitionError(f"{field.name} is a block of options. Annotate it as a dataclass that has them.")
+        return _read(record, {field.name: value})
     if field.enum_type:
         return field.enum_type.values_by_number[value].name
     if field.type == field.TYPE_FLOAT:

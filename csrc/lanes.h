@@ -49,6 +49,10 @@ struct Lanes {
   friend Lanes operator*(const Lanes& a, const Lanes& b) { return {a.low * b.low, a.high * b.high}; }
   friend Lanes operator/(const Lanes& a, const Lanes& b) { return {a.low / b.low, a.high / b.high}; }
   friend Lanes sqrt(const Lanes& a) { return {a.low.sqrt(), a.high.sqrt()}; }
+  friend Lanes sign(const Lanes& a) {
+    const Vector zero(0);
+    return {a.low.gt(zero) - a.low.lt(zero), a.high.gt(zero) - a.high.lt(zero)};
+  }
 };
 
 // Calls body(index, count) over [begin, end). For all but the last call the count is a compile-time constant, so

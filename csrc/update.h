@@ -22,7 +22,7 @@ struct UpdateCall {
 template <void (*kApply)(const UpdateCall&)>
 void update(c10::string_view rule_name, at::TensorList data, at::TensorList diffs, at::TensorList history,
             at::ArrayRef<double> lr_mults, at::ArrayRef<double> decays, const at::Tensor& rate,
-            const std::optional<at::Tensor>& diff_scale, double momentum, double momentum2, double delta) {
+            const std::optional<at::Tensor>& diff_scale, double momentum, double momentum2, double delta, bool l1) {
   const std::string_view rule(rule_name.data(), rule_name.size());
   size_t slots = 0;
   with_rule(rule, [&](auto found) { slots = found.kSlots; });
@@ -56,7 +56,7 @@ void update(c10::string_view rule_name, at::TensorList data, at::TensorList diff
     }
     if (parameter.size > 0) parameters.push_back(parameter);
   }
-  const SharedSettings shared{diff_scale ? diff_scale->const_data_ptr() : nullptr, momentum, momentum2, delta};
+  const SharedSettings shared{diff_scale ? diff_scale->const_data_ptr() : nullptr, momentum, momentum2, delta, l1};
   kApply({rule, dtype, device, parameters, shared});
 }
 

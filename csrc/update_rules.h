@@ -26,11 +26,13 @@ struct Parameter {
 struct SharedSettings {
   const void* diff_scale;  // Null, or one number of the history's type on the data's device.
   double momentum, momentum2, delta;
+  bool l1;  // The decay pulls by the data's sign instead of by the data.
 };
 
 template <typename Math, typename V>
 struct Settings {
   V rate, decay, diff_scale, momentum, momentum2, one_minus_momentum, one_minus_momentum2, delta;
+  bool l1;
 
   // The complements are taken in double precision: 1 - 0.999f is wrong in its fifth digit.
   TORCHDAG_FORMULA Settings(const Parameter& parameter, const SharedSettings& shared)
@@ -41,7 +43,8 @@ struct Settings {
         momentum2(Math(shared.momentum2)),
         one_minus_momentum(Math(1 - shared.momentum)),
         one_minus_momentum2(Math(1 - shared.momentum2)),
-        delta(Math(shared.delta)) {}
+        delta(Math(shared.delta)),
+        l1(shared.l1) {}
 };
 
 // A rule's step advances the history and returns what to subtract from the data.
@@ -53,6 +56,52 @@ struct SGD {
     V& velocity = history[0];
     velocity = settings.momentum * velocity + settings.rate * gradient;
     return velocity;
+  }
+};
+
+struct Nesterov {
+  static constexpr int kSlots = 1;
+
+  template <typename Math, typename V>
+  static TORCHDAG_FORMULA V step(const V& gradient, V* history, const Settings<Math, V>& settings) {
+    return settings.momentum * SGD::step(gradient, history, settings) + settings.rate * gradient;
+  }
+};
+
+struct AdaGrad {
+  static constexpr int kSlots = 1;
+
+  template <typename Math, typename V>
+  static TORCHDAG_FORMULA V step(const V& gradient, V* history, const Settings<Math, V>& settings) {
+    V& squares = history[0];
+    squares = squares + gradient * gradient;
+    return settings.rate * gradient / (sqrt(squares) + settings.delta);
+  }
+};
+
+// Its rms_decay comes as momentum2.
+struct RMSProp {
+  static constexpr int kSlots = 1;
+
+  template <typename Math, typename V>
+  static TORCHDAG_FORMULA V step(const V& gradient, V* history, const Settings<Math, V>& settings) {
+    V& mean_square = history[0];
+    mean_square = settings.momentum2 * mean_square + settings.one_minus_momentum2 * gradient * gradient;
+    return settings.rate * gradient / (sqrt(mean_square) + settings.delta);
+  }
+};
+
+struct AdaDelta {
+  static constexpr int kSlots = 2;
+
+  template <typename Math, typename V>
+  static TORCHDAG_FORMULA V step(const V& gradient, V* history, const Settings<Math, V>& settings) {
+    V& mean_square = history[0];
+    V& mean_square_step = history[1];
+    mean_square = settings.momentum * mean_square + settings.one_minus_momentum * gradient * gradient;
+    const V step = gradient * sqrt((mean_square_step + settings.delta) / (mean_square + settings.delta));
+    mean_square_step = settings.momentum * mean_square_step + settings.one_minus_momentum * step * step;
+    return settings.rate * step;
   }
 };
 
@@ -70,9 +119,15 @@ struct Adam {
   }
 };
 
+// SIMD lanes bring their own.
+template <typename Number>
+TORCHDAG_FORMULA Number sign(Number value) {
+  return Number(value > 0) - Number(value < 0);
+}
+
 template <typename Rule, typename Math, typename V>
 TORCHDAG_FORMULA V updated(const V& data, const V& diff, V* history, const Settings<Math, V>& settings) {
-  const V gradient = diff * settings.diff_scale + settings.decay * data;
+  const V gradient = diff * settings.diff_scale + settings.decay * (settings.l1 ? sign(data) : data);
   return data - Rule::step(gradient, history, settings);
 }
 
@@ -80,6 +135,10 @@ TORCHDAG_FORMULA V updated(const V& data, const V& diff, V* history, const Setti
 template <typename Body>
 void with_rule(std::string_view name, const Body& body) {
   if (name == "SGD") body(SGD{});
+  if (name == "Nesterov") body(Nesterov{});
+  if (name == "AdaGrad") body(AdaGrad{});
+  if (name == "RMSProp") body(RMSProp{});
+  if (name == "AdaDelta") body(AdaDelta{});
   if (name == "Adam") body(Adam{});
 }
 

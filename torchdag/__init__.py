@@ -13,11 +13,12 @@ from torchdag.program import Program
 from torchdag.recurrent import unroll
 from torchdag.runtime.executors import register_executor
 from torchdag.scope import Blob, Scope
-from torchdag.solvers import SGD, Adam, Solver
+from torchdag.solvers import SGD, AdaDelta, AdaGrad, Adam, Nesterov, RMSProp, Solver, schedules
 
 __all__ = [
     "SGD",
     "Adam",
+"AdaDelta","AdaGrad","Nesterov","RMSProp","schedules",
     "Blob",
     "Builder",
     "Error",

@@ -185,7 +185,7 @@ class Program(Sequence[Op]):
 
         for planned, own in _segments(ops):
             if self._rule:
-                training.stored.rate[0] = self._rule.rate(training.iteration)
+                training.stored.rate[0] = self._rule.step_size(training.iteration)
             written = {name for op in planned for name in op.writes}
             present = written.union(name for name in values if name != names.fed(name[4:-1]))
             returns = {} if own else {name: name for name in graph.outputs if name in present}

@@ -2,14 +2,14 @@ import numpy as np
 import pytest
 import torch
 
-SLOTS = {"SGD": 1, "Adam": 2}
+SLOTS = {"SGD": 1, "Nesterov": 1, "AdaGrad": 1, "RMSProp": 1, "AdaDelta": 2, "Adam": 2}
 TOLERANCES = {torch.float64: 1e-13, torch.float32: 2e-6, torch.float16: 1e-3, torch.bfloat16: 8e-3}
 
 
 def make_arguments(randn, rule, sizes, dtype=torch.float32, scale=None, offset=0):
     math_dtype = torch.float64 if dtype == torch.float64 else torch.float32
     history = [randn(size, dtype=math_dtype, offset=offset) for _ in range(SLOTS[rule]) for size in sizes]
-    for mean_square in history[len(sizes) :]:
+    for mean_square in history[len(sizes) if rule in ("SGD", "Nesterov", "Adam") else 0 :]:
         mean_square.abs_().add_(0.1)
     return {
         "rule": rule,
@@ -23,6 +23,7 @@ def make_arguments(randn, rule, sizes, dtype=torch.float32, scale=None, offset=0
         "momentum": 0.9,
         "momentum2": 0.999,
         "delta": 1e-3,
+        "l1": offset > 0,
     }
 
 
@@ -30,16 +31,29 @@ def to_numpy(tensor):
     return tensor.cpu().double().numpy().copy()
 
 
-def reference(rule, data, diffs, history, lr_mults, decays, rate, diff_scale, momentum, momentum2, delta):
+def reference(rule, data, diffs, history, lr_mults, decays, rate, diff_scale, momentum, momentum2, delta, l1):
     """The new data and history by Caffe's formulas, in float64."""
     data, history = [to_numpy(values) for values in data], [to_numpy(slot) for slot in history]
     for first, diff in enumerate(diffs):
         second = len(data) + first
-        gradient = to_numpy(diff) * (1 if diff_scale is None else diff_scale.item()) + decays[first] * data[first]
+        pull = np.sign(data[first]) if l1 else data[first]
+        gradient = to_numpy(diff) * (1 if diff_scale is None else diff_scale.item()) + decays[first] * pull
         local_rate = rate.item() * lr_mults[first]
         if rule == "SGD":
             history[first] = momentum * history[first] + local_rate * gradient
             data[first] -= history[first]
+        elif rule == "Nesterov":
+            before, history[first] = history[first], momentum * history[first] + local_rate * gradient
+            data[first] -= (1 + momentum) * history[first] - momentum * before
+        elif rule in ("AdaGrad", "RMSProp"):
+            old, new = (1, 1) if rule == "AdaGrad" else (momentum2, 1 - momentum2)
+            history[first] = old * history[first] + new * gradient**2
+            data[first] -= local_rate * gradient / (np.sqrt(history[first]) + delta)
+        elif rule == "AdaDelta":
+            history[first] = momentum * history[first] + (1 - momentum) * gradient**2
+            step = gradient * np.sqrt((history[second] + delta) / (history[first] + delta))
+            history[second] = momentum * history[second] + (1 - momentum) * step**2
+            data[first] -= local_rate * step
         else:
             history[first] = momentum * history[first] + (1 - momentum) * gradient
             history[second] = momentum2 * history[second] + (1 - momentum2) * gradient**2
@@ -60,7 +74,7 @@ def check(update, arguments):
 @pytest.mark.parametrize(
     "sizes, scale, offset",
     [(range(70), None, 0), ([1025, 0, 33], 0.25, 1), ([5, 70_001, 3, 0, 40_000], 0.5, 0), ([0], None, 0), ([], 2, 0)],
-    ids=["many", "unaligned", "threaded", "empty", "none"],
+    ids=["many", "unaligned with L1", "threaded", "empty", "none"],
 )
 def test_matches_caffes_formulas(ops, randn, dtype, rule, sizes, scale, offset):
     check(ops.update, make_arguments(randn, rule, sizes, dtype, scale, offset))

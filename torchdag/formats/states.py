@@ -33,7 +33,7 @@ class SavedState(NamedTuple):
 def write_state(path: FilePath, state: SavedState) -> None:
     if os.fspath(path).endswith(".h5"):
         with create_hdf5(path) as file:
-            file["iter"], file["current_step"] = np.int32([state.iteration]), np.int32([state.current_step])  # type: ignore[arg-type]
+            file["iter"], file["current_step"] = np.array([[state.iteration], [state.current_step]], np.int32)
             file["learned_net"] = _c_string(os.fsencode(state.learned_net))
             file["progress"] = _c_string(state.progress)
             history = file.create_group("history")

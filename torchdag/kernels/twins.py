@@ -75,6 +75,29 @@ def _sgd_step(gradient: Tensor, history: Sequence[Tensor], settings: _Settings) 
     return velocity.mul_(settings.momentum).add_(gradient, alpha=settings.rate)
 
 
+def _nesterov_step(gradient: Tensor, history: Sequence[Tensor], settings: _Settings) -> Tensor:
+    return settings.momentum * _sgd_step(gradient, history, settings) + settings.rate * gradient
+
+
+def _adagrad_step(gradient: Tensor, history: Sequence[Tensor], settings: _Settings) -> Tensor:
+    (squares,) = history
+    return settings.rate * gradient / (squares.addcmul_(gradient, gradient).sqrt() + settings.delta)
+
+
+def _rmsprop_step(gradient: Tensor, history: Sequence[Tensor], settings: _Settings) -> Tensor:
+    (mean_square,) = history
+    mean_square.mul_(settings.momentum2).addcmul_(gradient, gradient, value=1 - settings.momentum2)
+    return settings.rate * gradient / (mean_square.sqrt() + settings.delta)
+
+
+def _adadelta_step(gradient: Tensor, history: Sequence[Tensor], settings: _Settings) -> Tensor:
+    mean_square, mean_square_step = history
+    mean_square.mul_(settings.momentum).addcmul_(gradient, gradient, value=1 - settings.momentum)
+    step = gradient * ((mean_square_step + settings.delta) / (mean_square + settings.delta)).sqrt()
+    mean_square_step.mul_(settings.momentum).addcmul_(step, step, value=1 - settings.momentum)
+    return settings.rate * step
+
+
 def _adam_step(gradient: Tensor, history: Sequence[Tensor], settings: _Settings) -> Tensor:
     mean, mean_square = history
     mean.mul_(settings.momentum).add_(gradient, alpha=1 - settings.momentum)
@@ -85,6 +108,10 @@ def _adam_step(gradient: Tensor, history: Sequence[Tensor], settings: _Settings)
 # For each rule: its history tensors per parameter, and the function that advances them and gives the step.
 _RULES: dict[str, tuple[int, Callable[[Tensor, Sequence[Tensor], _Settings], Tensor]]] = {
     "SGD": (1, _sgd_step),
+    "Nesterov": (1, _nesterov_step),
+    "AdaGrad": (1, _adagrad_step),
+    "RMSProp": (1, _rmsprop_step),
+    "AdaDelta": (2, _adadelta_step),
     "Adam": (2, _adam_step),
 }
 
@@ -101,12 +128,13 @@ def update(
     momentum: float,
     momentum2: float,
     delta: float,
+    l1: bool = False,
 ) -> None:
     """Applies one of Caffe's update rules to every parameter, then zeroes its diff.
 
     ``history`` holds every parameter's first slot, then every second slot, in float32 for the half types.
     ``rate`` is a float64 CPU tensor, so that a replayed call sees the current one; for Adam it includes the bias
-    correction.
+    correction. RMSProp takes its ``rms_decay`` as ``momentum2``.
     """
     _require(rule in _RULES, f'update: unknown rule "{rule}"')
     slots, step = _RULES[rule]
@@ -134,7 +162,7 @@ def update(
         if diff_scale is not None:
             gradient *= diff_scale.reshape(())
         if decays[index]:
-            gradient.add_(values, alpha=decays[index])
+            gradient.add_(values.sign() if l1 else values, alpha=decays[index])
         settings = _Settings(base_rate * lr_mults[index], momentum, momentum2, delta)
         values.copy_(values.to(math_dtype) - step(gradient, history[index::count], settings))
         diff.zero_()

@@ -1,6 +1,7 @@
-"""Training: update rules, and the solver that applies them."""
+"""Training: update rules, their schedules, and the solver that applies them."""
 
-from torchdag.solvers.rules import SGD, Adam
+from torchdag.solvers import schedules
+from torchdag.solvers.rules import SGD, AdaDelta, AdaGrad, Adam, Nesterov, RMSProp
 from torchdag.solvers.solver import Solver
 
-__all__ = ["SGD", "Adam", "Solver"]
+__all__ = ["SGD", "AdaDelta", "AdaGrad", "Adam", "Nesterov", "RMSProp", "Solver", "schedules"]

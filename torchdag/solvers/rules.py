@@ -3,30 +3,56 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass, fields
+from collections.abc import Callable
+from dataclasses import KW_ONLY, dataclass, fields
 from numbers import Real
-from typing import ClassVar
+from typing import ClassVar, Literal
 
 from torchdag.errors import DefinitionError
+from torchdag.layers.options import check_choice
+
+Regularization = Literal["L2", "L1"]
 
 
 @dataclass(frozen=True)
 class UpdateRule:
-    """Each rule sees the gradient `g = diff + weight_decay * decay_mult * w` and the rate `lr * lr_mult`."""
+    """Each rule sees the gradient `g = diff + weight_decay * decay_mult * w`, with `sign(w)` for `w` under L1.
+
+    Its rate is `lr * schedule(iteration) * lr_mult`.
+    """
 
     history_size: ClassVar[int] = 1  # tensors for each parameter
 
     lr: float
+    _: KW_ONLY
+    weight_decay: float = 0.0
+    regularization_type: Regularization = "L2"
+    schedule: Callable[[int], float] | None = None
 
     def __post_init__(self) -> None:
-        for name in (field.name for field in fields(self)):
-            value, limit = getattr(self, name), 1 if name.startswith("momentum") else math.inf
+        for name in (field.name for field in fields(self) if field.type == "float"):
+            value, limit = getattr(self, name), 1 if name.startswith(("momentum", "rms")) else math.inf
             if not (isinstance(value, Real) and 0 <= float(value) < limit):
                 allowed = "from 0 to below 1" if limit == 1 else "of 0 or more"
                 raise DefinitionError(f"{type(self).__name__}: {name} must be a number {allowed}, not {value!r}.")
+        check_choice("regularization_type", self.regularization_type, Regularization)
+        if not (self.schedule is None or callable(self.schedule)):
+            raise DefinitionError(
+                "A schedule is a function from the iteration to a factor for lr, such as "
+                f"torchdag.schedules.Step(gamma=0.1, stepsize=1000), not {self.schedule!r}."
+            )
 
     def rate(self, iteration: int) -> float:
-        return self.lr
+        return self.lr if self.schedule is None else self.lr * self.schedule(iteration)
+
+    def step_size(self, iteration: int) -> float:
+        """The rate as the kernel takes it."""
+        return self.rate(iteration)
+
+    def coefficients(self) -> tuple[float, ...]:
+        """The kernel's momentum, momentum2 and delta."""
+        momentum2 = getattr(self, "momentum2", getattr(self, "rms_decay", 0))
+        return float(getattr(self, "momentum", 0)), float(momentum2), float(getattr(self, "delta", 0))
 
 
 @dataclass(frozen=True)
@@ -34,7 +60,39 @@ class SGD(UpdateRule):
     """`v = momentum * v + rate * g`, then `w -= v`."""
 
     momentum: float = 0.0
-    weight_decay: float = 0.0
+
+
+@dataclass(frozen=True)
+class Nesterov(UpdateRule):
+    """`v = momentum * v + rate * g`, then `w -= momentum * v + rate * g`."""
+
+    momentum: float = 0.9
+
+
+@dataclass(frozen=True)
+class AdaGrad(UpdateRule):
+    """`w -= rate * g / (sqrt(s) + delta)`, where `s` is the sum of all `g**2` so far."""
+
+    delta: float = 1e-8
+
+
+@dataclass(frozen=True)
+class RMSProp(UpdateRule):
+    """`w -= rate * g / (sqrt(s) + delta)`, where `s` is a running mean of `g**2`."""
+
+    rms_decay: float = 0.99
+    delta: float = 1e-8
+
+
+@dataclass(frozen=True)
+class AdaDelta(UpdateRule):
+    """`w -= rate * d` with `d = g * sqrt((u + delta) / (s + delta))`, for running means `s` of `g**2`, `u` of `d**2`."""
+
+    history_size: ClassVar[int] = 2
+
+    lr: float = 1.0
+    momentum: float = 0.95
+    delta: float = 1e-6
 
 
 @dataclass(frozen=True)
@@ -47,8 +105,10 @@ class Adam(UpdateRule):
     momentum: float = 0.9
     momentum2: float = 0.999
     delta: float = 1e-8
-    weight_decay: float = 0.0
 
-    def rate(self, iteration: int) -> float:
+    def step_size(self, iteration: int) -> float:
         step = iteration + 1
-        return self.lr * math.sqrt(1 - self.momentum2**step) / (1 - self.momentum**step)
+        return self.rate(iteration) * math.sqrt(1 - self.momentum2**step) / (1 - self.momentum**step)
+
+
+RULES = {rule.__name__: rule for rule in (SGD, Nesterov, AdaGrad, RMSProp, AdaDelta, Adam)}

@@ -1,40 +1,39 @@
-"""Solver: trains the parameters of a net, or of several, in one scope."""
+"""Solver: whole training runs, with their tests, snapshots and progress."""
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping, Sequence
+import os
+import warnings
+from collections import deque
+from collections.abc import Iterable, Iterator, Sequence, Sized
+from contextlib import closing
 from dataclasses import replace
+from itertools import islice, repeat
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from torchdag.errors import DefinitionError, RunError
-from torchdag.graph.backward import diff_flow
-from torchdag.graph.parameters import Parameter
-from torchdag.net import Net
-from torchdag.runtime import op as names
-from torchdag.runtime.cache import PlanCache
-from torchdag.runtime.feeds import Feeds, by_name, name_list, take_feeds
-from torchdag.runtime.op import Op
-from torchdag.runtime.params import Binding
-from torchdag.runtime.plan import Plan
-from torchdag.runtime.programs import backward_ops
-from torchdag.runtime.request import Request
-from torchdag.runtime.runner import enter, require_scope
-from torchdag.runtime.runs import Run
-from torchdag.runtime.stages import new_plan
-from torchdag.scope import Scope, plain_tensors
+from torchdag.errors import DefinitionError, FileError, RunError
+from torchdag.formats.files import FilePath
+from torchdag.formats.solvers import locate, read_solver
+from torchdag.net import Net, NetOptions
+from torchdag.runtime.feeds import name_list
+from torchdag.scope import Scope
+from torchdag.solvers import loading, snapshots
+from torchdag.solvers.progress import Progress
 from torchdag.solvers.rules import UpdateRule
-from torchdag.solvers.update import SolverState, update_ops, zero_op
+from torchdag.solvers.scoring import Scorer
+from torchdag.solvers.settings import Report, Settings, SnapshotFormat
+from torchdag.solvers.signals import listening
+from torchdag.solvers.stepper import Batch, Stepper
 
-Batch = Feeds | Sequence[Any]
 
-
-class Solver:
+class Solver(Stepper):
     """It creates the parameters that the scope cannot see yet, as `net.init(scope)` does.
 
     `iter_size` batches make one iteration, whose diffs are averaged. `clip_gradients` limits the L2 norm of their sum.
+    Each of `tests` is a net with its batches, or with how many to take from its data layers. `settings` steer `solve`.
     """
 
     def __init__(
@@ -45,139 +44,163 @@ class Solver:
         *,
         iter_size: int = 1,
         clip_gradients: float | None = None,
+        tests: Iterable[tuple[Net, int | Iterable[Batch]]] = (),
+        **settings: Any,
     ) -> None:
-        self._nets = list(net) if isinstance(net, Sequence) else [net]
-        if not self._nets or not all(isinstance(item, Net) for item in self._nets):
-            raise DefinitionError(f"A Solver takes a Net, or a list of them, not {net!r}.")
-        if not isinstance(rule, UpdateRule):
-            raise DefinitionError(f"A Solver takes an update rule such as torchdag.SGD(lr=0.01), not {rule!r}.")
-        if not (isinstance(iter_size, int) and iter_size > 0):
-            raise DefinitionError(f"iter_size must be a whole number of 1 or more, not {iter_size!r}.")
-        if clip_gradients is not None and not clip_gradients > 0:
-            raise DefinitionError(f"clip_gradients must be above 0, or None for no clipping, not {clip_gradients!r}.")
-        self._scope, self._rule, self._iter_size, self._clip = require_scope(scope), rule, iter_size, clip_gradients
-        for item in self._nets:
-            item.init(scope)
-        self._state = SolverState(Binding([item._graph for item in self._nets], scope), scope, rule)
-        self._plans = PlanCache()
-        self._version, self._frozen = -1, frozenset[str]()
-        self.iteration = 0
+        self.settings = Settings().changed(settings)
+        super().__init__(net, scope, rule, iter_size, clip_gradients)
+        self.tests = tuple(Scorer(test, scope) for test in tests)
+        self._requests: set[str] = set()
 
-    @property
-    def net(self) -> Net:
-        """The net, or the first of several."""
-        return self._nets[0]
+    @classmethod
+    def load(
+        cls,
+        path: FilePath,
+        device: torch.device | str | None = None,
+        dtype: torch.dtype = torch.float32,
+        *,
+        weights: FilePath | Sequence[FilePath] | None = None,
+        allow_python: bool = False,
+        **options: Any,
+    ) -> Solver:
+        """Read a solver prototxt. `weights` replaces the file's, and `options` its settings or its nets' options.
 
-    @property
-    def scope(self) -> Scope:
-        return self._scope
-
-    @property
-    def lr(self) -> float:
-        """The learning rate. It may be set between iterations."""
-        return self._rule.lr
-
-    @lr.setter
-    def lr(self, value: float) -> None:
-        self._rule = replace(self._rule, lr=value)
-
-    def step(self, *batches: Batch, outputs: Iterable[str] | None = None) -> dict[str, Tensor]:
-        """One iteration from zero diffs: forward and backward for each batch, then the update.
-
-        A batch is a mapping, or a sequence in the order of `net.inputs`. Returns the net's outputs, or the blobs in
-        `outputs`, from before the update: scalars averaged over the batches, others from the last one.
+        `stages` are added to the training net's, and `level` is set for that net alone.
         """
-        if len(self._nets) > 1:
-            raise RunError("A solver of several nets cannot step. Call forward and backward on each, then update().")
-        if len(batches) != self._iter_size:
-            if batches or self.net.inputs:
-                raise RunError(
-                    f"step takes iter_size = {self._iter_size} batch(es), but got {len(batches)}. A batch is one "
-                    f"argument: a mapping or a sequence with the inputs {self.net.inputs}."
-                )
-            batches = ({},) * self._iter_size
-        enter(self._scope)
+        definition = read_solver(path, allow_python)
+        shared = {name: options.pop(name) for name in NetOptions.__annotations__.keys() & options.keys()}
+        train = {name: shared.pop(name) for name in ("phase", "level", "stages") if shared.get(name) is not None}
+        train["stages"] = (*definition.train_net.state.stages, *(name_list(train.get("stages")) or ()))
+        net = Net(definition.train_net, **shared | train)
+        tests = [(Net(test, **shared), count) for test, count in definition.tests]
+        scope = Scope(loading.device_of(definition, path) if device is None else device, dtype)
+        net.init(scope, seed := max(definition.fields["random_seed"], 0))
         try:
-            self._prepare()
-            wanted, last = name_list(outputs), self._iter_size - 1
-            if last == 0:
-                results = self._run(batches[0], wanted, True, True)
-            else:
-                results = _combine([self._run(batch, wanted, i == 0, i == last) for i, batch in enumerate(batches)])
-            self.iteration += 1
-            return results
-        finally:
-            self._scope._busy.release()
+            arguments = {"tests": tests, **loading.settings_of(definition, path), **options}
+            solver = cls(net, scope, loading.rule_of(definition), **arguments)
+        except DefinitionError as error:
+            raise DefinitionError(f"{path}: {error}") from None
+        if weights is None:
+            weights = [locate(name, path, "weights file") for name in definition.weights]
+        if weights:
+            solver._fine_tune(weights, seed)
+        return solver
 
-    def update(self) -> None:
-        """After backward calls of your own: clip, decay, apply, and zero the diffs."""
-        enter(self._scope)
+    def _fine_tune(self, weights: FilePath | Sequence[FilePath], seed: int) -> None:
+        for test in self.tests:
+            if test.scope._params:  # layers of its own; those that it shares are filled again below
+                test.net.load_weights(test.scope, weights, strict=False, seed=seed)
+        if fresh := self.net.load_weights(self.scope, weights, strict=False, seed=seed):
+            files = os.fspath(weights) if isinstance(weights, str | os.PathLike) else ", ".join(map(str, weights))
+            if len(fresh) == len(self.net._graph.holders):
+                raise FileError(f"{files} fills none of the net's layers. Are these the weights of another net?")
+            warnings.warn(f"{files} has no weights that fit the layers {fresh}, which start afresh.", stacklevel=3)
+
+    def solve(self, batches: Iterable[Batch] | None = None, **settings: Any) -> None:
+        """Train up to `max_iter`, on the net's data layers or on `batches`. `settings` hold for this call.
+
+        A collection such as a DataLoader is gone through again and again, or just once if there is no `max_iter`.
+        """
+        run = self.settings.changed(settings)
+        stream, last = self._stream(batches, run.max_iter)
+        if run.snapshot_prefix is not None and (run.snapshot or run.snapshot_after_train):
+            snapshots.make_folder(run.snapshot_prefix)  # to fail now, and not hours later
+        self._requests.clear()
+        self._losses = deque(self._losses, run.average_loss)
+        with listening(run, self._requests), closing(Progress(run, self.iteration, last, run.progress)) as progress:
+            self._loop(run, stream, progress)
+
+    def _loop(self, run: Settings, stream: Iterator[Batch], progress: Progress) -> None:
+        requests, saved = self._requests, None
+
+        def tell(report: Report) -> None:
+            for callback in (progress, *run.callbacks):
+                callback(report)
+
+        def test() -> None:
+            for index, scorer in enumerate(self.tests):
+                if (means := scorer.score(lambda: "stop" in requests)) is not None:
+                    tell(Report("test", self.iteration, scorer.loss(means), self.rate, means, index))
+
+        def save() -> int:
+            if run.snapshot_prefix is not None and saved != self.iteration:
+                progress.say(f"Snapshot: {self.snapshot(run.snapshot_prefix, run.snapshot_format)}")
+            return self.iteration
+
+        def is_due(interval: int) -> bool:
+            return interval > 0 and self.iteration % interval == 0
+
+        while "stop" not in requests and (run.max_iter is None or self.iteration < run.max_iter):
+            if len(batches := list(islice(stream, self._iter_size))) < self._iter_size:
+                break
+            if is_due(run.test_interval) and (self.iteration or run.test_initialization):
+                test()
+                if "stop" in requests:
+                    break
+            iteration, rate = self.iteration, self.rate
+            outputs, loss = self._step_with_loss(batches, debug=run.debug_info and is_due(run.display))
+            self._losses.append(loss)
+            tell(Report("train", iteration, sum(self._losses) / len(self._losses), rate, outputs))
+            if is_due(run.snapshot) or "snapshot" in requests:
+                requests.discard("snapshot")
+                saved = save()
+        if run.snapshot_after_train or requests & {"stop", "snapshot"}:
+            save()
+        if "stop" in requests:
+            progress.say(f"Stopped at iteration {self.iteration}.")
+        else:
+            test()
+
+    def _stream(self, batches: Iterable[Batch] | None, max_iter: int | None) -> tuple[Iterator[Batch], int | None]:
+        """The batches, and the iteration at which they end if that is known."""
+        if batches is None:
+            if inputs := list(self.net._graph.required_inputs):
+                raise RunError(f"The net has the inputs {inputs}, so give solve an iterable of batches, or data layers.")
+            if max_iter is None:
+                raise RunError("Data layers never end, so solve needs a max_iter.")
+            return repeat({}), max_iter
+        if not isinstance(batches, Iterable) or isinstance(batches, dict | str):
+            raise RunError(f"solve takes an iterable of batches, such as a list, not a {type(batches).__name__}.")
+        if max_iter is not None:
+            return _epochs(batches), max_iter
         try:
-            self._prepare()
-            if (plan := self._plans.get(self._frozen)) is None:
-                plan = self._plans.add(self._frozen, self._plan(Request(self._update_ops(), {})))
-            plan.run(self._scope, [], self._state)
-            self.iteration += 1
-        finally:
-            self._scope._busy.release()
+            last = self.iteration + len(batches) // self._iter_size if isinstance(batches, Sized) else None
+        except TypeError:  # a DataLoader over a stream
+            last = None
+        return iter(batches), last
 
-    def _prepare(self) -> None:
-        self._state.rate[0] = self._rule.rate(self.iteration)
-        if self._version != self._scope._family.version:
-            binding = Binding([net._graph for net in self._nets], self._scope)
-            self._version, self._frozen = binding.version, binding.frozen
+    def stop(self) -> None:
+        """From a callback or another thread: have `solve` finish its iteration, write a snapshot and return."""
+        self._requests.add("stop")
 
-    def _trained(self) -> list[Parameter]:
-        return [item for item in self._state.parameters if item.lr_mult and names.param(item.slot) not in self._frozen]
+    def test(self) -> list[dict[str, Tensor]]:
+        """For each test net, the mean of each output over its batches."""
+        return [scorer.score() or {} for scorer in self.tests]
 
-    def _run(self, batch: Batch, wanted: Sequence[str] | None, first: bool, last: bool) -> dict[str, Tensor]:
-        feeds = batch if type(batch) is dict else self._as_feeds(batch)
-        tensors, signature = take_feeds(feeds)
-        key = (signature, wanted, first, last, self._frozen)
-        if (plan := self._plans.get(key)) is None:
-            plan = self._plans.add(key, self._plan(self._request(by_name(feeds, tensors), wanted, first, last)))
-        runner = self._nets[0]._runner
-        runner.forget(self._scope)
-        outputs, result = plan.run(self._scope, tensors, self._state)
-        self._scope._runs[runner.key] = Run(None, result)
-        return outputs
+    def snapshot(self, prefix: FilePath | None = None, format: SnapshotFormat | None = None) -> str:
+        """Write `<prefix>_iter_<n>.caffemodel` and `.solverstate`, and return the path of the second."""
+        run = replace(
+            self.settings,
+            snapshot_prefix=self.settings.snapshot_prefix if prefix is None else prefix,
+            snapshot_format=format or self.settings.snapshot_format,
+        )
+        if run.snapshot_prefix is None:
+            raise RunError("snapshot needs a prefix, which starts the paths of its files.")
+        return snapshots.save(self, self._runs(), run.snapshot_prefix, run.snapshot_format == "HDF5")
 
-    def _as_feeds(self, batch: Batch) -> Feeds:
-        if isinstance(batch, Mapping):
-            return batch
-        inputs = self.net.inputs
-        values = batch if isinstance(batch, Sequence) else [batch]
-        if not len(self.net._graph.required_inputs) <= len(values) <= len(inputs):
-            raise RunError(f"A batch needs {len(inputs)} value(s), for the inputs {inputs}, but has {len(values)}.")
-        return dict(zip(inputs, values, strict=False))
+    def restore(self, path: FilePath) -> None:
+        """Go on from a .solverstate file, be it Caffe's or ours."""
+        snapshots.restore(self, self._runs(), path)
 
-    def _request(self, feeds: dict[str, Tensor], wanted: Sequence[str] | None, first: bool, last: bool) -> Request:
-        graph = self.net._graph
-        cut, ops, fed, returns = self.net._runner.forward_part(feeds, wanted, whole=True, saving=True, copy=False)
-        if not cut.loss_weights:
-            raise RunError("The net has no loss to minimise. Add a loss layer, or give a top a loss_weight.")
-        learned = self._trained()
-        if first:
-            ops.append(zero_op(learned))
-        ops += backward_ops(graph, cut, diff_flow(graph, cut, (), (), set(learned)), ())
-        if last:
-            ops += self._update_ops()
-        return Request(ops, fed, keep={names.LOSS}, returns=returns, frozen=self._frozen)
-
-    def _update_ops(self) -> list[Op]:
-        parameters = self._state.parameters
-        ops = update_ops(self._rule, self._trained(), self._iter_size, self._clip)
-        if any(net._graph.force_backward for net in self._nets):  # which gives diffs even to those with lr_mult 0
-            ops.append(zero_op([item for item in parameters if item.learned and not item.lr_mult]))
-        return ops
-
-    def _plan(self, request: Request) -> Plan:
-        return new_plan(request, self._scope, self._state, self.net._definition, self._plans)
+    def _runs(self) -> snapshots.Runs:
+        return [*((net, self.scope) for net in self._nets), *((test.net, test.scope) for test in self.tests)]
 
 
-def _combine(results: list[dict[str, Tensor]]) -> dict[str, Tensor]:
-    with plain_tensors():
-        return {
-            name: value if value.dim() else torch.stack([result[name] for result in results]).mean()
-            for name, value in results[-1].items()
-        }
+def _epochs(batches: Iterable[Batch]) -> Iterator[Batch]:
+    """It ends with the first pass that gives nothing, as a generator's second does."""
+    is_empty = False
+    while not is_empty:
+        is_empty = True
+        for batch in batches:
+            is_empty = False
+            yield batch

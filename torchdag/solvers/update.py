@@ -103,10 +103,11 @@ def update_ops(rule: UpdateRule, learned: Sequence[Parameter], iter_size: int, c
                 diffs,
                 [tensor for slot in slots for tensor in slot],
                 [learned[position].lr_mult for position in group],
-                [learned[position].decay_mult * getattr(rule, "weight_decay") for position in group],  # noqa: B009
+                [learned[position].decay_mult * rule.weight_decay for position in group],
                 rate,
                 None if diff_scale is None else diff_scale.to(device),
-                *(float(getattr(rule, name, 0)) for name in ("momentum", "momentum2", "delta")),
+                *rule.coefficients(),
+                rule.regularization_type == "L1",
             )
         return []
 

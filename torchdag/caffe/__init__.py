@@ -1,0 +1,5 @@
+"""pycaffe's interface, on torchdag."""
+
+from torchdag.caffe.layer import TEST, TRAIN, Layer
+
+__all__ = ["TEST", "TRAIN", "Layer"]

@@ -1,0 +1,25 @@
+"""The base class of Python layers."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from torchdag.interop.array_blobs import ArrayBlob, BlobList
+
+TRAIN, TEST = 0, 1
+
+
+class Layer:
+    type = "Python"
+    blobs: BlobList  # its parameters, which `setup` adds with `self.blobs.add_blob(*shape)`
+    param_str: str
+    phase: int
+
+    def __init__(self, param: object = None) -> None:
+        pass
+
+    def setup(self, bottom: Sequence[ArrayBlob], top: Sequence[ArrayBlob]) -> None:
+        pass
+
+    def reshape(self, bottom: Sequence[ArrayBlob], top: Sequence[ArrayBlob]) -> None:
+        pass

@@ -1,0 +1,1 @@
+"""Adapters between torchdag and what its users already have."""

@@ -1,0 +1,143 @@
+"""Caffe's Python layer: a user's class with setup, reshape, forward and backward, which work on numpy blobs."""
+
+from __future__ import annotations
+
+import copy
+import importlib
+import traceback
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from torchdag.errors import DefinitionError, RunError
+from torchdag.interop.array_blobs import ArrayBlob, BlobList
+from torchdag.layers.base import Context, Layer, Param, Shape, require
+from torchdag.layers.fillers import Filler
+from torchdag.layers.registry import register_layer
+from torchdag.scope import Cursor
+
+
+@dataclass(frozen=True)
+class _Given(Filler):
+    """What the layer's setup left in one of its blobs."""
+
+    values: Any = field(default=None, compare=False, repr=False)
+
+    def draw(self, shape: Shape, generator: torch.Generator) -> Tensor:
+        return torch.tensor(self.values, device="cpu")
+
+
+class Instance:
+    """One object of the user's class, and the blobs that it works on."""
+
+    def __init__(self, python: Python, shapes: Sequence[Shape], dtype: Any) -> None:
+        from torchdag.caffe import alias, layer
+
+        with alias.importing_as_caffe():
+            cls = getattr(importlib.import_module(python.module), python.layer)
+        self.dtype, self.forwards, place = dtype, 0, python.place
+        self.layer = cls(None) if issubclass(cls, layer.Layer) else cls()
+        self.layer.blobs, self.layer.param_str = BlobList(dtype), python.param_str
+        self.layer.phase = layer.TRAIN if place.training else layer.TEST
+        self.bottoms = [ArrayBlob(shape, dtype) for shape in shapes]
+        self.tops = [self.bottoms[i] if same else ArrayBlob((), dtype) for i, same in enumerate(place.in_place)]
+        self.layer.setup(self.bottoms, self.tops)
+        self.layer.reshape(self.bottoms, self.tops)
+
+
+@dataclass
+class _Place:
+    """The layer in one net. Its shapes and parameters are known only from an instance."""
+
+    training: bool
+    in_place: Sequence[bool]
+    bottoms: Sequence[Shape] = ()
+    tops: Sequence[Shape] = ()
+    params: Sequence[Param] = ()
+    spare: list[Instance] = field(default_factory=list)  # the first scope takes it, so setup runs once, as in Caffe
+
+
+@register_layer
+class Python(Layer):
+    module: str
+    layer: str
+    param_str: str = ""
+    share_in_parallel: bool = False
+
+    bottom_count = (0, None)
+    top_count = (0, None)
+    dynamic = True
+    imports_code = True
+
+    @property
+    def place(self) -> _Place:
+        return vars(self)["_place"]
+
+    def placed(self, training: bool, in_place: Sequence[bool]) -> Layer:
+        twin = copy.copy(self)
+        vars(twin)["_place"] = _Place(training, in_place)
+        return twin
+
+    def top_shapes(self, bottoms: Sequence[Shape], tops: int) -> Sequence[Shape]:
+        require(self.module and self.layer, "python_param needs a module, and a layer that names a class in it.")
+        place = self.place
+        try:
+            instance = Instance(self, bottoms, np.float32)
+        except Exception as error:
+            raise DefinitionError(self._explain(error)) from None
+        place.bottoms, place.tops, place.spare = bottoms, [top.shape for top in instance.tops], [instance]
+        place.params = [Param(blob.shape, _Given(values=blob.data.copy())) for blob in instance.layer.blobs]
+        return place.tops
+
+    def params(self, bottoms: Sequence[Shape]) -> Sequence[Param]:
+        return self.place.params
+
+    def _explain(self, error: Exception) -> str:
+        if isinstance(error, ModuleNotFoundError) and f"{self.module}.".startswith(f"{error.name}."):
+            return f'Python finds no module "{self.module}". Put its folder on PYTHONPATH.'
+        frames = [frame for frame in traceback.extract_tb(error.__traceback__) if frame.filename != __file__]
+        where = f" ({frames[-1].filename}, line {frames[-1].lineno})" if frames else ""
+        return f"setting up {self.module}.{self.layer} raised {type(error).__name__}: {error}{where}."
+
+    def instance(self, cursor: Cursor, dtype: torch.dtype) -> Instance:
+        with cursor.lock:
+            if cursor.state is None:
+                place, wanted = self.place, np.float64 if dtype == torch.float64 else np.float32
+                is_spare = place.spare and wanted is np.float32
+                cursor.state = place.spare.pop() if is_spare else Instance(self, place.bottoms, wanted)
+            return cursor.state
+
+    def forward(self, ctx: Context, *bottoms: Tensor) -> list[Tensor]:
+        instance = self.instance(ctx.cursor, ctx.dtype)
+        for blob, values in zip([*instance.bottoms, *instance.layer.blobs], [*bottoms, *ctx.params], strict=True):
+            blob.reshape(*values.shape)
+            torch.from_numpy(blob.data).copy_(values)
+        instance.forwards += 1
+        instance.layer.reshape(instance.bottoms, instance.tops)
+        instance.layer.forward(instance.bottoms, instance.tops)
+        ctx.saved = instance, instance.forwards
+        return [torch.from_numpy(top.data) for top in instance.tops]
+
+    def backward(self, ctx: Context, *top_diffs: Tensor) -> list[Tensor | None]:
+        instance, forwards = ctx.saved
+        if forwards != instance.forwards:
+            raise RunError(
+                "It has run forward again since the forward that this backward belongs to, and a Python layer keeps "
+                "only its last. Call backward straight after forward, or write the layer as a torchdag.Layer."
+            )
+        for blob in (*instance.bottoms, *instance.layer.blobs):
+            blob.diff.fill(0)
+        for top, diff in zip(instance.tops, top_diffs, strict=True):
+            torch.from_numpy(top.diff).copy_(diff)
+        instance.layer.backward(instance.tops, list(ctx.needs_diff), instance.bottoms)
+        for total, blob in zip(ctx.param_diffs, instance.layer.blobs, strict=True):
+            if total is not None:
+                total += torch.from_numpy(blob.diff).to(total.device)
+        return [
+            torch.tensor(bottom.diff, dtype=ctx.dtype, device=ctx.device) if wanted else None
+            for bottom, wanted in zip(instance.bottoms, ctx.needs_diff, strict=True)
+        ]

@@ -1,0 +1,68 @@
+"""The update rule, the settings and the device that a solver file's fields stand for."""
+
+from __future__ import annotations
+
+import os
+import warnings
+from dataclasses import fields
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from torchdag.errors import DefinitionError, suggest
+from torchdag.formats.files import FilePath
+from torchdag.formats.solvers import SolverDef
+from torchdag.solvers import schedules
+from torchdag.solvers.rules import RULES, UpdateRule
+from torchdag.solvers.settings import Settings
+
+_POLICIES: dict[str, Any] = {"fixed": None} | {name.lower(): getattr(schedules, name) for name in schedules.__all__}
+
+
+def rule_of(solver: SolverDef) -> UpdateRule:
+    values, name = solver.fields, solver.fields["type"]
+    if "solver_type" in solver.given:
+        if "type" in solver.given:
+            raise DefinitionError("it has both type and the older solver_type. Keep one.")
+        name = {name.upper(): name for name in RULES}[values["solver_type"]]
+    for what, choice, known in (("type", name, RULES), ("lr_policy", values["lr_policy"], _POLICIES)):
+        if choice not in known:
+            problem = f'its {what} is "{choice}"' if choice else f"it has no {what}"
+            raise DefinitionError(f"{problem}; use one of {', '.join(known)}.{suggest(choice, known)}")
+    if "base_lr" not in solver.given:
+        raise DefinitionError("it has no base_lr, so it would learn nothing. Add one, such as base_lr: 0.01.")
+    rule, policy = RULES[name], _POLICIES[values["lr_policy"]]
+    if values["momentum"] and "momentum" not in _taken(rule, solver):
+        raise DefinitionError(f"{name} has no momentum, but it is set to {values['momentum']}. Remove it.")
+    return rule(lr=values["base_lr"], schedule=policy and policy(**_taken(policy, solver)), **_taken(rule, solver))
+
+
+def settings_of(solver: SolverDef, path: FilePath) -> dict[str, Any]:
+    """The keyword arguments for a Solver."""
+    values, file = solver.fields, Path(path)
+    prefix = values["snapshot_prefix"] or str(file.with_suffix(""))
+    if os.path.isdir(prefix) or prefix.endswith("/"):
+        prefix = os.path.join(prefix, file.stem)
+    if values["snapshot_diff"]:
+        warnings.warn(f"{path}: snapshot_diff has no effect, since each update zeroes the diffs.", stacklevel=3)
+    return _taken(Settings, solver) | {
+        "max_iter": values["max_iter"] if "max_iter" in solver.given else None,
+        "snapshot_prefix": prefix,
+        "iter_size": values["iter_size"],
+        "clip_gradients": values["clip_gradients"] if values["clip_gradients"] >= 0 else None,
+    }
+
+
+def _taken(cls: Any, solver: SolverDef) -> dict[str, Any]:
+    return {field.name: solver.fields[field.name] for field in fields(cls) if field.name in solver.fields}
+
+
+def device_of(solver: SolverDef, path: FilePath) -> str:
+    """As for `caffe train`, only a solver_mode that is written out asks for a GPU."""
+    if "solver_mode" not in solver.given or solver.fields["solver_mode"] == "CPU":
+        return "cpu"
+    if torch.cuda.is_available():
+        return f"cuda:{solver.fields['device_id']}"
+    warnings.warn(f"{path} has solver_mode: GPU, but torch sees no GPU. Running on the CPU.", stacklevel=3)
+    return "cpu"

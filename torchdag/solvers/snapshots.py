@@ -1,0 +1,153 @@
+"""A solver's weights and state, to and from Caffe's pair of files."""
+
+from __future__ import annotations
+
+import json
+import os
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+from typing import Any
+from weakref import WeakKeyDictionary
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from torchdag import weights
+from torchdag.errors import FileError
+from torchdag.formats.files import FilePath
+from torchdag.formats.states import SavedState, read_state, write_state
+from torchdag.formats.weights import fits
+from torchdag.graph.parameters import Parameter
+from torchdag.layers.tensors import wide_dtype
+from torchdag.net import Net
+from torchdag.scope import Scope, plain_tensors
+from torchdag.solvers.stepper import Stepper
+from torchdag.solvers.update import history
+
+Runs = Sequence[tuple[Net, Scope]]  # the nets that train, then the test nets
+
+
+def save(solver: Stepper, runs: Runs, prefix: FilePath, hdf5: bool) -> str:
+    """The weights go first, so that a state never names a file that is not there."""
+    stem, suffix = f"{os.fspath(prefix)}_iter_{solver.iteration}", ".h5" * hdf5
+    model, path = f"{stem}.caffemodel{suffix}", f"{stem}.solverstate{suffix}"
+    make_folder(prefix)
+    weights.save_weights([net._graph for net in solver._nets], solver.scope, model)
+    with plain_tensors():
+        dtype = wide_dtype(solver.scope.dtype)
+        arrays = [
+            (torch.zeros(parameter.shape, dtype=dtype, device="cpu") if tensor is None else tensor.cpu()).numpy()
+            for parameter, tensor in _history(solver)
+        ]
+    steps = getattr(solver.rule.schedule, "steps", None)
+    current_step = steps(solver.iteration - 1) if steps and solver.iteration else 0
+    progress = {
+        "version": 1,
+        "draws": solver.scope._family.draws,
+        "losses": list(solver._losses),
+        "nets": [_place(net, scope) for net, scope in runs],
+    }
+    write_state(path, SavedState(solver.iteration, model, current_step, arrays, json.dumps(progress).encode()))
+    return path
+
+
+def make_folder(prefix: FilePath) -> None:
+    folder = Path(f"{os.fspath(prefix)}_").parent
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+    except (OSError, ValueError) as error:
+        raise FileError(f"The folder for snapshots, {folder}, cannot be made: {error}. Change the prefix.") from None
+    if not os.access(folder, os.W_OK):
+        raise FileError(f"The folder for snapshots, {folder}, is not writable. Change the prefix.")
+
+
+def restore(solver: Stepper, runs: Runs, path: FilePath) -> None:
+    """All is read and checked before anything changes."""
+    state, slots = read_state(path), list(_history(solver))
+    if len(state.history) != len(slots) or state.iteration < 0:
+        raise FileError(
+            f"{path} holds {len(state.history)} history blobs at iteration {state.iteration}, but "
+            f"{type(solver.rule).__name__} needs {len(slots)} for this net. Resume with the solver type and the net "
+            "that wrote it, or start from its weights alone."
+        )
+    for array, (parameter, _) in zip(state.history, slots, strict=True):
+        if not fits(array.shape, parameter.shape):
+            raise FileError(
+                f'{path} holds a history of shape {array.shape} for layer "{parameter.slot[0]}", which needs '
+                f"{parameter.shape}. Resume with the net that wrote it, or start from its weights alone."
+            )
+    try:
+        go_on = _read_progress(json.loads(state.progress), solver, runs) if state.progress else None
+    except (ValueError, TypeError, KeyError, AttributeError, RuntimeError, OverflowError) as error:
+        raise FileError(f"{path}: its data position is damaged ({error!r}). Use an earlier snapshot.") from None
+    if state.learned_net:
+        graphs = [net._graph for net in solver._nets]
+        weights.load_weights(graphs, solver.scope, _find_weights(state.learned_net, path), True, 0)
+    with plain_tensors():
+        for array, (parameter, tensor) in zip(state.history, slots, strict=True):
+            if tensor is not None:
+                tensor.copy_(torch.from_numpy(np.require(array, requirements="W")).reshape(parameter.shape))
+    solver.iteration = state.iteration
+    solver._losses.clear()
+    if go_on:
+        go_on()
+
+
+def _history(solver: Stepper) -> Iterator[tuple[Parameter, Tensor | None]]:
+    """In Caffe's order, which has a place even for what is never updated."""
+    for index in range(solver.rule.history_size):
+        for parameter in solver._state.parameters:
+            yield parameter, solver._state.get(history(parameter, index))
+
+
+def _find_weights(learned_net: str, state: FilePath) -> Path:
+    # The two are written side by side, and the stored path goes stale when their folder is moved or copied.
+    places = [Path(state).parent / Path(learned_net).name, Path(learned_net)]
+    for place in places:
+        if os.path.isfile(place):
+            return place
+    raise FileError(f"{state} goes with the weights {learned_net}, which are missing. Put them at {places[0]}.")
+
+
+def _place(net: Net, scope: Scope) -> dict[str, Any]:
+    """Where the data layers stand, and the states that recurrent layers carry from batch to batch."""
+    nodes, memory = net._graph.nodes, scope._memory or WeakKeyDictionary()
+    return {
+        "calls": {node.name: scope._cursor(node.cursor_key).calls for node in nodes if node.layer.dynamic},
+        "states": {
+            node.name: [tensor.tolist() for _, tensor in sorted(memory[node.step.graph].items())]
+            for node in nodes
+            if node.step is not None and node.step.graph in memory
+        },
+    }
+
+
+def _read_progress(progress: dict[str, Any], solver: Stepper, runs: Runs) -> Callable[[], None]:
+    if progress["version"] != 1:
+        raise ValueError(f"version {progress['version']} needs a newer torchdag")
+    seed, key = map(int, progress["draws"])
+    losses, calls, states = [float(loss) for loss in progress["losses"]], [], []
+    for (net, scope), place in zip(runs, progress["nets"], strict=False):  # test nets may have been added or dropped
+        for node in net._graph.nodes:
+            if node.layer.dynamic:
+                calls.append((scope._cursor(node.cursor_key), max(int(place["calls"].get(node.name, 0)), 0)))
+            elif node.step is not None:
+                with plain_tensors():
+                    tensors = [
+                        torch.tensor(values, dtype=scope.dtype, device=node.device or scope.device)
+                        for values in place["states"].get(node.name, ())
+                    ]
+                states.append((scope, node.step.graph, dict(enumerate(tensors))))
+
+    def go_on() -> None:
+        solver.scope._family.draws = seed, key
+        solver._losses.extend(losses)
+        for cursor, count in calls:
+            cursor.calls = count
+        for scope, step, memory in states:
+            if scope._memory is None:
+                scope._memory = WeakKeyDictionary()
+            scope._memory[step] = memory
+
+    return go_on

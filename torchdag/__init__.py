@@ -4,6 +4,7 @@ from torchdag import cells, layers
 from torchdag.builder import Builder
 from torchdag.errors import Error
 from torchdag.gradient_check import check_gradients
+from torchdag.interop import python_layer  # noqa: F401  (it registers the layer)
 from torchdag.layers.base import Layer
 from torchdag.layers.definition import ParamSpec, Rule
 from torchdag.layers.registry import register_layer
@@ -17,15 +18,18 @@ from torchdag.solvers import SGD, AdaDelta, AdaGrad, Adam, Nesterov, RMSProp, So
 
 __all__ = [
     "SGD",
+    "AdaDelta",
+    "AdaGrad",
     "Adam",
-"AdaDelta","AdaGrad","Nesterov","RMSProp","schedules",
     "Blob",
     "Builder",
     "Error",
     "Layer",
+    "Nesterov",
     "Net",
     "ParamSpec",
     "Program",
+    "RMSProp",
     "Rule",
     "Scope",
     "Solver",
@@ -35,5 +39,6 @@ __all__ = [
     "profile",
     "register_executor",
     "register_layer",
+    "schedules",
     "unroll",
 ]

@@ -60,14 +60,14 @@ class Net:
         self._runner = Runner(self._graph, self._definition)
 
     @classmethod
-    def load(cls, path: Path, **options: Unpack[NetOptions]) -> Net:
+    def load(cls, path: Path, *, allow_python: bool = False, **options: Unpack[NetOptions]) -> Net:
         if isinstance(path, str) and "{" in path and not os.path.exists(path) and "layer" in path:
             raise DefinitionError("Net.load takes a path. For the text of a prototxt, use Net.parse.")
-        return cls(read_net(path), **options)
+        return cls(read_net(path, allow_python), **options)
 
     @classmethod
-    def parse(cls, text: str, **options: Unpack[NetOptions]) -> Net:
-        return cls(parse_net(text), **options)
+    def parse(cls, text: str, *, allow_python: bool = False, **options: Unpack[NetOptions]) -> Net:
+        return cls(parse_net(text, allow_python=allow_python), **options)
 
     def with_state(self, **options: Unpack[NetOptions]) -> Net:
         """The same definition under another phase, stages or level. In one scope, the two share parameters."""

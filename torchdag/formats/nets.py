@@ -38,14 +38,14 @@ _RULE = {
 _PHASES: dict[str, Phase] = {"TRAIN": "train", "TEST": "test"}
 
 
-def net_from_message(message: Message, source: str = "") -> NetDef:
+def net_from_message(message: Message, source: str = "", allow_python: bool = False) -> NetDef:
     upgrade(message)
     if unknown := describe_unknown(message):
         raise DefinitionError(unknown)
     layers = []
     for index, layer in enumerate(message.layer):
         with _naming(index, layer.name, layer.type):
-            layers.append(_read_layer(layer))
+            layers.append(_read_layer(layer, allow_python))
     state = State(**_read(message.state, _STATE))
     return NetDef(layers=tuple(layers), state=state, source=source, **_read(message, _NET))
 
@@ -61,9 +61,14 @@ def net_to_message(net: NetDef, message: Message) -> None:
 NESTED["NetParameter"] = Nested(NetDef, net_from_message, net_to_message)  # a step
 
 
-def _read_layer(message: Message) -> LayerDef:
+def _read_layer(message: Message, allow_python: bool) -> LayerDef:
     if not message.type:
         raise DefinitionError('it has no type. Add one, such as type: "ReLU".')
+    if layer_types()[message.type].imports_code and not allow_python:
+        raise DefinitionError(
+            f'it would import and run the module "{message.python_param.module}". If you trust this net and that '
+            "code, pass allow_python=True, or --allow-python on the command line."
+        )
     if message.blobs:
         raise DefinitionError(
             "it holds blobs, and torchdag reads no weights from a prototxt. "

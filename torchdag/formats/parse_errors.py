@@ -41,6 +41,11 @@ def explain(error: Exception, text: str, partial: Message, source: str) -> str:
     return f"{where}: {_reword(str(error))}" + (f"\nAlso, {unknown}" if unknown else "")
 
 
+def explain_solver(error: Exception, source: str) -> str:
+    line = error.GetLine() if isinstance(error, text_format.ParseError) else None
+    return f"{source}{f', line {line}' if line else ''}: {_reword(str(error))}"
+
+
 def _unknown_blocks(text: str) -> dict[str, int]:
     """The first line of each. protobuf stops at the first unknown field, or else skips them all in silence."""
     known = {field.name for kind in _descriptors() for field in kind.fields}
@@ -67,6 +72,10 @@ def _reword(complaint: str) -> str:
 
 def _unknown_field(kind: Any, name: str) -> str:
     classes = extensions.messages()
+    if kind.name == "SolverParameter":
+        if name in classes["NetParameter"].DESCRIPTOR.fields_by_name:
+            return f'"{name}" belongs in a net, not in a solver definition. Give the solver\'s own prototxt.'
+        return f'a solver has no field "{name}".{suggest(name, kind.fields_by_name)}'
     if name == "layer":
         return 'a layer starts inside another block. Add the closing "}" that is missing before it.'
     if kind.name == "NetParameter" and name in classes["SolverParameter"].DESCRIPTOR.fields_by_name:

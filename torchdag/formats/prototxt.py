@@ -12,22 +12,25 @@ from torchdag.formats.files import FilePath, read_bytes, replacing
 from torchdag.formats.mistakes import is_binary, known_mistake
 from torchdag.formats.nets import net_from_message, net_to_message
 from torchdag.formats.parse_errors import explain
+from torchdag.formats.schema import Message
 from torchdag.layers.definition import NetDef
 
 
-def parse_net(text: str, source: str = "") -> NetDef:
+def parse_net(text: str, source: str = "", allow_python: bool = False) -> NetDef:
     """`source` names the text's file in messages."""
     if not isinstance(text, str):
         raise DefinitionError(f"A prototxt is a str, not a {type(text).__name__}. To read a file, use Net.load.")
+    return to_definition(_parse(text, source), source, allow_python)
+
+
+def read_net(path: FilePath, allow_python: bool = False) -> NetDef:
+    return to_definition(read_net_message(path), str(path), allow_python)
+
+
+def to_definition(message: Message, source: str, allow_python: bool) -> NetDef:
     label = source or "prototxt"
-    text = text.removeprefix("\N{BYTE ORDER MARK}")
-    message = extensions.messages()["NetParameter"]()
     try:
-        text_format.Parse(text, message)
-    except (text_format.ParseError, ValueError, RecursionError) as error:
-        raise DefinitionError(explain(error, text, message, label)) from None
-    try:
-        net = net_from_message(message, source)
+        net = net_from_message(message, source, allow_python)
     except DefinitionError as error:
         raise DefinitionError(f"{label}: {error}") from error.__cause__
     if not net.layers:
@@ -35,13 +38,27 @@ def parse_net(text: str, source: str = "") -> NetDef:
     return net
 
 
-def read_net(path: FilePath) -> NetDef:
+def read_net_message(path: FilePath) -> Message:
     data = read_bytes(path)
     if problem := known_mistake(data):
         raise FileError(f"{path} {problem}")
     if is_binary(data):
         raise FileError(f"{path} is a binary file, not a prototxt. Are the prototxt and caffemodel paths swapped?")
-    return parse_net(io.TextIOWrapper(io.BytesIO(data), encoding="utf-8", errors="replace").read(), str(path))
+    return _parse(decode(data), str(path))
+
+
+def decode(data: bytes) -> str:
+    return io.TextIOWrapper(io.BytesIO(data), encoding="utf-8-sig", errors="replace").read()
+
+
+def _parse(text: str, source: str) -> Message:
+    text = text.removeprefix("\N{BYTE ORDER MARK}")
+    message = extensions.messages()["NetParameter"]()
+    try:
+        text_format.Parse(text, message)
+    except (text_format.ParseError, ValueError, RecursionError) as error:
+        raise DefinitionError(explain(error, text, message, source or "prototxt")) from None
+    return message
 
 
 def format_net(net: NetDef) -> str:

@@ -12,11 +12,11 @@ from google.protobuf import text_format
 
 from torchdag.errors import DefinitionError, FileError
 from torchdag.formats import extensions, schema
-from torchdag.formats.files import FilePath
-from torchdag.formats.nets import net_from_message
+from torchdag.formats.files import FilePath, read_bytes
+from torchdag.formats.mistakes import is_binary, known_mistake
 from torchdag.formats.options import get
 from torchdag.formats.parse_errors import explain_solver
-from torchdag.formats.prototxt import read_net_message, read_text
+from torchdag.formats.prototxt import decode, read_net_message, to_definition
 from torchdag.formats.schema import Message
 from torchdag.layers.definition import NetDef
 
@@ -33,11 +33,7 @@ class SolverDef:
 
 
 def read_solver(path: FilePath, allow_python: bool) -> SolverDef:
-    text, message = read_text(path), extensions.messages()["SolverParameter"]()
-    try:
-        text_format.Parse(text, message)
-    except (text_format.ParseError, ValueError, RecursionError) as error:
-        raise DefinitionError(explain_solver(error, text, os.fspath(path))) from None
+    message = read_solver_message(path)
 
     def definition(source: str | Message, phase: str, override: Message | None) -> NetDef:
         """The solver's state for a net wins over the net's own, which wins over the phase of its role."""
@@ -48,10 +44,7 @@ def read_solver(path: FilePath, allow_python: bool) -> SolverDef:
             net.state.phase = 0 if phase == "TRAIN" else 1
         if override is not None:
             net.state.MergeFrom(override)
-        try:
-            return net_from_message(net, name, allow_python)
-        except DefinitionError as error:
-            raise DefinitionError(f"{name}: {error}") from error.__cause__
+        return to_definition(net, name, allow_python)
 
     sources = [name for name in _TRAIN_NETS if message.HasField(name)]
     if len(sources) != 1:
@@ -73,6 +66,19 @@ def read_solver(path: FilePath, allow_python: bool) -> SolverDef:
         {field.name: get(message, field.name, _default(field)) for field in plain},
         frozenset(field.name for field, _ in message.ListFields()),
     )
+
+
+def read_solver_message(path: FilePath) -> Message:
+    data, message = read_bytes(path), extensions.messages()["SolverParameter"]()
+    if problem := known_mistake(data):
+        raise FileError(f"{path} {problem}")
+    if is_binary(data):
+        raise FileError(f"{path} is a binary file, not a solver's prototxt.")
+    try:
+        text_format.Parse(decode(data), message)
+    except (text_format.ParseError, ValueError, RecursionError) as error:
+        raise DefinitionError(explain_solver(error, os.fspath(path))) from None
+    return message
 
 
 def _default(field: schema.Field) -> Any:

@@ -80,6 +80,8 @@ class Layer:
     """The torch calls depend on shapes and options alone, so they are recorded once and replayed without Python."""
     dynamic: ClassVar[bool] = False
     """Forward may give tops of other shapes than `top_shapes`, and use `Context.cursor`. It is never replayed."""
+    imports_code: ClassVar[bool] = False
+    """Its options name code to run, so a prototxt may use it only with `allow_python=True`."""
 
     def __init_subclass__(cls) -> None:
         own = vars(cls)
@@ -93,6 +95,10 @@ class Layer:
             cls.replayable = cls.__module__.startswith("torchdag.")
         cls.replayable &= not cls.dynamic
         dataclass(frozen=True, kw_only=True)(cls)
+
+    def placed(self, training: bool, in_place: Sequence[bool]) -> Layer:
+        """What stands for a dynamic layer in one net. `in_place` tells which tops have their bottom's name."""
+        return self
 
     def top_shapes(self, bottoms: Sequence[Shape], tops: int) -> Sequence[Shape]:
         """The shapes of the `tops` tops. Raises DefinitionError when the bottoms or the options do not fit."""

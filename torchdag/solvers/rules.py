@@ -86,7 +86,7 @@ class RMSProp(UpdateRule):
 
 @dataclass(frozen=True)
 class AdaDelta(UpdateRule):
-    """`w -= rate * d` with `d = g * sqrt((u + delta) / (s + delta))`, for running means `s` of `g**2`, `u` of `d**2`."""
+    """`w -= rate * d` with `d = g * sqrt((u + delta) / (s + delta))`: `s` and `u` average `g**2` and `d**2`."""
 
     history_size: ClassVar[int] = 2
 

@@ -36,7 +36,9 @@ class Scorer:
         sums: dict[str, Tensor] = {}
         count = 0
         try:
-            for count, batch in enumerate(repeat({}, self.batches) if isinstance(self.batches, int) else self.batches, 1):
+            for count, batch in enumerate(
+                repeat({}, self.batches) if isinstance(self.batches, int) else self.batches, 1
+            ):
                 if stopped():
                     for cursor, calls in places:
                         cursor.calls = calls

@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 import os
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 from weakref import WeakKeyDictionary
@@ -18,6 +19,7 @@ from torchdag.errors import FileError
 from torchdag.formats.files import FilePath
 from torchdag.formats.states import SavedState, read_state, write_state
 from torchdag.formats.weights import fits
+from torchdag.graph.graph import Graph
 from torchdag.graph.parameters import Parameter
 from torchdag.layers.tensors import wide_dtype
 from torchdag.net import Net
@@ -33,7 +35,7 @@ def save(solver: Stepper, runs: Runs, prefix: FilePath, hdf5: bool) -> str:
     stem, suffix = f"{os.fspath(prefix)}_iter_{solver.iteration}", ".h5" * hdf5
     model, path = f"{stem}.caffemodel{suffix}", f"{stem}.solverstate{suffix}"
     make_folder(prefix)
-    weights.save_weights([net._graph for net in solver._nets], solver.scope, model)
+    weights.save_weights(_all_holders(solver), solver.scope, model)
     with plain_tensors():
         dtype = wide_dtype(solver.scope.dtype)
         arrays = [
@@ -82,8 +84,7 @@ def restore(solver: Stepper, runs: Runs, path: FilePath) -> None:
     except (ValueError, TypeError, KeyError, AttributeError, RuntimeError, OverflowError) as error:
         raise FileError(f"{path}: its data position is damaged ({error!r}). Use an earlier snapshot.") from None
     if state.learned_net:
-        graphs = [net._graph for net in solver._nets]
-        weights.load_weights(graphs, solver.scope, _find_weights(state.learned_net, path), True, 0)
+        weights.load_weights(_all_holders(solver), solver.scope, _find_weights(state.learned_net, path), True, 0)
     with plain_tensors():
         for array, (parameter, tensor) in zip(state.history, slots, strict=True):
             if tensor is not None:
@@ -92,6 +93,17 @@ def restore(solver: Stepper, runs: Runs, path: FilePath) -> None:
     solver._losses.clear()
     if go_on:
         go_on()
+
+
+def _all_holders(solver: Stepper) -> Graph:
+    """A graph that cannot run, but has the parameters of all the solver's nets."""
+    graphs = [net._graph for net in solver._nets]
+    return replace(
+        graphs[0],
+        nodes=[node for graph in graphs for node in graph.nodes if graph.uses[node.name]],
+        uses={name: uses for graph in graphs for name, uses in graph.uses.items() if uses},
+        slots={slot: parameter for graph in graphs for slot, parameter in graph.slots.items()},
+    )
 
 
 def _history(solver: Stepper) -> Iterator[tuple[Parameter, Tensor | None]]:

@@ -114,7 +114,8 @@ class Solver(Stepper):
         requests, saved = self._requests, None
 
         def tell(report: Report) -> None:
-            for callback in (progress, *run.callbacks):
+            progress(report)
+            for callback in run.callbacks:
                 callback(report)
 
         def test() -> None:
@@ -155,19 +156,22 @@ class Solver(Stepper):
         """The batches, and the iteration at which they end if that is known."""
         if batches is None:
             if inputs := list(self.net._graph.required_inputs):
-                raise RunError(f"The net has the inputs {inputs}, so give solve an iterable of batches, or data layers.")
+                raise RunError(
+                    f"The net has the inputs {inputs}, so give solve an iterable of batches, or data layers."
+                )
             if max_iter is None:
                 raise RunError("Data layers never end, so solve needs a max_iter.")
             return repeat({}), max_iter
         if not isinstance(batches, Iterable) or isinstance(batches, dict | str):
             raise RunError(f"solve takes an iterable of batches, such as a list, not a {type(batches).__name__}.")
-        if max_iter is not None:
-            return _epochs(batches), max_iter
         try:
-            last = self.iteration + len(batches) // self._iter_size if isinstance(batches, Sized) else None
+            size = len(batches) if isinstance(batches, Sized) else None
         except TypeError:  # a DataLoader over a stream
-            last = None
-        return iter(batches), last
+            size = None
+        if max_iter is None:
+            return iter(batches), None if size is None else self.iteration + size // self._iter_size
+        # A run that is resumed goes on at its place in the epoch.
+        return islice(_epochs(batches), self.iteration * self._iter_size % size if size else 0, None), max_iter
 
     def stop(self) -> None:
         """From a callback or another thread: have `solve` finish its iteration, write a snapshot and return."""

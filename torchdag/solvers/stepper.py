@@ -141,7 +141,13 @@ class Stepper:
         return [item for item in self._state.parameters if item.lr_mult and names.param(item.slot) not in self._frozen]
 
     def _run(
-        self, batch: Batch, wanted: Sequence[str] | None, first: bool, last: bool, losses: list[float] | None, debug: bool
+        self,
+        batch: Batch,
+        wanted: Sequence[str] | None,
+        first: bool,
+        last: bool,
+        losses: list[float] | None,
+        debug: bool,
     ) -> dict[str, Tensor]:
         feeds = batch if type(batch) is dict else as_feeds(self.net, batch)
         tensors, signature = take_feeds(feeds)

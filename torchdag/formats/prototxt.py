@@ -8,6 +8,7 @@ from google.protobuf import text_format
 
 from torchdag.errors import DefinitionError, FileError
 from torchdag.formats import extensions
+from torchdag.formats.binary_nets import binary_to_text
 from torchdag.formats.files import FilePath, read_bytes, replacing
 from torchdag.formats.mistakes import is_binary, known_mistake
 from torchdag.formats.nets import net_from_message, net_to_message
@@ -43,7 +44,7 @@ def read_net_message(path: FilePath) -> Message:
     if problem := known_mistake(data):
         raise FileError(f"{path} {problem}")
     if is_binary(data):
-        raise FileError(f"{path} is a binary file, not a prototxt. Are the prototxt and caffemodel paths swapped?")
+        return _parse(binary_to_text(data, path), str(path))
     return _parse(decode(data), str(path))
 
 

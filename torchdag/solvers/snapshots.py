@@ -35,7 +35,7 @@ def save(solver: Stepper, runs: Runs, prefix: FilePath, hdf5: bool) -> str:
     stem, suffix = f"{os.fspath(prefix)}_iter_{solver.iteration}", ".h5" * hdf5
     model, path = f"{stem}.caffemodel{suffix}", f"{stem}.solverstate{suffix}"
     make_folder(prefix)
-    weights.save_weights(_all_holders(solver), solver.scope, model)
+    weights.save_weights(_all_holders(solver), solver.scope, model, diffs=False)
     with plain_tensors():
         dtype = wide_dtype(solver.scope.dtype)
         arrays = [
@@ -84,7 +84,7 @@ def restore(solver: Stepper, runs: Runs, path: FilePath) -> None:
     except (ValueError, TypeError, KeyError, AttributeError, RuntimeError, OverflowError) as error:
         raise FileError(f"{path}: its data position is damaged ({error!r}). Use an earlier snapshot.") from None
     if state.learned_net:
-        weights.load_weights(_all_holders(solver), solver.scope, _find_weights(state.learned_net, path), True, 0)
+        weights.load_weights(_all_holders(solver), solver.scope, [_find_weights(state.learned_net, path)], True, 0)
     with plain_tensors():
         for array, (parameter, tensor) in zip(state.history, slots, strict=True):
             if tensor is not None:

@@ -44,7 +44,8 @@ def make_node(layer: LayerDef, bottoms: tuple[str, ...], tops: tuple[str, ...], 
     weights = layer.loss_weights or tuple(float(layer.layer.is_loss and index == 0) for index in range(len(tops)))
     propagate_down = layer.propagate_down or (True,) * len(bottoms)
     placement = layer.device, layer.chains
-    return Node(layer.name, layer.layer, bottoms, tops, weights, propagate_down, layer.params, training, *placement)
+    wired = layer.layer.with_tops(layer.tops)
+    return Node(layer.name, wired, bottoms, tops, weights, propagate_down, layer.params, training, *placement)
 
 
 def _check_counts(layer: LayerDef) -> None:

@@ -98,6 +98,10 @@ class Layer:
         """The shapes of the `tops` tops. Raises DefinitionError when the bottoms or the options do not fit."""
         return [bottoms[0]] * tops
 
+    def with_tops(self, names: tuple[str, ...]) -> Layer:
+        """The layer that runs in this one's place, for the rare one whose work depends on its tops' names."""
+        return self
+
     def params(self, bottoms: Sequence[Shape]) -> Sequence[Param]:
         return ()
 

@@ -32,6 +32,15 @@ class DynamicForward(Forward):
         """Half types cannot count far, so these tops keep their dtype."""
         return set(self.node.tops).intersection(index_readers(self.graph))
 
+    @cached_property
+    def unused(self) -> set[str]:
+        """No layer computes with these tops, so they keep an integer dtype too."""
+        return set(self.node.tops).difference(*(node.bottoms for node in self.graph.nodes if node.tops))
+
+    def top_dtype(self, name: str, top: Tensor, setting: Setting) -> torch.dtype:
+        is_label = name in self.labels or (name in self.unused and not top.is_floating_point())
+        return top.dtype if is_label else setting.dtype
+
     def run_now(
         self, scope: Scope, setting: Setting, values: Sequence[Tensor]
     ) -> tuple[list[Tensor | Saved], Held | None]:
@@ -58,7 +67,7 @@ class DynamicForward(Forward):
             tops = [
                 torch.empty_like(
                     top,
-                    dtype=top.dtype if name in self.labels else setting.dtype,
+                    dtype=self.top_dtype(name, top, setting),
                     device=setting.device,
                     memory_format=torch.contiguous_format,
                 ).copy_(top)

@@ -1,6 +1,6 @@
 """torchdag: a neural-net engine without autograd, on torch's tensors and kernels."""
 
-from torchdag import cells, layers
+from torchdag import cells, data, layers
 from torchdag.builder import Builder
 from torchdag.errors import Error
 from torchdag.gradient_check import check_gradients
@@ -30,6 +30,7 @@ __all__ = [
     "Solver",
     "cells",
     "check_gradients",
+    "data",
     "layers",
     "profile",
     "register_executor",

@@ -18,7 +18,8 @@ from torchdag.layers.fillers import Filler
 
 T = TypeVar("T")
 
-_DROPPED = ("engine", "force_nd_im2col")  # these choose among Caffe's kernels, and change no result
+# These change no result: some choose among Caffe's kernels, and the others have SSD draw or file its detections.
+_DROPPED = ("engine", "force_nd_im2col", "visualize", "visualize_threshold", "save_file", "save_output_param")
 
 
 class Nested(NamedTuple):

@@ -6,6 +6,18 @@ from torchdag.layers.base import Context, Param, Shape
 from torchdag.layers.broadcasting import Add, MatMul, Multiply
 from torchdag.layers.convolution import Convolution
 from torchdag.layers.fillers import Filler
+from torchdag.layers.forks import (
+    ConvolutionDepthwise,
+    DetectionOutput,
+    Interp,
+    NonMaximumSuppression,
+    Normalize,
+    PriorBox,
+    ReLU6,
+    ROIPooling,
+    ShuffleChannel,
+    SmoothL1Loss,
+)
 from torchdag.layers.linear import Embed, InnerProduct
 from torchdag.layers.looping import InitialState, Unroll
 from torchdag.layers.losses import Accuracy, EuclideanLoss, SoftmaxWithLoss
@@ -26,6 +38,8 @@ __all__ = [
     "Concat",
     "Context",
     "Convolution",
+    "ConvolutionDepthwise",
+    "DetectionOutput",
     "Dropout",
     "Eltwise",
     "Embed",
@@ -35,21 +49,29 @@ __all__ = [
     "InitialState",
     "InnerProduct",
     "Input",
+    "Interp",
     "LSTMUnit",
     "LayerNorm",
     "MatMul",
     "Multiply",
+    "NonMaximumSuppression",
+    "Normalize",
     "Param",
     "Permute",
     "Pooling",
+    "PriorBox",
+    "ROIPooling",
     "ReLU",
+    "ReLU6",
     "Reduction",
     "Reshape",
     "Scale",
     "Shape",
+    "ShuffleChannel",
     "Sigmoid",
     "Silence",
     "Slice",
+    "SmoothL1Loss",
     "Softmax",
     "SoftmaxWithLoss",
     "Split",

@@ -56,7 +56,8 @@ def check_gradients(
             if params is not None or learned[index]:
                 blob.data = random(blob.shape) if params is None else params[index]
         statistics = [(blob, blob.data.clone()) for blob, flag in zip(blobs, learned, strict=True) if not flag]
-        seeds = {name: random(net.shapes[name]) for name in net.outputs}
+        # A dynamic layer's tops need not have their declared shapes.
+        seeds = {name: random(top.shape) for name, top in net.forward(scope, feeds).items()}
 
         def objective() -> float:
             scope.seed(seed)

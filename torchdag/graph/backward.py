@@ -61,9 +61,11 @@ def index_readers(graph: Graph) -> dict[str, Node]:
     readers: dict[str, Node] = {}
     for node in reversed(graph.nodes):
         for index, bottom in enumerate(node.bottoms):
+            # With several of both, as in Filter, each top comes from one bottom.
+            tops = node.tops[index : index + 1] if len(node.bottoms) > 1 < len(node.tops) else node.tops
             if node.reads_index(index):
                 readers[bottom] = node
-            elif node.layer.moves_data and (top := next((top for top in node.tops if top in readers), None)):
+            elif node.layer.moves_data and (top := next((top for top in tops if top in readers), None)):
                 readers[bottom] = readers[top]
     return readers
 

@@ -106,7 +106,7 @@ def _mask_totals(node: Node, mask: str, has_rows: set[str], unmasked: Graph) -> 
     for flag, role in ((True, "masked"), (None, "blank")):
         bottoms = list(node.bottoms)
         for index in (index for index, bottom in enumerate(node.bottoms) if bottom in has_rows):
-            fill = getattr(node.layer, "ignore_label", None) if index in node.layer.index_bottoms else None
+            fill = getattr(node.layer, "ignore_label", None) if node.reads_index(index) else None
             bottoms[index] = f"{role}({node.name}, bottom {index})"
             yield _node(bottoms[index], PickRows(flag=flag, fill=fill or 0), mask, node.bottoms[index])
         totals.append(f"{role}({node.tops[0]})")

@@ -69,10 +69,14 @@ class Node:
         return self.name, self.training, repr(self.layer)
 
     def reads_index(self, bottom: int) -> bool:
-        return self.step.inlets[bottom].is_index if self.step else bottom in self.layer.index_bottoms
+        if self.step:
+            return self.step.inlets[bottom].is_index
+        return not {bottom, bottom - len(self.bottoms)}.isdisjoint(self.layer.index_bottoms)
 
     def differentiable(self, bottom: int) -> bool:
-        return self.step.inlets[bottom].differentiable if self.step else self.layer.differentiable(bottom)
+        if self.step:
+            return self.step.inlets[bottom].differentiable
+        return self.layer.differentiable(bottom) and bottom - len(self.bottoms) not in self.layer.index_bottoms
 
     def sources(self, top: int) -> tuple[str, ...]:
         """The bottoms that a top needs."""

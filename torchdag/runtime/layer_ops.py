@@ -103,8 +103,7 @@ class Forward(LayerCall):
         return [*tops, replace(shapes, tensors=ctx.saved)]
 
     def cast(self, setting: Setting, index: int, bottom: Tensor) -> Tensor:
-        layer = self.node.layer
-        keeps_dtype = layer.moves_data or index in layer.index_bottoms
+        keeps_dtype = self.node.layer.moves_data or self.node.reads_index(index)
         return bottom.to(setting.device, bottom.dtype if keeps_dtype else setting.dtype)
 
     def shapes(self, bottoms: Sequence[Tensor]) -> Saved:

@@ -55,6 +55,11 @@ def _leaky(value: Expression, sign: Expression, slope: float) -> Expression:
     return ("where", ("gt", sign, 0), value, ("mul", value, slope))
 
 
+def _elu(self: Expression, alpha: float = 1, scale: float = 1, input_scale: float = 1) -> Expression:
+    below = ("sub", ("exp", _times(self, input_scale)), 1)
+    return _times(("where", ("gt", self, 0), self, _times(below, alpha)), scale)
+
+
 def _same(name: str) -> Callable[..., Expression]:
     return lambda **args: (name, *args.values())
 
@@ -82,6 +87,8 @@ _ARITHMETIC: dict[str, Callable[..., Expression]] = {
     "leaky_relu": lambda self, negative_slope=0.01: _leaky(self, self, negative_slope),
     "leaky_relu_backward": lambda grad_output, self, negative_slope, **_: _leaky(grad_output, self, negative_slope),
     "silu": lambda self: ("mul", self, ("sigmoid", self)),
+    "elu": _elu,
+    "sign": lambda self: ("sub", ("gt", self, 0), ("gt", 0, self)),
     "copy": lambda src, **_: src,
     "fill": lambda self, value: value,
     "zero": lambda self: 0,

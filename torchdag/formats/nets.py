@@ -7,11 +7,13 @@ from contextlib import contextmanager
 from typing import Any
 
 from torchdag.errors import DefinitionError
+from torchdag.formats.blobs import read_blob
 from torchdag.formats.legacy import upgrade
 from torchdag.formats.options import NESTED, Nested, get, put, read_layer, write_layer
 from torchdag.formats.schema import Message
 from torchdag.formats.unknown import describe_unknown
 from torchdag.layers.definition import LayerDef, NetDef, ParamSpec, Phase, Rule, State
+from torchdag.layers.losses import InfogainLoss
 from torchdag.layers.registry import layer_types
 
 # The attributes that are one field each, and those fields' names.
@@ -59,6 +61,7 @@ def net_to_message(net: NetDef, message: Message) -> None:
 
 
 NESTED["NetParameter"] = Nested(NetDef, net_from_message, net_to_message)  # a step
+InfogainLoss.read_source = read_blob
 
 
 def _read_layer(message: Message) -> LayerDef:

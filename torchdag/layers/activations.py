@@ -1,18 +1,19 @@
-"""Layers whose top has the bottom's shape, and which have no parameters."""
+"""Activation functions, Dropout and Softmax. Each top has its bottom's shape."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
-from math import inf
+from math import copysign, inf
 
 import torch
 from torch import Tensor
 
-from torchdag.layers.base import Context, Layer, Shape, canonical_axis, require
+from torchdag.layers.base import Context, Layer, Param, Shape, canonical_axis, require
 from torchdag.layers.broadcasting import broadcast_shape
+from torchdag.layers.fillers import Filler, check_fillers
 from torchdag.layers.options import check_floats, check_ints
 from torchdag.layers.registry import register_layer
-from torchdag.layers.tensors import aten
+from torchdag.layers.tensors import aten, reshaped, scaled, summed_to
 
 
 @register_layer
@@ -37,6 +38,131 @@ class ReLU(Layer):
         if self.negative_slope == 0:
             return aten.threshold_backward(top_diff, signed, 0)
         return aten.leaky_relu_backward(top_diff, signed, self.negative_slope, False)
+
+
+@register_layer
+class PReLU(Layer):
+    """A ReLU whose negative slope is learned, for each channel or for all. It starts at 0.25 without a `filler`."""
+
+    filler: Filler | None = None
+    channel_shared: bool = False
+
+    option_blocks = ("prelu_param",)
+
+    def __post_init__(self) -> None:
+        check_fillers(self, *(() if self.filler is None else ("filler",)))
+
+    def top_shapes(self, bottoms: Sequence[Shape], tops: int) -> Sequence[Shape]:
+        require(len(bottoms[0]) >= 2, "the bottom needs a batch axis and a channel axis.")
+        return [bottoms[0]]
+
+    def params(self, bottoms: Sequence[Shape]) -> Sequence[Param]:
+        return [Param(() if self.channel_shared else (bottoms[0][1],), self.filler or Filler(value=0.25))]
+
+    def forward(self, ctx: Context, bottom: Tensor) -> Tensor:
+        ctx.save(bottom)
+        return torch.where(bottom > 0, bottom, bottom * self._slopes(ctx))
+
+    def backward(self, ctx: Context, top_diff: Tensor) -> Tensor:
+        (bottom,), slopes = ctx.saved, self._slopes(ctx)
+        if (slope_diff := ctx.param_diffs[0]) is not None:
+            slope_diff.add_(reshaped(summed_to(top_diff * bottom.clamp_max(0), slopes.shape), slope_diff.shape))
+        return torch.where(bottom > 0, top_diff, top_diff * slopes)
+
+    def _slopes(self, ctx: Context) -> Tensor:
+        return reshaped(ctx.params[0], (ctx.params[0].numel(), *[1] * (len(ctx.bottom_shapes[0]) - 2)))
+
+
+@register_layer
+class ELU(Layer):
+    """x where it is positive, and alpha * (exp(x) - 1) elsewhere."""
+
+    alpha: float = 1.0
+
+    def __post_init__(self) -> None:
+        check_floats(self, "alpha")
+
+    def forward(self, ctx: Context, bottom: Tensor) -> Tensor:
+        top = aten.elu(bottom, self.alpha)
+        ctx.save(top, top if self.alpha >= 0 else bottom)
+        return top
+
+    def backward(self, ctx: Context, top_diff: Tensor) -> Tensor:
+        top, signed = ctx.saved
+        return torch.where(signed > 0, top_diff, top_diff * (top + self.alpha))
+
+
+@register_layer
+class BNLL(Layer):
+    """log(1 + exp(x)), also called softplus."""
+
+    def forward(self, ctx: Context, bottom: Tensor) -> Tensor:
+        ctx.save(bottom)
+        return softplus(bottom)
+
+    def backward(self, ctx: Context, top_diff: Tensor) -> Tensor:
+        (bottom,) = ctx.saved
+        return top_diff * torch.sigmoid(bottom)
+
+
+@register_layer
+class Swish(Layer):
+    """x * sigmoid(beta * x)."""
+
+    beta: float = 1.0
+
+    def __post_init__(self) -> None:
+        check_floats(self, "beta")
+
+    def forward(self, ctx: Context, bottom: Tensor) -> Tensor:
+        ctx.save(bottom)
+        return bottom * torch.sigmoid(scaled(bottom, self.beta))
+
+    def backward(self, ctx: Context, top_diff: Tensor) -> Tensor:
+        (bottom,) = ctx.saved
+        gate = torch.sigmoid(scaled(bottom, self.beta))
+        return top_diff * torch.add(gate, aten.sigmoid_backward(bottom, gate), alpha=self.beta)
+
+
+@register_layer
+class Clip(Layer):
+    """x, held from `min` to `max`. The diff passes within these bounds and on them."""
+
+    min: float
+    max: float
+
+    def __post_init__(self) -> None:
+        check_floats(self, "min", "max")
+        require(self.min <= self.max, f"min ({self.min}) must not exceed max ({self.max}).")
+
+    def forward(self, ctx: Context, bottom: Tensor) -> Tensor:
+        ctx.save(bottom)
+        return self._clipped(bottom)
+
+    def backward(self, ctx: Context, top_diff: Tensor) -> Tensor:
+        (bottom,) = ctx.saved
+        return top_diff.masked_fill(self._clipped(bottom) != bottom, 0)
+
+    def _clipped(self, blob: Tensor) -> Tensor:
+        largest = torch.finfo(blob.dtype).max  # torch refuses a finite bound beyond it
+        low, high = (bound if abs(bound) <= largest else copysign(inf, bound) for bound in (self.min, self.max))
+        return blob.clamp(low, high)
+
+
+@register_layer
+class Threshold(Layer):
+    """1 where x is above `threshold`, and 0 elsewhere."""
+
+    threshold: float = 0.0
+
+    def __post_init__(self) -> None:
+        check_floats(self, "threshold")
+
+    def differentiable(self, bottom: int) -> bool:
+        return False
+
+    def forward(self, ctx: Context, bottom: Tensor) -> Tensor:
+        return (bottom > self.threshold).to(ctx.dtype)
 
 
 @register_layer
@@ -71,9 +197,13 @@ class TanH(Layer):
 
 @register_layer
 class Dropout(Layer):
-    """In training, zeroes each element with probability `dropout_ratio` and scales the rest to keep the mean."""
+    """In training, zeroes each element with probability `dropout_ratio` and scales the rest to keep the mean.
+
+    Without `scale_train`, an option of the Faster R-CNN fork, testing scales down to that mean instead.
+    """
 
     dropout_ratio: float = 0.5
+    scale_train: bool = True
 
     random = True
 
@@ -82,17 +212,18 @@ class Dropout(Layer):
         require(0 <= self.dropout_ratio < 1, f"dropout_ratio must be at least 0 and below 1, not {self.dropout_ratio}.")
 
     def forward(self, ctx: Context, bottom: Tensor) -> Tensor:
-        if not ctx.training or self.dropout_ratio == 0:
-            return bottom
-        kept = ctx.uniform(ctx.bottom_shapes[0]) >= self.dropout_ratio
-        ctx.save(kept)
-        return bottom * kept * (1 / (1 - self.dropout_ratio))
+        drops = ctx.training and self.dropout_ratio > 0
+        ctx.save(ctx.uniform(ctx.bottom_shapes[0]) >= self.dropout_ratio if drops else None)
+        return self._thinned(ctx, bottom)
 
     def backward(self, ctx: Context, top_diff: Tensor) -> Tensor:
-        if not ctx.training or self.dropout_ratio == 0:
-            return top_diff
-        (kept,) = ctx.saved
-        return top_diff * kept * (1 / (1 - self.dropout_ratio))
+        return self._thinned(ctx, top_diff)
+
+    def _thinned(self, ctx: Context, blob: Tensor) -> Tensor:
+        (kept,), share = ctx.saved, 1 - self.dropout_ratio
+        if kept is None:
+            return blob if self.scale_train else scaled(blob, share)
+        return blob * kept * (1 / share) if self.scale_train else blob * kept
 
 
 @register_layer
@@ -130,6 +261,10 @@ class Softmax(Layer):
         # A top of 0 does not stop an infinite diff, such as that of its logarithm, from spreading over the row.
         diff = aten._softmax_backward_data(_filled(top_diff, masked, 0), top, self.axis, ctx.dtype)
         return diff if masked is None else (_filled(diff, masked, 0), None)
+
+
+def softplus(blob: Tensor) -> Tensor:
+    return aten.softplus(blob, 1, 40)  # above 40 the result is x itself, even in float64
 
 
 def _filled(blob: Tensor, places: Tensor | None, value: float) -> Tensor:

@@ -78,35 +78,28 @@ class Eltwise(Layer):
         return [unclaimed, *reversed(diffs)]
 
 
-@register_layer
-class Scale(Layer):
-    """Multiplies by a factor that spans `num_axes` axes from `axis`, and may add a bias of the same shape.
-
-    The factor is the second bottom if there is one, and otherwise a parameter, which starts at 1 without a `filler`.
-    """
+class _Spanning(Layer):
+    """Applies an operand that has the shape of some of the first bottom's axes, and is repeated along the others."""
 
     axis: int = 1
     num_axes: int = 1
-    filler: Filler | None = None
-    bias_term: bool = False
-    bias_filler: Filler = Filler()
 
+    option_blocks = ()
     bottom_count = (1, 2)
 
     def __post_init__(self) -> None:
         check_ints(self, "axis")
         check_ints(self, "num_axes", least=-1)
-        check_fillers(self, "bias_filler", *(() if self.filler is None else ("filler",)))
 
     def _span(self, bottoms: Sequence[Shape]) -> slice:
-        """The axes of the first bottom that the factor covers."""
+        """The axes of the first bottom that the operand covers."""
         shape = bottoms[0]
         count = len(bottoms[1]) if len(bottoms) == 2 else self.num_axes
         if count == 0:
             return slice(0, 0)
         start = canonical_axis(self.axis, shape)
         end = len(shape) if count == -1 else start + count
-        require(end <= len(shape), f"a factor of {count} axes from axis {start} does not fit {len(shape)} axes.")
+        require(end <= len(shape), f"a span of {count} axes from axis {start} does not fit {len(shape)} axes.")
         return slice(start, end)
 
     def top_shapes(self, bottoms: Sequence[Shape], tops: int) -> Sequence[Shape]:
@@ -116,6 +109,33 @@ class Scale(Layer):
             f"the second bottom must match the first from axis {span.start}, which is {bottoms[0][span]}; check axis.",
         )
         return [bottoms[0]]
+
+    def _aligned(self, ctx: Context, operand: Tensor) -> Tensor:
+        """The operand with the trailing axes that make it broadcast over the bottom."""
+        trailing = len(ctx.bottom_shapes[0]) - self._span(ctx.bottom_shapes).stop
+        return reshaped(operand, (*operand.shape, *[1] * trailing))
+
+    def _summed(self, ctx: Context, diff: Tensor) -> Tensor:
+        """The diff summed down to the operand's shape."""
+        span = self._span(ctx.bottom_shapes)
+        others = [*range(span.start), *range(span.stop, diff.dim())]
+        return diff.sum(others) if others else diff
+
+
+@register_layer
+class Scale(_Spanning):
+    """Multiplies by a factor that spans `num_axes` axes from `axis`, and may add a bias of the same shape.
+
+    The factor is the second bottom if there is one, and otherwise a parameter, which starts at 1 without a `filler`.
+    """
+
+    filler: Filler | None = None
+    bias_term: bool = False
+    bias_filler: Filler = Filler()
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        check_fillers(self, "bias_filler", *(() if self.filler is None else ("filler",)))
 
     def params(self, bottoms: Sequence[Shape]) -> Sequence[Param]:
         shape = bottoms[0][self._span(bottoms)]
@@ -140,16 +160,29 @@ class Scale(Layer):
             factor_diff.add_(self._summed(ctx, top_diff * bottom))
         return [top_diff * self._aligned(ctx, ctx.params[0])]
 
-    def _aligned(self, ctx: Context, factor: Tensor) -> Tensor:
-        """The factor with the trailing axes that make it broadcast over the bottom."""
-        trailing = len(ctx.bottom_shapes[0]) - self._span(ctx.bottom_shapes).stop
-        return reshaped(factor, (*factor.shape, *[1] * trailing))
 
-    def _summed(self, ctx: Context, diff: Tensor) -> Tensor:
-        """The diff summed down to the factor's shape."""
-        span = self._span(ctx.bottom_shapes)
-        others = [*range(span.start), *range(span.stop, diff.dim())]
-        return diff.sum(others) if others else diff
+@register_layer
+class Bias(_Spanning):
+    """Adds a bias that spans `num_axes` axes from `axis`: the second bottom if there is one, or else a parameter."""
+
+    filler: Filler = Filler()
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        check_fillers(self, "filler")
+
+    def params(self, bottoms: Sequence[Shape]) -> Sequence[Param]:
+        return [Param(bottoms[0][self._span(bottoms)], self.filler)] if len(bottoms) == 1 else []
+
+    def forward(self, ctx: Context, bottom: Tensor, bias: Tensor | None = None) -> Tensor:
+        return bottom + self._aligned(ctx, ctx.params[0] if bias is None else bias)
+
+    def backward(self, ctx: Context, top_diff: Tensor) -> Sequence[Tensor | None]:
+        if not ctx.params:
+            return top_diff, self._summed(ctx, top_diff) if ctx.needs_diff[1] else None
+        if (bias_diff := ctx.param_diffs[0]) is not None:
+            bias_diff.add_(self._summed(ctx, top_diff))
+        return [top_diff]
 
 
 @register_layer

@@ -195,6 +195,47 @@ def _dense_rows(rows: Tensor) -> Tensor:
 
 
 @register_layer
+class MVN(Layer):
+    """(x - mean) / (standard deviation + eps), over each channel of each item, or over the whole item.
+
+    As in Caffe, axes of size 1 are added to a top that would have fewer than 4.
+    """
+
+    normalize_variance: bool = True
+    across_channels: bool = False
+    eps: float = 1e-9
+
+    def __post_init__(self) -> None:
+        check_floats(self, "eps")
+        require(self.eps >= 0, f"eps must not be negative, but is {self.eps}.")
+
+    def top_shapes(self, bottoms: Sequence[Shape], tops: int) -> Sequence[Shape]:
+        return [(*bottoms[0], *[1] * (4 - len(bottoms[0])))]
+
+    def forward(self, ctx: Context, bottom: Tensor) -> Tensor:
+        wide = reshaped(widened(bottom), ctx.top_shapes[0])
+        centred = wide - self._mean(wide)
+        if not self.normalize_variance:
+            return centred
+        deviation = self._mean(centred * centred).sqrt()
+        top = centred / (deviation + self.eps)
+        ctx.save(top, deviation)
+        return top
+
+    def backward(self, ctx: Context, top_diff: Tensor) -> Tensor:
+        wide = widened(top_diff)
+        diff = wide - self._mean(wide)
+        if self.normalize_variance:
+            top, deviation = ctx.saved
+            slope = (self._mean(wide * top) / deviation).masked_fill(deviation == 0, 0)
+            diff = diff / (deviation + self.eps) - top * slope
+        return reshaped(diff, ctx.bottom_shapes[0])
+
+    def _mean(self, blob: Tensor) -> Tensor:
+        return blob.mean(list(range(1 if self.across_channels else 2, blob.dim())), keepdim=True)
+
+
+@register_layer
 class LRN(Layer):
     """x / (k + alpha * the mean of the squares in a window around x) ** beta, over (N, C, H, W).
 

@@ -9,12 +9,14 @@ import torch
 from torch import Tensor
 
 from torchdag.kernels.convolution import channels_last, new_channels_last
+from torchdag.layers import stochastic_pooling
 from torchdag.layers.base import Context, Layer, Shape, require
 from torchdag.layers.options import check_choice, check_ints, check_optional_ints
 from torchdag.layers.registry import register_layer
-from torchdag.layers.tensors import aten, is_direct
+from torchdag.layers.tensors import aten, holds_indices, is_direct
+from torchdag.layers.windows import Geometry, padded
 
-PoolMethod = Literal["MAX", "AVE"]
+PoolMethod = Literal["MAX", "AVE", "STOCHASTIC"]
 RoundMode = Literal["CEIL", "FLOOR"]
 
 
@@ -33,7 +35,10 @@ class _TorchPooling(NamedTuple):
 
 @register_layer
 class Pooling(Layer):
-    """The maximum or mean of each window of (N, C, H, W). A second top of MAX is each winner's index in its plane."""
+    """The maximum, the mean or a random element of each window of (N, C, H, W).
+
+    A second top of MAX is each winner's index in its plane. `ceil_mode` is the forks' form of `round_mode`.
+    """
 
     pool: PoolMethod = "MAX"
     kernel_size: int | None = None
@@ -41,6 +46,7 @@ class Pooling(Layer):
     pad: int = 0
     global_pooling: bool = False
     round_mode: RoundMode = "CEIL"
+    ceil_mode: bool | None = None
     kernel_h: int | None = None
     kernel_w: int | None = None
     stride_h: int | None = None
@@ -53,6 +59,11 @@ class Pooling(Layer):
     def __post_init__(self) -> None:
         check_choice("pool", self.pool, PoolMethod)
         check_choice("round_mode", self.round_mode, RoundMode)
+        require(
+            not (self.ceil_mode and self.round_mode == "FLOOR"), "ceil_mode contradicts round_mode FLOOR; keep one."
+        )
+        if self.pool == "STOCHASTIC":
+            object.__setattr__(self, "random", True)
         check_ints(self, "stride", least=1)
         check_ints(self, "pad", least=0)
         check_optional_ints(self, "kernel_size", "kernel_h", "kernel_w", "stride_h", "stride_w", least=1)
@@ -86,14 +97,18 @@ class Pooling(Layer):
         if self.global_pooling:
             return [(*shape[:2], 1, 1)] * tops
         kernel, stride, pad = self._window()
-        sizes = _window_counts(shape[2:], kernel, stride, pad, self.round_mode == "CEIL", drop_outside=any(pad))
+        ceil = self.round_mode == "CEIL" if self.ceil_mode is None else self.ceil_mode
+        sizes = _window_counts(shape[2:], kernel, stride, pad, ceil, drop_outside=any(pad))
         require(min(sizes) >= 1, f"the kernel {kernel} does not fit the bottom; add pad or use global_pooling.")
         return [(*shape[:2], *sizes)] * tops
 
+    def _geometry(self, ctx: Context) -> Geometry:
+        kernel, stride, pad = self._window()
+        return Geometry(ctx.bottom_shapes[0][2:] if self.global_pooling else kernel, stride, pad, (1, 1))
+
     def _for_torch(self, ctx: Context) -> _TorchPooling:
         plane, wanted = ctx.bottom_shapes[0][2:], ctx.top_shapes[0][2:]
-        kernel, stride, pad = self._window()
-        kernel = plane if self.global_pooling else kernel
+        kernel, stride, pad, _ = self._geometry(ctx)
         border: Shape = (0, 0)
         if 2 * pad[0] > kernel[0] or 2 * pad[1] > kernel[1]:
             border, pad = pad, border
@@ -105,10 +120,12 @@ class Pooling(Layer):
     def _direct_window(self, ctx: Context) -> list[int] | None:
         if self.pool != "MAX" or len(ctx.top_shapes) > 1 or not is_direct(ctx, "direct_pooling"):
             return None
-        kernel, stride, pad = self._window()
-        return [*(ctx.bottom_shapes[0][2:] if self.global_pooling else kernel), *stride, *pad]
+        kernel, stride, pad, _ = self._geometry(ctx)
+        return [*kernel, *stride, *pad]
 
     def forward(self, ctx: Context, bottom: Tensor) -> Tensor | Sequence[Tensor]:
+        if self.pool == "STOCHASTIC":
+            return stochastic_pooling.forward(ctx, bottom, self._geometry(ctx))
         if window := self._direct_window(ctx):
             top, winners = (new_channels_last(bottom, ctx.top_shapes[0]) for _ in range(2))
             torch.ops.torchdag.max_pool(channels_last(bottom), window, top, winners)
@@ -118,18 +135,20 @@ class Pooling(Layer):
             return bottom.mean((2, 3), keepdim=True)
         kernel, stride, pad, ceil_mode, border, missing = self._for_torch(ctx)
         if self.pool == "AVE":
-            top = aten.avg_pool2d(_padded(bottom, border, border), kernel, stride, pad, ceil_mode, True)
-            return _padded(top, (0, 0), missing)
-        padded = _padded(bottom, border, border, -torch.inf)
-        top, winners = aten.max_pool2d_with_indices(padded, kernel, stride, pad, (1, 1), ceil_mode)
+            top = aten.avg_pool2d(padded(bottom, border, border), kernel, stride, pad, ceil_mode, True)
+            return padded(top, (0, 0), missing)
+        bordered = padded(bottom, border, border, -torch.inf)
+        top, winners = aten.max_pool2d_with_indices(bordered, kernel, stride, pad, (1, 1), ceil_mode)
         ctx.save(winners)
         lowest = max(torch.finfo(ctx.dtype).min, torch.finfo(torch.float32).min)
-        top = _padded(top, (0, 0), missing, lowest)
+        top = padded(top, (0, 0), missing, lowest)
         if len(ctx.top_shapes) == 1:
             return top
-        return top, _padded(_mask(ctx, winners, border), (0, 0), missing, -1)
+        return top, padded(_mask(ctx, winners, border), (0, 0), missing, -1)
 
     def backward(self, ctx: Context, top_diff: Tensor, mask_diff: Tensor | None = None) -> Tensor:
+        if self.pool == "STOCHASTIC":
+            return stochastic_pooling.backward(ctx, top_diff, self._geometry(ctx))
         shape = ctx.bottom_shapes[0]
         if window := self._direct_window(ctx):
             diff = new_channels_last(top_diff, shape)
@@ -138,19 +157,19 @@ class Pooling(Layer):
         if self.global_pooling and self.pool == "AVE":
             return (top_diff * (1 / (shape[2] * shape[3]))).expand(shape)
         kernel, stride, pad, ceil_mode, border, missing = self._for_torch(ctx)
-        top_diff = _padded(top_diff, (0, 0), (-missing[0], -missing[1]))
-        padded_shape = (*shape[:2], *_bordered(shape[2:], border))
+        top_diff = padded(top_diff, (0, 0), (-missing[0], -missing[1]))
+        bordered_shape = (*shape[:2], *_bordered(shape[2:], border))
         if self.pool == "AVE":
-            padded = _stand_in(ctx, padded_shape, top_diff)
-            diff = aten.avg_pool2d_backward(top_diff, padded, kernel, stride, pad, ceil_mode, True, None)
+            bordered = _stand_in(ctx, bordered_shape, top_diff)
+            diff = aten.avg_pool2d_backward(top_diff, bordered, kernel, stride, pad, ceil_mode, True, None)
         else:
             (winners,) = ctx.saved
-            padded = _stand_in(ctx, padded_shape, winners)
+            bordered = _stand_in(ctx, bordered_shape, winners)
             diff = aten.max_pool2d_with_indices_backward(
-                top_diff, padded, kernel, stride, pad, (1, 1), ceil_mode, winners
+                top_diff, bordered, kernel, stride, pad, (1, 1), ceil_mode, winners
             )
         crop = (-border[0], -border[1])
-        return _padded(diff, crop, crop)
+        return padded(diff, crop, crop)
 
 
 def _window_counts(plane: Shape, kernel: Shape, stride: Shape, pad: Shape, ceil: bool, drop_outside: bool) -> Shape:
@@ -166,17 +185,11 @@ def _bordered(plane: Shape, border: Shape) -> Shape:
     return (plane[0] + 2 * border[0], plane[1] + 2 * border[1])
 
 
-def _padded(blob: Tensor, before: Shape, after: Shape, value: float = 0) -> Tensor:
-    """The blob with rows and columns added; a negative number removes them."""
-    amounts = (before[1], after[1], before[0], after[0])
-    return torch.constant_pad_nd(blob, amounts, value) if any(amounts) else blob
-
-
 def _mask(ctx: Context, winners: Tensor, border: Shape) -> Tensor:
     """torch's indices into the bordered plane as indices into the bottom's own."""
     height, width = ctx.bottom_shapes[0][2:]
     require(
-        height * width <= 2 / torch.finfo(ctx.dtype).eps,
+        holds_indices(ctx.dtype, height * width),
         f"{ctx.dtype} cannot hold the mask's indices into a plane of {height} by {width}; use a wider dtype.",
     )
     if any(border):

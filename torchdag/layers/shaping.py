@@ -1,9 +1,9 @@
-"""Layers that join, cut, reshape and reorder blobs without changing their numbers."""
+"""Layers that join, cut, repeat, reshape and reorder blobs without changing their numbers."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
-from itertools import accumulate, pairwise
+from itertools import accumulate, cycle, pairwise
 from math import prod
 
 import torch
@@ -13,6 +13,7 @@ from torchdag.layers.base import Context, Layer, Shape, canonical_axis, require
 from torchdag.layers.options import as_tuple, check_ints, check_optional_ints, check_repeated_ints
 from torchdag.layers.registry import register_layer
 from torchdag.layers.tensors import reshaped
+from torchdag.layers.windows import padded
 
 
 @register_layer
@@ -88,6 +89,90 @@ class Slice(Layer):
 
     def backward(self, ctx: Context, *top_diffs: Tensor) -> Tensor:
         return _join(top_diffs, self._axis(ctx.bottom_shapes[0]))
+
+
+@register_layer
+class Crop(Layer):
+    """Cuts the first bottom down to the second's sizes on the axes from `axis` on, starting at `offset`.
+
+    `offset` takes one value, or one for each of those axes. The second bottom's values play no part.
+    """
+
+    axis: int = 2
+    offset: int | tuple[int, ...] = ()
+
+    bottom_count = (2, 2)
+    moves_data = True
+
+    def __post_init__(self) -> None:
+        check_ints(self, "axis")
+        check_repeated_ints(self, "offset", least=0)
+
+    def _offsets(self, shape: Shape) -> dict[int, int]:
+        """For each axis that is cropped."""
+        axes, offsets = range(canonical_axis(self.axis, shape), len(shape)), as_tuple(self.offset) or (0,)
+        require(
+            len(offsets) in (1, len(axes)),
+            f"offset has {len(offsets)} values for the {len(axes)} axes from axis {axes[0]} on; give one, or one each.",
+        )
+        return dict(zip(axes, cycle(offsets)))
+
+    def top_shapes(self, bottoms: Sequence[Shape], tops: int) -> Sequence[Shape]:
+        shape, like = bottoms
+        require(len(like) >= len(shape), f"the second bottom needs the first's {len(shape)} axes, not {len(like)}.")
+        for axis, offset in self._offsets(shape).items():
+            require(
+                offset + like[axis] <= shape[axis],
+                f"{like[axis]} entries from offset {offset} do not fit the {shape[axis]} of axis {axis}; "
+                "check offset and the order of the bottoms.",
+            )
+            shape = _resized(shape, axis, like[axis])
+        return [shape]
+
+    def differentiable(self, bottom: int) -> bool:
+        return bottom == 0
+
+    def forward(self, ctx: Context, bottom: Tensor, like: Tensor) -> Tensor:
+        for axis, offset in self._offsets(ctx.bottom_shapes[0]).items():
+            bottom = bottom.narrow(axis, offset, like.shape[axis])
+        return bottom
+
+    def backward(self, ctx: Context, top_diff: Tensor) -> Sequence[Tensor | None]:
+        shape = ctx.bottom_shapes[0]
+        offsets = self._offsets(shape)
+        after = [shape[axis] - offset - top_diff.shape[axis] for axis, offset in offsets.items()]
+        return padded(top_diff, list(offsets.values()), after), None
+
+
+@register_layer
+class Tile(Layer):
+    """Joins `tiles` copies of the bottom along an axis."""
+
+    tiles: int
+    axis: int = 1
+
+    moves_data = True
+
+    def __post_init__(self) -> None:
+        check_ints(self, "tiles", least=1)
+        check_ints(self, "axis")
+
+    def top_shapes(self, bottoms: Sequence[Shape], tops: int) -> Sequence[Shape]:
+        axis = canonical_axis(self.axis, bottoms[0])
+        return [_resized(bottoms[0], axis, bottoms[0][axis] * self.tiles)]
+
+    def _stacked(self, shape: Shape) -> tuple[Shape, int]:
+        """The top's shape with an axis of their own for the copies, and that axis."""
+        axis = canonical_axis(self.axis, shape)
+        return (*shape[:axis], self.tiles, *shape[axis:]), axis
+
+    def forward(self, ctx: Context, bottom: Tensor) -> Tensor:
+        stacked, axis = self._stacked(ctx.bottom_shapes[0])
+        return bottom.unsqueeze(axis).expand(stacked).reshape(ctx.top_shapes[0])
+
+    def backward(self, ctx: Context, top_diff: Tensor) -> Tensor:
+        stacked, axis = self._stacked(ctx.bottom_shapes[0])
+        return top_diff.reshape(stacked).sum(axis)
 
 
 @register_layer

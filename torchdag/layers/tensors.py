@@ -40,3 +40,8 @@ def is_direct(ctx: Context, optimization: str) -> bool:
     """Whether a layer is to use our own kernels, which are for float32 on the CPU, in place of torch's."""
     fits = ctx.dtype == torch.float32 and ctx.device.type == "cpu" and 0 not in ctx.top_shapes[0]
     return fits and optimization in ctx.optimizations
+
+
+def holds_indices(dtype: torch.dtype, count: int) -> bool:
+    """Whether a float type holds each whole number below `count` exactly."""
+    return count <= 2 / torch.finfo(dtype).eps

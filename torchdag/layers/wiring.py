@@ -7,8 +7,9 @@ from collections.abc import Sequence
 from torch import Tensor
 
 from torchdag import kernels
-from torchdag.layers.base import Context, Layer, Shape, require
-from torchdag.layers.options import as_tuple, whole_number
+from torchdag.layers.base import Context, Layer, Param, Shape, require
+from torchdag.layers.fillers import Filler, check_fillers
+from torchdag.layers.options import as_tuple, check_repeated_ints, whole_number
 from torchdag.layers.registry import register_layer
 
 
@@ -36,6 +37,33 @@ class Input(Layer):
             f"it has {len(self.shape)} shapes for {tops} tops; give one shape for each top, or one for them all.",
         )
         return self.shape * (tops // len(self.shape))
+
+
+@register_layer
+class Parameter(Layer):
+    """Offers a learned blob as its top."""
+
+    shape: Shape = ()
+    filler: Filler = Filler()
+
+    bottom_count = (0, 0)
+
+    def __post_init__(self) -> None:
+        check_repeated_ints(self, "shape", least=0)
+        check_fillers(self, "filler")
+
+    def top_shapes(self, bottoms: Sequence[Shape], tops: int) -> Sequence[Shape]:
+        return [self.shape]
+
+    def params(self, bottoms: Sequence[Shape]) -> Sequence[Param]:
+        return [Param(self.shape, self.filler)]
+
+    def forward(self, ctx: Context) -> Tensor:
+        return ctx.params[0].clone()  # the top stays as it is when an update follows
+
+    def backward(self, ctx: Context, top_diff: Tensor) -> None:
+        if (diff := ctx.param_diffs[0]) is not None:
+            diff.add_(top_diff)
 
 
 @register_layer

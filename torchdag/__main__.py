@@ -1,0 +1,5 @@
+import sys
+
+from torchdag.cli import main
+
+sys.exit(main())

@@ -1,0 +1,90 @@
+"""The commands and their flags, each spelt `-flag x` as in Caffe or `--flag=x`."""
+
+from __future__ import annotations
+
+import argparse
+from collections.abc import Callable
+from importlib import metadata
+from typing import Any, NoReturn
+
+from torchdag.cli import commands, predicting
+
+_EFFECTS = ("stop", "snapshot", "none")
+
+
+def _names(text: str) -> list[str]:
+    return [name.strip() for name in text.split(",") if name.strip()]
+
+
+def count(text: str) -> int:
+    if int(text) < 1:
+        raise argparse.ArgumentTypeError(f"it must be 1 or more, not {text}")
+    return int(text)
+
+
+def size(text: str) -> tuple[int, int]:
+    height, width = map(count, text.replace("x", ",").split(","))
+    return height, width
+
+
+_FLAGS: dict[str, dict[str, Any]] = {
+    "solver": {"help": "the solver's prototxt"},
+    "model": {"help": "the net's prototxt"},
+    "weights": {"type": _names, "help": "weights files, separated by commas"},
+    "snapshot": {"help": "a solver state to resume from"},
+    "gpu": {"type": _names, "help": "the number of the GPU to use"},
+    "phase": {"type": str.upper, "choices": ("TRAIN", "TEST"), "help": "the net's phase"},
+    "level": {"type": int, "help": "the net's level"},
+    "stage": {"type": _names, "help": "the net's stages, separated by commas"},
+    "iterations": {"type": count, "default": 50, "help": "how many to run (default: 50)"},
+    "sigint_effect": {"choices": _EFFECTS, "default": "stop", "help": "what Ctrl-C does (default: stop)"},
+    "sighup_effect": {"choices": _EFFECTS, "default": "snapshot", "help": "what SIGHUP does (default: snapshot)"},
+    "device": {"help": "a torch device, such as cpu or cuda:1"},
+    "allow_python": {"action": "store_true", "help": "let Python layers import the modules that the net names"},
+    "mean": {"help": "to subtract from images: a .binaryproto or .npy file, or numbers such as 104,117,123"},
+    "scale": {"type": float, "default": 1.0, "help": "to multiply images by, after the mean"},
+    "rgb": {"action": "store_true", "help": "give images in RGB order instead of BGR"},
+    "size": {"type": size, "help": "HEIGHT,WIDTH to resize images to (default: the net's)"},
+    "blobs": {"type": _names, "help": "the blobs to compute instead of the net's outputs, separated by commas"},
+    "labels": {"help": "a text file with a class name on each line"},
+    "top": {"type": count, "default": 5, "help": "how many classes to show (default: 5)"},
+    "threshold": {"type": float, "default": 0.25, "help": "the least score of a detection to show (default: 0.25)"},
+    "output": {"help": "a .npz or .npy file to save the results in"},
+}
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        self.exit(2, f"torchdag: error: {message}. See `{self.prog} --help`.\n")
+
+
+def make_parser() -> argparse.ArgumentParser:
+    parser = _Parser(prog="torchdag", description="Run and train Caffe's nets on torch.", allow_abbrev=False)
+    parser.add_argument("-version", "--version", action=_Version, nargs=0, help="show the version")
+    subparsers = parser.add_subparsers(required=True, metavar="COMMAND")
+
+    def command(run: Callable[[argparse.Namespace], None], required: str, optional: str) -> argparse.ArgumentParser:
+        sub = subparsers.add_parser(run.__name__, help=run.__doc__, description=run.__doc__, allow_abbrev=False)
+        sub.set_defaults(run=run)
+        for name in (*required.split(), *optional.split()):
+            spellings = dict.fromkeys((f"-{name}", f"--{name}", f"--{name.replace('_', '-')}"))
+            sub.add_argument(*spellings, required=name in required.split(), **_FLAGS[name])
+        return sub
+
+    state, place = "level stage allow_python", "gpu device"
+    command(commands.train, "solver", f"snapshot weights sigint_effect sighup_effect {state} {place}")
+    command(commands.test, "model weights", f"iterations {state} {place}")
+    command(commands.time, "model", f"weights iterations phase {state} {place}")
+    command(commands.device_query, "", "gpu")
+    inspect = command(commands.inspect, "", f"model weights phase {state}")
+    inspect.add_argument("file", nargs="?", help="a net's prototxt, a weights file or a solver state")
+    image = "mean scale rgb size"
+    predict = command(predicting.predict, "model", f"weights {image} blobs labels top threshold output {state} {place}")
+    predict.add_argument("inputs", nargs="+", help="images or .npy files; NAME=FILE for a net with several inputs")
+    return parser
+
+
+class _Version(argparse.Action):
+    def __call__(self, parser: argparse.ArgumentParser, *_: Any, **__: Any) -> None:
+        print("torchdag", metadata.version("torchdag"))
+        parser.exit()

@@ -1,0 +1,129 @@
+"""Caffe's four commands, and inspect."""
+
+from __future__ import annotations
+
+import os
+from argparse import Namespace
+
+import torch
+
+from torchdag import kernels
+from torchdag.cli import opening
+from torchdag.errors import RunError
+from torchdag.formats.files import read_bytes
+from torchdag.formats.mistakes import is_binary
+from torchdag.formats.states import read_state
+from torchdag.formats.weights import read_weights
+from torchdag.graph.cut import loss_weights
+from torchdag.graph.summary import align
+from torchdag.net import Net
+from torchdag.profiling import profile
+from torchdag.scope import Scope
+from torchdag.solvers import Solver
+from torchdag.solvers.progress import output_lines
+from torchdag.solvers.scoring import Scorer
+
+
+def train(args: Namespace) -> None:
+    """Train or fine-tune a net."""
+    if args.snapshot and args.weights:
+        raise RunError("Give -snapshot to resume or -weights to fine-tune, not both.")
+    solver = Solver.load(
+        args.solver,
+        opening.device(args),
+        weights=[] if args.snapshot else args.weights,
+        allow_python=args.allow_python,
+        level=args.level,
+        stages=args.stage,
+    )
+    for net in (solver.net, *(test.net for test in solver.tests)):
+        _require_data_layers(net, args.solver)
+    if solver.settings.max_iter is None:
+        raise RunError(f"{args.solver} has no max_iter. Add the number of iterations to train for.")
+    if args.snapshot:
+        solver.restore(args.snapshot)
+    solver.solve(sigint_effect=args.sigint_effect, sighup_effect=args.sighup_effect)
+
+
+def test(args: Namespace) -> None:
+    """Score a net on its data: the mean of each output."""
+    net = opening.load_net(args, "test")
+    _require_data_layers(net, args.model)
+    scorer = Scorer((net, args.iterations), opening.load_scope(args, net))
+    means = scorer.score() or {}
+    print(f"Loss: {scorer.loss(means):.6g}", *output_lines(means), sep="\n")
+
+
+def _require_data_layers(net: Net, path: str) -> None:
+    if inputs := list(net._graph.required_inputs):
+        raise RunError(
+            f"{path}: the {net.phase} net has the inputs {inputs}, which nothing feeds. Use a net with data layers, "
+            "or `torchdag predict` for a deployed one."
+        )
+
+
+def time(args: Namespace) -> None:
+    """Time forward and backward by layer, and then predict."""
+    net = opening.load_net(args, args.phase or "train")
+    scope, graph = opening.load_scope(args, net), net._graph
+    feeds = {name: torch.zeros(graph.shapes[value], device=scope.device) for name, value in graph.inputs.items()}
+    outputs = net.forward(scope, feeds)
+    # Without a loss, backward would have nothing to do.
+    seeded = [top for node in graph.nodes if node.bottoms and node.differentiable(0) for top in node.tops]
+    seeded = [] if loss_weights(graph) else [name for name in outputs if name in seeded]
+
+    def iteration() -> None:
+        results = net.forward(scope, feeds)
+        net.backward(scope, {name: results[name] for name in seeded})
+
+    print(profile(iteration, runs=args.iterations))
+    print(f"{profile(lambda: net.predict(scope, feeds), runs=args.iterations).ms_per_iteration:.4f} ms per predict.")
+
+
+def device_query(args: Namespace) -> None:
+    """Describe the CPU and the GPUs."""
+    numbers = opening.gpus(args) or range(torch.cuda.device_count())
+    print(f"torch {torch.__version__}")
+    capability, built = torch.backends.cpu.get_cpu_capability(), kernels.load_extension(Scope().device)
+    print(f"CPU: {capability}, {torch.get_num_threads()} threads, {'with' if built else 'without'} the extension")
+    for number in numbers:
+        gpu = torch.cuda.get_device_properties(number)
+        print(
+            f"GPU {number}: {gpu.name}, compute capability {gpu.major}.{gpu.minor}, "
+            f"{gpu.multi_processor_count} multiprocessors, {gpu.total_memory / 2**30:.1f} GiB"
+        )
+    if not numbers:
+        print("GPU: none")
+
+
+def inspect(args: Namespace) -> None:
+    """Show a net's layers, or what a weights file or a solver state holds. Given both, check that they fit."""
+    if args.file and ".solverstate" in os.path.basename(args.file):
+        state = read_state(args.file)
+        print(f"Iteration {state.iteration}, {len(state.history)} history blobs, weights in {state.learned_net}")
+        return
+    if args.file:
+        role = "weights" if is_binary(read_bytes(args.file, 4096)) else "model"
+        if getattr(args, role):
+            raise RunError(f"{args.file} and -{role} both give the {role}. Leave one out.")
+        setattr(args, role, [args.file] if role == "weights" else args.file)
+    if args.model:
+        print(net := opening.load_net(args, args.phase))
+        if args.weights:
+            net.load_weights(Scope(), args.weights)
+            print("The weights fill every layer.")
+    elif args.weights:
+        for path in args.weights:
+            print(_weights_table(path))
+    else:
+        raise RunError("inspect needs a file: a net's prototxt, a weights file or a solver state.")
+
+
+def _weights_table(path: str) -> str:
+    blobs = [(layer, index, blob) for layer, group in read_weights(path).items() for index, blob in group.items()]
+    rows = [
+        (layer, str(index), " x ".join(map(str, blob.shape)), f"{blob.double().abs().mean().item():.4g}")
+        for layer, index, blob in blobs
+    ]
+    total = f"{path}: {sum(blob.numel() for *_, blob in blobs):,} values"
+    return "\n".join([*align([("layer", "blob", "shape", "mean magnitude"), *rows]), total])

@@ -1,0 +1,42 @@
+"""The device, net and scope that a command's flags ask for."""
+
+from __future__ import annotations
+
+from argparse import Namespace
+
+import torch
+
+from torchdag.errors import RunError
+from torchdag.net import Net
+from torchdag.scope import Scope
+
+
+def gpus(args: Namespace) -> list[int]:
+    if not args.gpu:
+        return []
+    count = torch.cuda.device_count()
+    if not count:
+        raise RunError(f"-gpu asks for a GPU, but torch {torch.__version__} sees none. Leave it out to use the CPU.")
+    if args.gpu == ["all"]:
+        return list(range(count))
+    if not set(args.gpu) <= set(map(str, range(count))):
+        raise RunError(f'-gpu takes "all" or numbers from 0 to {count - 1}, not {",".join(args.gpu)}.')
+    return [int(number) for number in args.gpu]
+
+
+def device(args: Namespace) -> str | None:
+    if args.gpu and args.device:
+        raise RunError("Give -gpu or --device, not both.")
+    return f"cuda:{gpus(args)[0]}" if args.gpu else args.device
+
+
+def load_net(args: Namespace, phase: str | None) -> Net:
+    return Net.load(args.model, phase=phase, level=args.level, stages=args.stage, allow_python=args.allow_python)
+
+
+def load_scope(args: Namespace, net: Net) -> Scope:
+    scope = Scope(device(args) or "cpu")
+    if args.weights:
+        net.load_weights(scope, args.weights)
+    net.init(scope)
+    return scope

@@ -1,0 +1,128 @@
+"""The predict command: images or arrays in; classes, detections or arrays out."""
+
+from __future__ import annotations
+
+import io
+import os
+import zipfile
+from argparse import Namespace
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+
+from torchdag.cli import opening
+from torchdag.data import read_image, read_mean
+from torchdag.errors import FileError, RunError
+from torchdag.formats.files import read_bytes, replacing
+from torchdag.formats.prototxt import decode
+from torchdag.layers import DetectionOutput, Shape
+from torchdag.net import Net
+
+
+def predict(args: Namespace) -> None:
+    """Run a trained net on images or .npy files."""
+    net = opening.load_net(args, "test")
+    if net._graph.parameters and not args.weights:
+        raise RunError(f"The net in {args.model} has parameters, so give its trained weights with -weights.")
+    runs, scope = _runs(net, args.inputs), opening.load_scope(args, net)
+    labels = decode(read_bytes(args.labels)).split("\n") if args.labels else []
+    detections = {node.tops[0] for node in net._graph.nodes if isinstance(node.layer, DetectionOutput)}
+    saved: dict[str, list[np.ndarray]] = {}
+    for files in runs:
+        feeds = {name: _read(path, net._graph.shapes[net._graph.inputs[name]], args) for name, path in files.items()}
+        print(", ".join(files.values()))
+        for name, tensor in net.predict(scope, feeds, args.blobs).items():
+            values = tensor.cpu().numpy()
+            lines = _detections(values, labels, args) if name in detections else _classes(values, labels, args)
+            print(f"  {name} {values.shape}", *(f"    {line}" for line in lines), sep="\n")
+            if args.output:
+                saved.setdefault(name, []).append(values)
+    if args.output:
+        _save(args.output, saved, detections)
+
+
+def _runs(net: Net, arguments: Sequence[str]) -> list[dict[str, str]]:
+    """The file for each input, in each run."""
+    inputs = list(net._graph.required_inputs)
+    if not inputs:
+        raise RunError("The net has no inputs. Give the deployed net, or use `torchdag test` on one with data layers.")
+    pairs = [argument.partition("=") for argument in arguments]
+    if all(name in net.inputs and path for name, _, path in pairs):
+        if len({name for name, *_ in pairs}) < len(pairs):
+            raise RunError("An input is named twice. Give each one file.")
+        return [{name: path for name, _, path in pairs}]
+    if len(inputs) > 1:
+        raise RunError(f"The net has several inputs, so name each: {' '.join(f'{name}=FILE' for name in inputs)}")
+    return [{inputs[0]: path} for path in arguments]
+
+
+def _read(path: str, declared: Shape, args: Namespace) -> np.ndarray:
+    if path.lower().endswith(".npy"):
+        try:
+            array = np.lib.format.read_array(io.BytesIO(read_bytes(path)))
+        except (ValueError, TypeError) as error:
+            raise FileError(f"{path} is not a .npy file of numbers ({error}). Save it with numpy.save.") from None
+        if args.mean or args.scale != 1 or args.rgb or args.size:
+            raise RunError(f"{path} is fed as it is. Leave out -mean, -scale, -rgb and -size, which are for images.")
+        return array[None] if array.ndim == len(declared) - 1 else array
+    if len(declared) != 4 or declared[1] not in (1, 3):
+        raise RunError(f"The net's input has the shape {declared}, which no image fits. Give a .npy file, not {path}.")
+    image = read_image(path, args.size or (declared[2], declared[3]), color=declared[1] == 3).astype(np.float32)
+    if args.rgb:
+        image = image[::-1]
+    return ((image - _mean(args.mean, image.shape) if args.mean else image) * args.scale)[None]
+
+
+def _mean(given: str, shape: Shape) -> np.ndarray:
+    try:
+        mean = np.array(given.split(","), np.float32).reshape(-1, 1, 1)
+    except ValueError:
+        mean = read_mean(given)
+    if len(mean) not in (1, shape[0]):
+        raise RunError(f"The mean has {len(mean)} channels, but the net takes {shape[0]}.")
+    return mean if mean.shape[1:] == shape[1:] else mean.mean((1, 2), keepdims=True)
+
+
+def _label(index: int, labels: Sequence[str]) -> str:
+    return f"{index} {labels[index].strip()}".strip() if 0 <= index < len(labels) else str(index)
+
+
+def _detections(values: np.ndarray, labels: Sequence[str], args: Namespace) -> Iterator[str]:
+    rows = [row for row in values.reshape(-1, 7).tolist() if row[1] >= 0 and row[2] >= args.threshold]
+    for image, label, score, *box in rows:
+        corners = " ".join(f"{side:.4f}" for side in box)
+        yield f"{score:.4f}  {_label(int(label), labels)}  box {corners}" + (f"  in image {image:.0f}" if image else "")
+    if not rows:
+        yield f"no detection scores {args.threshold} or more"
+
+
+def _classes(values: np.ndarray, labels: Sequence[str], args: Namespace) -> Iterator[str]:
+    """The highest scores where each item has one for each class, and otherwise a summary."""
+    if values.ndim >= 2 and values.size == values.shape[0] * values.shape[1] and values.size:
+        for item, scores in enumerate(values.reshape(values.shape[:2])):
+            for index in np.argsort(-scores, kind="stable")[: args.top]:
+                yield (f"item {item}: " if len(values) > 1 else "") + f"{scores[index]:.4f}  {_label(index, labels)}"
+    elif values.size:
+        yield f"min {values.min():.6g}, mean {values.mean():.6g}, max {values.max():.6g}"
+
+
+def _save(path: str, results: dict[str, list[np.ndarray]], detections: set[str]) -> None:
+    """The runs are joined along the batch, or numbered where that cannot be."""
+    arrays = {}
+    for name, parts in results.items():
+        if len(parts) == 1:
+            arrays[name] = parts[0]
+        elif name not in detections and parts[0].ndim and len({part.shape[1:] for part in parts}) == 1:
+            arrays[name] = np.concatenate(parts)
+        else:
+            arrays.update({f"{name}/{index}": part for index, part in enumerate(parts)})
+    with replacing(path) as file:
+        if os.path.splitext(path)[1].lower() == ".npy":
+            if len(arrays) > 1:
+                raise RunError(f"A .npy file holds one array, but there are {list(arrays)}. Save to a .npz file.")
+            np.save(file, next(iter(arrays.values())))
+            return
+        with zipfile.ZipFile(file, "w") as archive:  # np.savez would take a blob named "file" for its argument
+            for name, array in arrays.items():
+                with archive.open(f"{name}.npy", "w", force_zip64=True) as entry:
+                    np.save(entry, array)

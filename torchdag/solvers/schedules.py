@@ -1,0 +1,93 @@
+"""Caffe's learning-rate policies. Each maps the iteration to a factor for `lr`, as any function of your own may."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, fields
+from numbers import Real
+
+from torchdag.errors import DefinitionError
+from torchdag.layers.options import whole_number
+
+__all__ = ["Exp", "Inv", "MultiStep", "Poly", "Sigmoid", "Step"]
+
+
+@dataclass(frozen=True)
+class _Policy:
+    def __post_init__(self) -> None:
+        for field in fields(self):
+            name, value = f"{type(self).__name__}: {field.name}", getattr(self, field.name)
+            if field.type == "int":
+                whole_number(name, value, least=1)
+            elif field.type != "float":
+                steps = value if isinstance(value, Sequence) else [value]
+                object.__setattr__(self, field.name, tuple(whole_number(name, step, least=0) for step in steps))
+            elif not (isinstance(value, Real) and math.isfinite(value)):
+                raise DefinitionError(f"{name} must be a number, not {value!r}.")
+            elif field.name == "gamma" and float(value) < 0 and not isinstance(self, Sigmoid):
+                raise DefinitionError(f"{name} must be 0 or more, not {value!r}.")
+
+
+@dataclass(frozen=True)
+class Step(_Policy):
+    gamma: float
+    stepsize: int
+
+    def steps(self, iteration: int) -> int:
+        return iteration // self.stepsize
+
+    def __call__(self, iteration: int) -> float:
+        return self.gamma ** self.steps(iteration)
+
+
+@dataclass(frozen=True)
+class MultiStep(_Policy):
+    gamma: float
+    stepvalue: Sequence[int]
+
+    def steps(self, iteration: int) -> int:
+        return sum(value <= iteration for value in self.stepvalue)
+
+    def __call__(self, iteration: int) -> float:
+        return self.gamma ** self.steps(iteration)
+
+
+@dataclass(frozen=True)
+class Exp(_Policy):
+    gamma: float
+
+    def __call__(self, iteration: int) -> float:
+        return self.gamma**iteration
+
+
+@dataclass(frozen=True)
+class Inv(_Policy):
+    gamma: float
+    power: float
+
+    def __call__(self, iteration: int) -> float:
+        return (1 + self.gamma * iteration) ** -self.power
+
+
+@dataclass(frozen=True)
+class Poly(_Policy):
+    """It stays at 0 from `max_iter` on."""
+
+    power: float
+    max_iter: int
+
+    def __call__(self, iteration: int) -> float:
+        return (1 - iteration / self.max_iter) ** self.power if iteration < self.max_iter else 0.0
+
+
+@dataclass(frozen=True)
+class Sigmoid(_Policy):
+    """It rises for a positive `gamma` and falls for a negative one, passing 1/2 at `stepsize`."""
+
+    gamma: float
+    stepsize: int
+
+    def __call__(self, iteration: int) -> float:
+        exponent = -self.gamma * (iteration - self.stepsize)
+        return 1 / (1 + math.exp(min(exponent, 700)))  # more would overflow

@@ -36,12 +36,13 @@ def decoys(tensors):
 def test_the_cases_are_all_here():
     assert {
         group: len(list(FOLDER.glob(f"{group}/*.prototxt")))
-        for group in ("core", "graph", "hazard", "layers", "recurrent", "reject")
+        for group in ("core", "graph", "hazard", "layers", "legacy", "recurrent", "reject")
     } == {
         "core": 64,
         "graph": 26,
         "hazard": 12,
         "layers": 76,
+        "legacy": 6,
         "recurrent": 8,
         "reject": 22,
     }

@@ -34,11 +34,11 @@ def describe_unknown(net: Message, block_lines: Mapping[str, int] | None = None)
 
 
 def _typo_hint(name: str, known: Iterable[str]) -> str:
-    """Stricter than `suggest`: PReLU is no misspelling of ReLU, and taking it for one would change the net."""
+    """Stricter than `suggest`: PReLU is no misspelling of ReLU or ReLU6, and taking it for one would change the net."""
 
     def is_typo(candidate: str) -> bool:
         given, meant = (word.lower().removesuffix("_param") for word in (name, candidate))
-        is_relative = given in meant or meant in given
+        is_relative = given in meant or meant in given or given[:1] != meant[:1]
         return given == meant or (not is_relative and SequenceMatcher(None, given, meant).ratio() >= 0.8)
 
     return suggest(name, filter(is_typo, known))

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Mapping
 from difflib import SequenceMatcher
+from string import digits
 
 from torchdag.errors import suggest
 from torchdag.formats.schema import Message
@@ -38,7 +39,7 @@ def _typo_hint(name: str, known: Iterable[str]) -> str:
 
     def is_typo(candidate: str) -> bool:
         given, meant = (word.lower().removesuffix("_param") for word in (name, candidate))
-        is_relative = given in meant or meant in given
+        is_relative = given in meant or meant.rstrip(digits) in given
         return given == meant or (not is_relative and SequenceMatcher(None, given, meant).ratio() >= 0.8)
 
     return suggest(name, filter(is_typo, known))

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 import re
-from collections.abc import Iterable
 from typing import Any
 
 from google.protobuf.descriptor_pb2 import DescriptorProto, FieldDescriptorProto
@@ -14,7 +13,7 @@ from torchdag.formats.fields import Option, options_of
 from torchdag.formats.options import NESTED, whole_blocks
 from torchdag.formats.schema import Message
 from torchdag.layers.base import Layer
-from torchdag.layers.registry import layer_types
+from torchdag.layers.registry import layer_types, replaced_blocks
 
 # Only text is ever saved through these numbers, so they may differ from one process to the next.
 _FIRST_NUMBER = 100_000
@@ -24,6 +23,16 @@ _SCALARS = {
     int: FieldDescriptorProto.TYPE_INT64,
     float: FieldDescriptorProto.TYPE_DOUBLE,
     str: FieldDescriptorProto.TYPE_STRING,
+}
+_ENUM, _MESSAGE = FieldDescriptorProto.TYPE_ENUM, FieldDescriptorProto.TYPE_MESSAGE
+
+# A field of the first type also serves an option that would get the second.
+_SERVES = {
+    (FieldDescriptorProto.TYPE_FLOAT, _SCALARS[float]),
+    (FieldDescriptorProto.TYPE_FLOAT, _SCALARS[int]),
+    (_SCALARS[float], _SCALARS[int]),
+    (_SCALARS[str], _ENUM),
+    (_ENUM, _SCALARS[str]),
 }
 
 
@@ -51,57 +60,88 @@ class _Schema:
             field.name: self.kinds[field.type_name] for field in self.layer.field if field.name.endswith("_param")
         }
         self.fixed = {name: {field.name for field in block.field} for name, block in self.blocks.items()}
-        self.records: dict[type, DescriptorProto] = {}
+        self.enums = {f"{path}.{enum.name}": enum for path, kind in self.kinds.items() for enum in kind.enum_type}
+        self.records: dict[tuple[type, str], str] = {}
 
     def add_layer(self, cls: type[Layer]) -> None:
         whole = whole_blocks(cls)
-        names = [name for name in cls.option_blocks if _is_word(name) and name.endswith("_param") and name not in whole]
-        for name in names:
+        own, replaced = (
+            [name for name in names if _is_word(name) and name.endswith("_param") and name not in whole]
+            for names in (cls.option_blocks, replaced_blocks(cls))
+        )
+        for name in (*own, *replaced):
             if name not in self.blocks:
                 self.blocks[name] = self._add_message(name)
                 field = _add_field(self.layer, name)
-                field.type, field.type_name = FieldDescriptorProto.TYPE_MESSAGE, self._path(name)
+                field.type, field.type_name = _MESSAGE, self._path(name)
         for option in options_of(cls).values():
             if option.name in whole:
                 self._add_option(self.layer, option)
-            elif names and not any(option.name in self.fixed.get(name, ()) for name in names):
-                self._add_option(self.blocks[_home(cls, option.name, names)], option)
+                continue
+            homes = self._having(option, own) or ([_home(cls, option.name, own)] if own else [])
+            for name in (*homes, *(self._having(option, replaced) or replaced)):
+                self._add_option(self.blocks[name], option)
+
+    def _having(self, option: Option, blocks: list[str]) -> list[str]:
+        return [name for name in blocks if option.name in self.fixed.get(name, ())]
 
     def _add_option(self, block: DescriptorProto, option: Option) -> None:
-        if not _is_word(option.name):
-            return
+        """A field that the block has already is changed as far as a user's option needs."""
         known = next((field for field in block.field if field.name == option.name), None)
-        item = option.item_type
-        nested = next((name for name, kind in NESTED.items() if kind.annotation == item), None)
-        if option.choices and all(map(_is_word, option.choices)):
-            kind = FieldDescriptorProto.TYPE_ENUM
-            path = self._path(f"{block.name}.{_add_enum(block, option.name, option.choices)}")
-        elif nested:
-            kind, path = FieldDescriptorProto.TYPE_MESSAGE, self._path(nested)
-        elif option.record:
-            message = self._add_record(option.record, f"{block.name}_{option.name}", known)
-            kind, path = FieldDescriptorProto.TYPE_MESSAGE, self._path(message.name)
-        elif isinstance(item, type) and item in _SCALARS:
-            kind, path = _SCALARS[item], ""
-        else:
+        if not _is_word(option.name) or (known and option.built_in):
             return
-        if known:  # another layer shares the block
+        if known and known.type_name == self._path("BlobShape") and option.item is int and option.many:
             return
-        field = _add_field(block, option.name)
-        field.type = kind
-        if path:
-            field.type_name = path
+        kind, path = self._field_type(block, option, known)
+        if kind is None:
+            return
+        field = known or _add_field(block, option.name)
+        if not (known and (known.type, kind) in _SERVES):
+            field.ClearField("default_value")
+            field.ClearField("type_name")
+            field.type = kind
+            if path:
+                field.type_name = path
         if option.many:
+            field.ClearField("default_value")
             field.label = FieldDescriptorProto.LABEL_REPEATED
 
-    def _add_record(self, record: type, name: str, known: FieldDescriptorProto | None) -> DescriptorProto:
+    def _field_type(
+        self, block: DescriptorProto, option: Option, known: FieldDescriptorProto | None
+    ) -> tuple[FieldDescriptorProto.Type.ValueType | None, str]:
+        """The kind of field that holds the option, and for an enum or a message its path."""
+        item, known_path = option.item_type, known.type_name if known else ""
+        if option.choices and all(map(_is_word, option.choices)):
+            return _ENUM, self._add_enum(block, option, known_path)
+        if nested := next((name for name, kind in NESTED.items() if kind.annotation == item), None):
+            return _MESSAGE, self._path(nested)
+        if option.record:
+            return _MESSAGE, self._add_record(option.record, f"{block.name}_{option.name}", known_path)
+        return _SCALARS.get(item) if isinstance(item, type) else None, ""
+
+    def _add_enum(self, block: DescriptorProto, option: Option, known_path: str) -> str:
+        """The option's choices, after those that its field has already."""
+        # An enum's values are names in the scope around it, so each enum gets a message to itself.
+        name = f"Choices_of_{option.name}"
+        path = self._path(f"{block.name}.{name}.{name}")
+        if path not in self.enums:
+            earlier = self.enums[known_path].value if known_path in self.enums else []
+            self.enums[path] = block.nested_type.add(name=name).enum_type.add(name=name, value=earlier)
+        values = self.enums[path].value
+        for choice in option.choices:
+            if all(value.name != choice for value in values):
+                values.add(name=choice, number=max((value.number for value in values), default=-1) + 1)
+        return path
+
+    def _add_record(self, record: type, name: str, known_path: str) -> str:
         """The message for a dataclass: the one that its field has already, or else a new one."""
-        if record not in self.records:
-            message = self.kinds.get(known.type_name) if known else None
-            self.records[record] = message or self._add_message(name)  # first, as a record may hold its own kind
+        message = self.kinds.get(known_path)
+        if (record, known_path) not in self.records:
+            message = message if message and message.name not in NESTED else self._add_message(name)
+            self.records[record, known_path] = self._path(message.name)  # first, as a record may hold its own kind
             for option in options_of(record).values():
-                self._add_option(self.records[record], option)
-        return self.records[record]
+                self._add_option(message, option)
+        return self.records[record, known_path]
 
     def _add_message(self, name: str) -> DescriptorProto:
         self.kinds[self._path(name)] = self.file.message_type.add(name=name)
@@ -118,17 +158,6 @@ def _home(cls: type[Layer], option: str, blocks: list[str]) -> str:
         if own and option in getattr(base, "__dataclass_fields__", ()):
             return own[-1]
     return blocks[-1]
-
-
-def _add_enum(block: DescriptorProto, option: str, choices: Iterable[str]) -> str:
-    # An enum's values are names in the scope around it, so each enum gets a message to itself.
-    name = f"Choices_of_{option}"
-    holder = next((held for held in block.nested_type if held.name == name), None) or block.nested_type.add(name=name)
-    enum = holder.enum_type[0] if holder.enum_type else holder.enum_type.add(name=name)
-    for choice in choices:
-        if all(value.name != choice for value in enum.value):
-            enum.value.add(name=choice, number=len(enum.value))
-    return f"{name}.{name}"
 
 
 def _add_field(message: DescriptorProto, name: str) -> FieldDescriptorProto:

@@ -26,6 +26,8 @@ class Option:
     """It admits a tuple of values."""
     absent: Any
     """Its value when a prototxt leaves it out; MISSING when it must be given."""
+    built_in: bool
+    """One of our own classes declares it, so the schema has it right."""
 
     @property
     def item_type(self) -> Any:
@@ -48,7 +50,7 @@ _options: WeakKeyDictionary[type, dict[str, Option]] = WeakKeyDictionary()
 def options_of(cls: type) -> dict[str, Option]:
     if cls not in _options:
         fields = [field for field in dataclasses.fields(cls) if field.init]
-        _options[cls] = {field.name: _option(field, _annotation(cls, field)) for field in fields}
+        _options[cls] = {field.name: _option(field, _owner(cls, field)) for field in fields}
     return _options[cls]
 
 
@@ -63,7 +65,8 @@ def _only(items: list[Any]) -> Any:
     return items[0] if items and all(item == items[0] for item in items) else None
 
 
-def _option(field: dataclasses.Field[Any], annotation: Any) -> Option:
+def _option(field: dataclasses.Field[Any], owner: type) -> Option:
+    annotation = _annotation(owner, field)
     is_union = typing.get_origin(annotation) in (typing.Union, types.UnionType)
     members = [member for member in typing.get_args(annotation) if member is not type(None)] if is_union else []
     members = members or [annotation]
@@ -78,12 +81,16 @@ def _option(field: dataclasses.Field[Any], annotation: Any) -> Option:
         one=not all(map(_tuple_item, members)),
         many=any(map(_tuple_item, members)),
         absent=absent,
+        built_in=owner.__module__.startswith("torchdag."),
     )
 
 
-def _annotation(cls: type, field: dataclasses.Field[Any]) -> Any:
+def _owner(cls: type, field: dataclasses.Field[Any]) -> type:
+    return next(base for base in cls.__mro__ if field.name in inspect.get_annotations(base))
+
+
+def _annotation(owner: type, field: dataclasses.Field[Any]) -> Any:
     """Resolved one field at a time, so that a name imported only for type checkers spoils no other option."""
-    owner = next(base for base in cls.__mro__ if field.name in inspect.get_annotations(base))
     names = getattr(sys.modules.get(owner.__module__), "__dict__", {})
     try:
         return typing.get_type_hints(types.SimpleNamespace(__annotations__={"it": field.type}), names)["it"]

@@ -15,6 +15,7 @@ from torchdag.formats.fields import MISSING, Option, options_of
 from torchdag.formats.schema import Field, Message, is_repeated, is_required
 from torchdag.layers.base import Layer, Shape
 from torchdag.layers.fillers import Filler
+from torchdag.layers.registry import replaced_blocks
 
 T = TypeVar("T")
 
@@ -98,7 +99,7 @@ def put(message: Message, name: str, value: Any) -> None:
 
 def _blocks(cls: type[Layer], message: Message) -> dict[str, Message]:
     fields = message.DESCRIPTOR.fields_by_name
-    names = [name for name in cls.option_blocks if name in fields and name.endswith("_param")]
+    names = [name for name in (*replaced_blocks(cls), *cls.option_blocks) if name in fields and name.endswith("_param")]
     return {name: getattr(message, name) for name in names if name not in whole_blocks(cls)}
 
 
@@ -128,12 +129,16 @@ def _read(cls: type[T], blocks: Mapping[str, Message], whole: Mapping[str, Any] 
 
 def _as_annotated(option: Option, value: Any) -> Any:
     items = value if isinstance(value, tuple) else (value,)
+    if option.item_type is int:  # another layer that shares the block may have made the field a double
+        items = tuple(int(item) if isinstance(item, float) and item.is_integer() else item for item in items)
     for item in items:
         if option.choices and item not in option.choices:
             choices = ", ".join(map(str, option.choices))
             raise DefinitionError(f"{option.name}: {item} is not supported. Use one of {choices}.")
     if option.one and len(items) == 1:
         return items[0]
+    if option.item is not None and not option.many:
+        raise DefinitionError(f"{option.name} takes one value, but has {len(items)}. Keep one.")
     return items if option.many else value
 
 

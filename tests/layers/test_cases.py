@@ -37,6 +37,7 @@ from torchdag.layers import (
     SoftmaxWithLoss,
     Split,
     TanH,
+    forks,
 )
 from torchdag.layers.registry import layer_types
 
@@ -192,6 +193,22 @@ CASES = {
     "tanh": Case(TanH(), IMAGE),
 }
 
+CASES |= {
+    "convolution_depthwise_type": Case(forks.ConvolutionDepthwise(num_output=4, kernel_size=3, pad=1), IMAGE),
+    "interp": Case(forks.Interp(height=3, width=7), IMAGE),
+    "interp_cropped": Case(forks.Interp(zoom_factor=2, pad_beg=-1), IMAGE),
+    "interp_two_bottoms": Case(forks.Interp(), IMAGE, (2, 1, 2, 4)),
+    "normalize": Case(forks.Normalize(), IMAGE),
+    "normalize_channels": Case(forks.Normalize(across_spatial=False, channel_shared=False, eps=0.1), IMAGE),
+    "normalize_rows": Case(forks.Normalize(channel_shared=False), (3, 4)),
+    "relu6": Case(forks.ReLU6(), IMAGE),
+    "roi_pooling": Case(forks.ROIPooling(pooled_h=2, pooled_w=3, spatial_scale=3), IMAGE, Labels((6, 5), 2)),
+    "shuffle_channel": Case(forks.ShuffleChannel(group=2), (2, 6, 2, 3)),
+    "smooth_l1_loss": Case(forks.SmoothL1Loss(), (3, 4), (3, 2, 2)),
+    "smooth_l1_loss_one_weight": Case(forks.SmoothL1Loss(sigma=0.5), (3, 4), (3, 4), (3, 4)),
+    "smooth_l1_loss_weights": Case(forks.SmoothL1Loss(sigma=2), (3, 4), (3, 4), (3, 4), (3, 4)),
+}
+
 every_case = pytest.mark.parametrize("case", CASES.values(), ids=CASES)
 
 TOLERANCE = {torch.float64: 1e-10, torch.float32: 1e-5, torch.float16: 4e-3, torch.bfloat16: 3e-2}
@@ -240,6 +257,7 @@ def assert_close(actual, expected, tolerance):
 
 def test_every_built_in_type_has_a_row():
     built_in = {name for name, cls in layer_types().items() if cls.__module__.startswith("torchdag.layers.")}
+    built_in -= {"DetectionOutput", "PriorBox"}  # their bottoms and tops are no batches; tests/forks has them
     # Input feeds every row, and loops are held against autograd and Caffe's values elsewhere.
     assert built_in == {case.layer.type for case in CASES.values()} | {"Input", "InitialState", "Unroll", "LSTM", "RNN"}
 

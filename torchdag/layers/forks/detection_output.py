@@ -24,7 +24,7 @@ class DetectionOutput(Layer):
     """Moves the priors by the predicted offsets, and suppresses overlapping boxes within each class.
 
     The bottoms are offsets, scores, priors and, to clip boxes that are in pixels, the image. The top is
-    (1, 1, detections, 7): image, class, score, xmin, ymin, xmax and ymax, by image, class and falling score.
+    (1, 1, detections, 7): image, class, score, xmin, ymin, xmax and ymax. Each image has its best first.
     """
 
     num_classes: int
@@ -138,7 +138,7 @@ class DetectionOutput(Layer):
             kept = self.nms_param.survivors(own, scores[label], self.confidence_threshold, self.pixel, self.keep_top_k)
             found.append(np.column_stack([np.full((len(kept), 2), (image, label)), scores[label, kept], own[kept]]))
         rows = np.concatenate(found)
-        return rows[np.sort(best_first(rows[:, 2], self.keep_top_k))]
+        return rows[best_first(rows[:, 2], self.keep_top_k)]
 
 
 def _at_most(count: int, limit: int) -> int:

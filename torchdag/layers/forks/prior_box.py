@@ -126,4 +126,5 @@ class PriorBox(Layer):
     def forward(self, ctx: Context, features: Tensor, image: Tensor) -> Tensor:
         # A tensor that the recorder does not see being made is a constant of the plan.
         with _disable_current_modes():
-            return torch.from_numpy(self.priors(*ctx.bottom_shapes)).to(ctx.dtype).to(ctx.device)
+            constant = torch.from_numpy(self.priors(*ctx.bottom_shapes)).to(ctx.dtype).to(ctx.device)
+        return constant.clone()  # a user may write into the blob

@@ -132,13 +132,16 @@ class DetectionOutput(Layer):
 
     def _detect(self, image: int, boxes: Array, scores: Array) -> Array:
         """One image's rows, from boxes (priors, 1 or classes, 4) and scores (classes, priors)."""
-        found = [np.empty((0, 7))]
+        rows: Array = np.empty((0, 7))
         for label in self.labels:
+            # Once the list is full, only a box that beats its last row can enter it.
+            floor = float(rows[-1, 2]) if 0 < len(rows) == self.keep_top_k else self.confidence_threshold
             own = boxes[:, 0 if self.share_location else label]
-            kept = self.nms_param.survivors(own, scores[label], self.confidence_threshold, self.pixel, self.keep_top_k)
-            found.append(np.column_stack([np.full((len(kept), 2), (image, label)), scores[label, kept], own[kept]]))
-        rows = np.concatenate(found)
-        return rows[best_first(rows[:, 2], self.keep_top_k)]
+            kept = self.nms_param.survivors(own, scores[label], floor, self.pixel, self.keep_top_k)
+            found = np.column_stack([np.full((len(kept), 2), (image, label)), scores[label, kept], own[kept]])
+            rows = np.concatenate([rows, found])
+            rows = rows[best_first(rows[:, 2], self.keep_top_k)]
+        return rows
 
 
 def _at_most(count: int, limit: int) -> int:

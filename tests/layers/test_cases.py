@@ -37,7 +37,6 @@ from torchdag.layers import (
     SoftmaxWithLoss,
     Split,
     TanH,
-    forks,
 )
 from torchdag.layers.registry import layer_types
 
@@ -194,19 +193,19 @@ CASES = {
 }
 
 CASES |= {
-    "convolution_depthwise_type": Case(forks.ConvolutionDepthwise(num_output=4, kernel_size=3, pad=1), IMAGE),
-    "interp": Case(forks.Interp(height=3, width=7), IMAGE),
-    "interp_cropped": Case(forks.Interp(zoom_factor=2, pad_beg=-1), IMAGE),
-    "interp_two_bottoms": Case(forks.Interp(), IMAGE, (2, 1, 2, 4)),
-    "normalize": Case(forks.Normalize(), IMAGE),
-    "normalize_channels": Case(forks.Normalize(across_spatial=False, channel_shared=False, eps=0.1), IMAGE),
-    "normalize_rows": Case(forks.Normalize(channel_shared=False), (3, 4)),
-    "relu6": Case(forks.ReLU6(), IMAGE),
-    "roi_pooling": Case(forks.ROIPooling(pooled_h=2, pooled_w=3, spatial_scale=3), IMAGE, Labels((6, 5), 2)),
-    "shuffle_channel": Case(forks.ShuffleChannel(group=2), (2, 6, 2, 3)),
-    "smooth_l1_loss": Case(forks.SmoothL1Loss(), (3, 4), (3, 2, 2)),
-    "smooth_l1_loss_one_weight": Case(forks.SmoothL1Loss(sigma=0.5), (3, 4), (3, 4), (3, 4)),
-    "smooth_l1_loss_weights": Case(forks.SmoothL1Loss(sigma=2), (3, 4), (3, 4), (3, 4), (3, 4)),
+    "convolution_depthwise_type": Case(td.layers.ConvolutionDepthwise(num_output=4, kernel_size=3, pad=1), IMAGE),
+    "interp": Case(td.layers.Interp(height=3, width=7), IMAGE),
+    "interp_cropped": Case(td.layers.Interp(zoom_factor=2, pad_beg=-1), IMAGE),
+    "interp_two_bottoms": Case(td.layers.Interp(), IMAGE, (2, 1, 2, 4)),
+    "normalize": Case(td.layers.Normalize(), IMAGE),
+    "normalize_channels": Case(td.layers.Normalize(across_spatial=False, channel_shared=False, eps=0.1), IMAGE),
+    "normalize_rows": Case(td.layers.Normalize(channel_shared=False), (3, 4)),
+    "relu6": Case(td.layers.ReLU6(), IMAGE),
+    "roi_pooling": Case(td.layers.ROIPooling(pooled_h=2, pooled_w=3, spatial_scale=3), IMAGE, Labels((6, 5), 2)),
+    "shuffle_channel": Case(td.layers.ShuffleChannel(group=2), (2, 6, 2, 3)),
+    "smooth_l1_loss": Case(td.layers.SmoothL1Loss(), (3, 4), (3, 2, 2)),
+    "smooth_l1_loss_one_weight": Case(td.layers.SmoothL1Loss(sigma=0.5), (3, 4), (3, 4), (3, 4)),
+    "smooth_l1_loss_weights": Case(td.layers.SmoothL1Loss(sigma=2), (3, 4), (3, 4), (3, 4), (3, 4)),
 }
 
 every_case = pytest.mark.parametrize("case", CASES.values(), ids=CASES)

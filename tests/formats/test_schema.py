@@ -26,7 +26,8 @@ def test_the_default_pool_is_left_alone():
 
 
 def test_caffes_layers_have_only_options_that_caffe_knows():
-    beyond_caffe = {"Add", "InitialState", "LayerNorm", "MatMul", "Multiply", "Permute", "Unroll"}
+    beyond_caffe = {"Add", "InitialState", "LayerNorm", "MatMul", "Multiply", "Unroll"}
+    beyond_caffe.add("Parameter")  # its filler
     blocks = schema.messages("caffe.proto")["LayerParameter"].DESCRIPTOR.fields_by_name
     for cls in layer_types().values():
         if cls.__module__.startswith("torchdag.") and cls.type not in beyond_caffe:

@@ -126,7 +126,7 @@ def test_only_misspellings_get_a_suggestion():
     with pytest.raises(td.Error, match='(?s)Did you mean "Convolution".*Did you mean "pooling_param"'):
         td.Net.parse('layer { type: "Convoluton" poolnig_param { } }')
     with pytest.raises(td.Error) as caught:
-        td.Net.parse('layer { type: "QReLU" permuted_param { } }')
+        td.Net.parse('layer { type: "QuantReLU" permuted_param { } }')
     assert "Did you mean" not in str(caught.value)
 
 

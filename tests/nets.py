@@ -50,3 +50,11 @@ def assert_diffs_match(net, scope, params, times=1):
         for blob, leaf in zip(blobs, params[name], strict=True):
             wanted = torch.zeros_like(leaf) if leaf.grad is None else leaf.grad * times
             torch.testing.assert_close(blob.diff.cpu(), wanted, msg=lambda text: f"{name}: {text}")  # noqa: B023
+
+
+def weights_of(solver):
+    return [blob.data.cpu().clone() for blobs in solver.net.params(solver.scope).values() for blob in blobs]
+
+
+def same_weights(first, second):
+    return all(torch.equal(*pair) for pair in zip(weights_of(first), weights_of(second), strict=True))

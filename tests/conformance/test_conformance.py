@@ -1,4 +1,5 @@
 import re
+from collections import Counter
 from pathlib import Path
 
 import numpy as np
@@ -8,7 +9,8 @@ import torch
 import torchdag as td
 
 FOLDER = Path(__file__).parent
-RECORDED = sorted(path.with_suffix(".prototxt") for path in FOLDER.glob("*/*.npz"))
+SOLVED = sorted([*FOLDER.glob("solver/*.prototxt"), *FOLDER.glob("snapshot/*.prototxt")])
+RECORDED = sorted({path.with_suffix(".prototxt") for path in FOLDER.glob("*/*.npz")} - set(SOLVED))
 REJECTED = sorted(FOLDER.glob("reject/*.prototxt"))
 OPTIONS = {"optimised": {}, "plain": {"disable": td.Net.OPTIMIZATIONS}, "dag": {"executor": "dag"}}
 
@@ -34,10 +36,7 @@ def decoys(tensors):
 
 
 def test_the_cases_are_all_here():
-    assert {
-        group: len(list(FOLDER.glob(f"{group}/*.prototxt")))
-        for group in ("core", "graph", "hazard", "layers", "legacy", "recurrent", "reject")
-    } == {
+    assert Counter(path.parent.name for path in (*RECORDED, *SOLVED, *REJECTED)) == {
         "core": 64,
         "graph": 26,
         "hazard": 12,
@@ -45,6 +44,8 @@ def test_the_cases_are_all_here():
         "legacy": 6,
         "recurrent": 8,
         "reject": 22,
+        "snapshot": 4,
+        "solver": 21,
     }
 
 
@@ -81,6 +82,22 @@ def test_net_gives_caffes_values(path, options, device):
         assert_matches(net.backward(scope, seeds, wrt=list(input_diffs)), input_diffs)
         assert_matches({key: blobs[key].diff for key in param_diffs}, param_diffs)
     assert_matches(inputs, section(arrays, "input"))
+
+
+@pytest.mark.parametrize("options", OPTIONS.values(), ids=OPTIONS)
+@pytest.mark.parametrize("path", SOLVED, ids=case_name)
+def test_solver_ends_at_caffes_weights(path, options, device):
+    arrays, solver = np.load(path.with_suffix(".npz")), td.Solver.load(path, device, **options)
+    params = solver.net.params(solver.scope)
+    blobs = {f"{layer}/{i}": blob for layer, group in params.items() for i, blob in enumerate(group)}
+    if path.parent.name == "snapshot":
+        solver.restore(*path.parent.glob(f"{path.stem}_iter_*.solverstate*"))
+    else:
+        for key, value in section(arrays, "param").items():
+            blobs[key].data = value
+    solver.solve([section(arrays, "input")], snapshot_after_train=False)
+    after = section(arrays, "param_after")
+    assert_matches({key: blobs[key].data for key in after}, after)
 
 
 @pytest.mark.parametrize("path", REJECTED, ids=case_name)

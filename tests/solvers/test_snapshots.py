@@ -1,0 +1,119 @@
+import shutil
+from pathlib import Path
+
+import h5py
+import pytest
+import torch
+from nets import batch, residual_net, same_weights, weights_of
+
+import torchdag as td
+
+CAFFES = Path(__file__).parent.parent / "conformance" / "snapshot"
+FORMATS = ["BINARYPROTO", "HDF5"]
+
+
+@pytest.mark.parametrize("format", FORMATS)
+@pytest.mark.parametrize(
+    "kind, dtype",
+    [
+        ("SGD", torch.float32),
+        ("Nesterov", torch.float64),
+        ("AdaGrad", torch.float32),
+        ("RMSProp", torch.float32),
+        ("AdaDelta", torch.bfloat16),
+        ("Adam", torch.float32),
+    ],
+)
+def test_a_resumed_run_equals_an_unbroken_one(solver_file, kind, dtype, format, device):
+    """With dropout, shuffled data, statistics and a test net that is midway through its data."""
+    path = solver_file(
+        f"""type: "{kind}" momentum: {0 if kind in ("AdaGrad", "RMSProp") else 0.9} max_iter: 20 average_loss: 4
+        test_iter: 2 test_interval: 3 snapshot: 9 snapshot_format: {format} snapshot_prefix: "runs/" """
+    )
+    unbroken, reports, resumed_reports = td.Solver.load(path, device, dtype), [], []
+    unbroken.solve(callbacks=[reports.append])
+    shutil.move("runs", "moved")
+    resumed = td.Solver.load(path, device, dtype)
+    resumed.scope.seed(5)
+    resumed.step()
+    resumed.restore(*Path("moved").glob("solver_iter_9.solverstate*"))
+    resumed.solve(callbacks=[resumed_reports.append])
+    assert same_weights(unbroken, resumed)
+    assert [report[:4] for report in resumed_reports] == [report[:4] for report in reports if report.iteration >= 9]
+
+
+def test_a_list_of_batches_goes_on_at_its_place_with_the_carried_state(tmp_path):
+    net = td.Net.parse("""
+        input: "x" input_shape { dim: 3 dim: 2 dim: 4 } input: "cont" input_shape { dim: 3 dim: 2 }
+        layer { name: "lstm" type: "LSTM" bottom: "x" bottom: "cont" top: "h" loss_weight: 1
+                recurrent_param { num_output: 5 weight_filler { type: "xavier" } } }""")
+    batches = [(x, torch.ones(3, 2)) for x in torch.randn(4, 3, 2, 4)]
+    unbroken, resumed = (td.Solver(net, td.Scope(), td.Adam(lr=0.1), max_iter=7) for _ in range(2))
+    unbroken.solve(batches, snapshot=5, snapshot_prefix=tmp_path / "run")
+    resumed.restore(tmp_path / "run_iter_5.solverstate")
+    resumed.solve(batches)
+    assert same_weights(unbroken, resumed)
+
+
+def test_a_solver_of_several_nets_saves_them_all(tmp_path):
+    other = td.Net.parse("""layer { name: "p" type: "Parameter" top: "p" loss_weight: 1
+                                    parameter_param { shape { dim: 2 } } }""")
+    nets = [residual_net(), other]
+    first, second = (td.Solver(nets, td.Scope(), td.SGD(0.1, 0.9)) for _ in range(2))
+    for net, feeds in zip(nets, (batch(), {}), strict=True):
+        net.forward(first.scope, feeds)
+        net.backward(first.scope)
+    first.update()
+    second.restore(first.snapshot(tmp_path / "both"))
+    first.update()
+    second.update()
+    assert same_weights(first, second)
+    torch.testing.assert_close(other.params(second.scope)["p"][0].data, torch.full((2,), -0.19))
+
+
+def test_an_hdf5_state_has_what_caffes_has(tmp_path):
+    solver = td.Solver.load(CAFFES / "sgd_hdf5.prototxt")
+    solver.restore(CAFFES / "sgd_hdf5_iter_4.solverstate.h5")
+    with (
+        h5py.File(solver.snapshot(tmp_path / "ours")) as ours,
+        h5py.File(CAFFES / "sgd_hdf5_iter_4.solverstate.h5") as caffes,
+    ):
+        assert list(ours["history"]) == list(caffes["history"])
+        for name in "iter", "current_step", *(f"history/{index}" for index in caffes["history"]):
+            assert (ours[name].dtype, ours[name][...].tolist()) == (caffes[name].dtype, caffes[name][...].tolist())
+
+
+def test_a_binary_state_is_caffes_with_one_more_field(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    solver = td.Solver.load(CAFFES / "sgd_binaryproto.prototxt")
+    solver.restore(caffes := CAFFES / "sgd_binaryproto_iter_4.solverstate")
+    assert Path(solver.snapshot()).read_bytes().startswith(caffes.read_bytes())
+
+
+@pytest.mark.parametrize("format", FORMATS)
+def test_a_failed_restore_says_why_and_changes_nothing(solver_file, format):
+    writer = td.Solver.load(solver_file(f"max_iter: 3 snapshot_format: {format}"))
+    writer.solve()
+    (state,), (model,) = Path().glob("*.solverstate*"), Path().glob("*.caffemodel*")
+    solver = td.Solver.load(solver_file())
+    before = weights_of(solver)
+
+    def refused(path, message, solver=solver):
+        with pytest.raises(td.Error, match=message):
+            solver.restore(path)
+
+    refused(model, "holds weights, as a caffemodel does, not a solver state")
+    refused("solver.prototxt", "is text")
+    refused("gone.solverstate", "cannot be read")
+    refused(state, "7 history blobs.*Adam needs 14", td.Solver.load(solver_file('type: "Adam"')))
+    Path("cut").write_bytes(state.read_bytes()[:-20])
+    refused("cut", "cut short")
+    Path("odd").write_bytes(state.read_bytes().replace(b'"draws"', b'"drawn"'))
+    refused("odd", "data position is damaged")
+    model.unlink()
+    refused(state, "which are missing")
+    assert solver.iteration == 0
+    assert all(map(torch.equal, weights_of(solver), before))
+    net = Path("net.prototxt")
+    net.write_text(net.read_text().replace("num_output: 2", "num_output: 3"))
+    refused(state, r'\(2, 16\) for layer "scores"', td.Solver.load(solver_file()))

@@ -5,47 +5,41 @@ import math
 
 import pytest
 import torch
+from single_layers import OneLayer, randn
 from torch.testing import assert_close
 
 import torchdag as td
 from torchdag.layers import (
+    BNLL,
+    ELU,
     LRN,
+    MVN,
+    AbsVal,
     Accuracy,
     BatchNorm,
+    BatchReindex,
+    Bias,
+    Clip,
+    ContrastiveLoss,
     Dropout,
     Eltwise,
     Embed,
     EuclideanLoss,
+    Exp,
+    HingeLoss,
+    InfogainLoss,
+    MultinomialLogisticLoss,
     Pooling,
+    Power,
+    PReLU,
     Reduction,
     Scale,
+    SigmoidCrossEntropyLoss,
     SoftmaxWithLoss,
+    Swish,
 )
 
 LOWEST = torch.finfo(torch.float32).min
-
-
-class OneLayer:
-    """A net of one layer, with bottoms x0, x1... and tops y0, y1..."""
-
-    def __init__(self, layer, *bottoms, tops=1, phase="train", dtype=torch.float32):
-        self.feeds = {f"x{i}": torch.as_tensor(bottom) for i, bottom in enumerate(bottoms)}
-        builder = td.Builder("one")
-        handles = [builder.input(name, tuple(bottom.shape)) for name, bottom in self.feeds.items()]
-        builder.add(layer, *handles, name="tested", tops=[f"y{i}" for i in range(tops)])
-        self.net, self.scope = builder.build(phase=phase), td.Scope(dtype=dtype)
-        self.net.init(self.scope, seed=0)
-        self.params = self.net.params(self.scope).get("tested", [])
-
-    def forward(self, top="y0"):
-        return self.net.forward(self.scope, self.feeds)[top]
-
-    def backward(self, top_diff=None, wrt="x0"):
-        return self.net.backward(self.scope, {} if top_diff is None else {"y0": top_diff}, wrt=[wrt])[wrt]
-
-
-def randn(*shape):
-    return torch.randn(shape, generator=torch.Generator().manual_seed(0))
 
 
 @pytest.mark.parametrize(
@@ -53,6 +47,8 @@ def randn(*shape):
     [
         ({"kernel_size": 3, "stride": 2, "pad": 1}, 112, 57),
         ({"kernel_size": 3, "stride": 2, "pad": 1, "round_mode": "FLOOR"}, 112, 56),
+        ({"kernel_size": 3, "stride": 2, "pad": 1, "ceil_mode": False}, 112, 56),
+        ({"kernel_size": 3, "stride": 2, "pad": 1, "ceil_mode": True}, 112, 57),
         ({"kernel_size": 1, "stride": 2}, 6, 4),
         ({"kernel_size": 2, "stride": 2, "pad": 1}, 5, 3),
         ({"kernel_size": 3, "stride": 2, "pad": 2}, 5, 4),
@@ -147,6 +143,10 @@ def test_lrn_ignores_k_within_a_channel():
         (Reduction(operation="MEAN"), [torch.full((1000,), 400.0)]),
         (EuclideanLoss(), [torch.full((100, 1), 300.0), torch.zeros(100, 1)]),
         (SoftmaxWithLoss(ignore_label=2), [torch.tensor([[0.0, 50.0]] * 3000), torch.zeros(3000)]),
+        (SigmoidCrossEntropyLoss(), [torch.full((3000,), 50.0), torch.zeros(3000)]),
+        (HingeLoss(norm="L2"), [torch.full((100, 1), -200.0), torch.zeros(100)]),
+        (ContrastiveLoss(), [torch.full((100, 1), 300.0), torch.zeros(100, 1), torch.ones(100)]),
+        (MVN(), [torch.tensor([[[400.0, -400.0], [1.0, 1.0]]])]),
         (Accuracy(), [torch.tensor([[1.0, 0.0]]).expand(70000, 2), torch.zeros(70000)]),
     ],
     ids=lambda value: getattr(value, "type", ""),
@@ -155,20 +155,44 @@ def test_sums_beyond_float16_do_not_overflow(layer, bottoms):
     assert_close(OneLayer(layer, *bottoms, dtype=torch.float16).forward(), OneLayer(layer, *bottoms).forward().half())
 
 
-def test_every_label_ignored_gives_zeros():
-    scores, labels = randn(3, 4), [255] * 3
-    loss = OneLayer(SoftmaxWithLoss(ignore_label=255), scores, labels)
+@pytest.mark.parametrize(
+    ("layer", "bottoms"),
+    [
+        (SoftmaxWithLoss(ignore_label=255), [[255] * 3]),
+        (InfogainLoss(ignore_label=255), [[255] * 3, torch.ones(4, 4)]),
+        (SigmoidCrossEntropyLoss(ignore_label=255, normalization="VALID"), [torch.full((3, 4), 255)]),
+        (Accuracy(ignore_label=255), [[255] * 3]),
+    ],
+    ids=lambda value: getattr(value, "type", ""),
+)
+def test_every_label_ignored_gives_zeros(layer, bottoms):
+    loss = OneLayer(layer, randn(3, 4), *bottoms)
     assert loss.forward() == 0
-    assert_close(loss.backward(), torch.zeros(3, 4))
-    assert OneLayer(Accuracy(ignore_label=255), scores, labels).forward() == 0
+    assert_close(loss.backward(torch.ones(())), torch.zeros(3, 4))
 
 
 @pytest.mark.parametrize("bad", [7, -3])
-@pytest.mark.parametrize("layer", [SoftmaxWithLoss(), Accuracy(ignore_label=9), Embed(num_output=2, input_dim=4)])
+@pytest.mark.parametrize(
+    "layer",
+    [
+        SoftmaxWithLoss(),
+        Accuracy(ignore_label=9),
+        Embed(num_output=2, input_dim=4),
+        HingeLoss(),
+        InfogainLoss(),
+        MultinomialLogisticLoss(),
+        BatchReindex(),
+    ],
+    ids=lambda layer: layer.type,
+)
 def test_an_index_out_of_range_names_the_layer_and_the_value(layer, bad):
     scores = [] if isinstance(layer, Embed) else [randn(2, 4)]
+    matrix = [torch.eye(4)] if isinstance(layer, InfogainLoss) else []
+    one = OneLayer(layer, *scores, [1, 0], *matrix)
+    one.forward()  # so that the check has to be a part of the replay
+    one.feeds[f"x{len(scores)}"][1] = bad
     with pytest.raises(td.Error, match=f"(?s)tested.*{bad}"):
-        OneLayer(layer, *scores, [1, bad]).forward()
+        one.forward()
 
 
 def test_the_loss_of_a_hopeless_label_is_capped_but_keeps_its_gradient():
@@ -219,3 +243,72 @@ def test_dropout_in_training_keeps_the_mean_and_draws_a_new_mask_each_time():
 @pytest.mark.parametrize(("ratio", "phase"), [(0.5, "test"), (0, "train")])
 def test_dropout_is_otherwise_the_identity(ratio, phase):
     assert_close(OneLayer(Dropout(dropout_ratio=ratio), randn(4, 5), phase=phase).forward(), randn(4, 5))
+
+
+def test_dropout_without_scale_train_scales_in_testing_instead():
+    layer, ones = Dropout(dropout_ratio=0.75, scale_train=False), torch.ones(50, 40)
+    top = OneLayer(layer, ones).forward()
+    assert (top.unique().tolist(), top.mean().item()) == ([0, 1], pytest.approx(0.25, abs=0.05))
+    assert_close(OneLayer(layer, ones, phase="test").forward(), ones / 4)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16], ids=str)
+@pytest.mark.parametrize(
+    ("layer", "bottom", "top", "diff"),
+    [
+        (Power(power=3), [0, 2], [0, 8], [0, 12]),
+        (Power(power=0), [0, -1], [1, 1], [0, 0]),
+        (Power(power=3, scale=0, shift=-2), [0, math.inf], [-8, -8], [0, 0]),
+        (AbsVal(), [0, -2], [0, 2], [0, -1]),
+        (BNLL(), [-1000, 1000], [0, 1000], [0, 1]),
+        (ELU(), [-1000, 1000], [-1, 1000], [0, 1]),
+        (ELU(alpha=0), [-1, 0], [0, 0], [0, 0]),
+        (Swish(beta=100), [-1000, 1000], [0, 1000], [0, 1]),
+        (Exp(shift=-1000), [0, 1000], [0, 1], [0, 1]),
+        (PReLU(channel_shared=True), [[0, -4]], [[0, -1]], [[0.25, 0.25]]),
+        (Clip(min=0, max=6), [-1, 0, 6, 7], [0, 0, 6, 6], [0, 1, 1, 0]),
+        (Clip(min=0, max=3.4028235e38), [-1, 1000], [0, 1000], [0, 1]),
+    ],
+    ids=lambda value: getattr(value, "type", ""),
+)
+def test_activations_at_their_kinks_and_extremes(layer, bottom, top, diff, dtype):
+    one = OneLayer(layer, bottom, dtype=dtype)
+    assert one.forward().tolist() == top
+    assert one.backward(torch.ones_like(one.feeds["x0"])).tolist() == diff
+
+
+def test_bnll_in_place_has_the_true_gradient():
+    net = td.Net.parse('input: "x" input_shape { dim: 5 } layer { type: "BNLL" bottom: "x" top: "x" }')
+    net.forward(scope := td.Scope(), {"x": randn(5)})
+    assert_close(net.backward(scope, {"x": torch.ones(5)}, wrt=["x"])["x"], randn(5).sigmoid())
+
+
+@pytest.mark.parametrize(("layer", "once"), [(Bias(), [1.0, 1.0]), (PReLU(), [-3.0, 0.0])], ids=["Bias", "PReLU"])
+def test_a_diff_accumulates_at_batch_size_one(layer, once):
+    one = OneLayer(layer, [[-3.0, 2.0]])
+    for _ in range(2):
+        one.forward()
+        one.backward(torch.ones(1, 2))
+    assert_close(one.params[0].diff, 2 * torch.tensor(once))
+
+
+def test_mvn_of_a_constant_plane_is_zero_with_a_finite_gradient():
+    norm = OneLayer(MVN(eps=0.5), [[[3.0, 3.0]]])
+    assert norm.forward().tolist() == [[[[0], [0]]]]
+    assert norm.backward(torch.tensor([[[[1.0], [0.0]]]])).tolist() == [[[1, -1]]]
+
+
+def test_a_dissimilar_pair_that_coincides_has_no_gradient():
+    loss = OneLayer(ContrastiveLoss(margin=2), [[1.0, 2.0]], [[1.0, 2.0]], [0])
+    assert (loss.forward(), loss.backward().tolist()) == (2, [[0, 0]])
+
+
+def test_a_probability_of_zero_has_a_finite_loss():
+    assert OneLayer(MultinomialLogisticLoss(), [[0.0, 1.0]], [0]).forward().item() == pytest.approx(46.0517)
+    assert OneLayer(InfogainLoss(), [[0.0, 1000.0]], [0], torch.eye(2)).forward().item() == pytest.approx(46.0517)
+
+
+def test_sigmoid_cross_entropy_is_exact_for_confident_scores():
+    assert OneLayer(SigmoidCrossEntropyLoss(), [[1000.0, -1000.0]], [[0, 1]]).forward() == 2000
+    right = OneLayer(SigmoidCrossEntropyLoss(), [[30.0, -30.0]], [[1, 0]]).forward()
+    assert right.item() == pytest.approx(2 * math.exp(-30), rel=1e-5, abs=0)

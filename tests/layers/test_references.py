@@ -6,48 +6,29 @@ import math
 import pytest
 import torch
 import torch.nn.functional as F
+from single_layers import assert_matches, draw, one_layer
 from torch.testing import assert_close
 
 import torchdag as td
-from torchdag.layers import Add, LayerNorm, LSTMUnit, MatMul, Multiply, Permute, Softmax
+from torchdag.layers import (
+    BNLL,
+    ELU,
+    MVN,
+    Add,
+    Clip,
+    InfogainLoss,
+    LayerNorm,
+    LSTMUnit,
+    MatMul,
+    Multiply,
+    Permute,
+    PReLU,
+    SigmoidCrossEntropyLoss,
+    Softmax,
+    Swish,
+)
 
 DTYPES = [torch.float64, torch.float32, torch.float16, torch.bfloat16]
-
-
-def draw(*shapes):
-    generator = torch.Generator().manual_seed(0)
-    return [torch.randn(shape, generator=generator, dtype=torch.float64) for shape in shapes]
-
-
-def one_layer(layer, bottoms, dtype=torch.float64, device="cpu"):
-    """A net with bottoms x0, x1... and tops y0, y1..., its scope and its feeds."""
-    feeds = {f"x{i}": bottom for i, bottom in enumerate(bottoms)}
-    builder, scope = td.Builder("one"), td.Scope(device=device, dtype=dtype)
-    handles = [builder.input(name, bottom.shape) for name, bottom in feeds.items()]
-    builder.add(layer, *handles, name="tested", tops=[f"y{i}" for i in range(layer.top_count[0])])
-    net = builder.build()
-    net.init(scope, seed=0)
-    return net, scope, feeds
-
-
-def assert_matches(layer, bottoms, reference):
-    """`reference` takes the bottoms and then the parameters, and returns a list of the tops."""
-    net, scope, feeds = one_layer(layer, bottoms)
-    blobs = net.params(scope).get("tested", [])
-    for blob, values in zip(blobs, draw(*(blob.shape for blob in blobs)), strict=True):
-        blob.data = values
-    leaves = [tensor.clone().requires_grad_() for tensor in (*bottoms, *(blob.data for blob in blobs))]
-    tops = {f"y{i}": top for i, top in enumerate(reference(*leaves))}
-    seeds = dict(zip(tops, (seed.cos() for seed in draw(*(top.shape for top in tops.values()))), strict=True))
-    torch.autograd.backward(list(tops.values()), list(seeds.values()))
-    diffs = {name: leaves[i].grad for i, name in enumerate(feeds) if layer.differentiable(i)}
-
-    assert_close(net.predict(scope, feeds), tops)
-    assert_close(net.forward(scope, feeds), tops)
-    assert_close(net.backward(scope, seeds, wrt=list(diffs)), diffs)
-    assert_close([blob.diff for blob in blobs], [leaf.grad for leaf in leaves[len(bottoms) :]])
-    for name, diff in diffs.items():
-        assert_close(net.backward(scope, seeds, wrt=[name])[name], diff)
 
 
 @pytest.mark.parametrize(
@@ -178,3 +159,39 @@ def test_a_mask_has_no_gradient():
     net.forward(scope, feeds)
     with pytest.raises(td.Error, match="no gradient"):
         net.backward(scope, {"y0": torch.ones(2, 3)}, wrt=["x1"])
+
+
+@pytest.mark.parametrize(
+    ("layer", "reference"),
+    [
+        (Clip(min=-0.5, max=1), lambda x: F.hardtanh(x, -0.5, 1)),
+        (Swish(), F.silu),
+        (Swish(beta=-2), lambda x: F.silu(-2 * x) / -2),
+        (ELU(alpha=-0.5), lambda x: F.elu(x, -0.5)),
+        (BNLL(), F.softplus),
+        (PReLU(), F.prelu),
+        (MVN(eps=0.5), lambda x: (x - x.mean((2, 3), True)) / (x.std((2, 3), correction=0, keepdim=True) + 0.5)),
+    ],
+    ids=lambda value: getattr(value, "type", ""),
+)
+def test_layers_that_keep_the_shape(layer, reference):
+    assert_matches(layer, draw((2, 3, 4, 5)), lambda *leaves: [reference(*leaves)])
+
+
+def test_sigmoid_cross_entropy_has_a_gradient_for_its_targets_too():
+    scores, targets = draw((3, 4), (3, 4))
+    assert_matches(
+        SigmoidCrossEntropyLoss(),
+        [scores, targets.sigmoid()],
+        lambda x, p: [F.binary_cross_entropy_with_logits(x, p, reduction="sum") / 3],
+    )
+
+
+def test_infogain_is_a_cross_entropy_with_soft_targets():
+    scores, matrix = draw((2, 3, 4), (4, 4))
+    labels = torch.tensor([[0, 3, 3], [1, 0, 2]])
+    assert_matches(
+        InfogainLoss(axis=-1, normalization="BATCH_SIZE"),
+        [scores, labels.double(), matrix],
+        lambda x, _, gains: [F.cross_entropy(x.flatten(0, 1), gains[labels.flatten()])],
+    )

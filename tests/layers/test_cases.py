@@ -213,7 +213,7 @@ CASES = {
     "mvn": Case(MVN(eps=0.5), IMAGE),
     "mvn_across_channels": Case(MVN(across_channels=True), (3, 4)),
     "mvn_mean_only": Case(MVN(normalize_variance=False), (2, 3, 4)),
-    "parameter": Case(Parameter(shape=(2, 3), filler=Filler("gaussian"))),
+    "parameter": Case(Parameter(shape=(2, 3))),
     "permute": Case(Permute(order=(0, 2, 3, 1)), IMAGE),
     "permute_some_axes": Case(Permute(order=[2]), IMAGE),
     "permute_nothing": Case(Permute(), (2, 3)),

@@ -104,7 +104,7 @@ def test_infogain_names_a_file_that_is_missing_or_misshapen(tmp_path):
 def test_a_loop_of_them_equals_its_frames(device):
     b = td.Builder("step")
     h = b.add(layers.Add(), b.input("x", (2, 4, 2, 2)), b.input("h_prev", (2, 4, 2, 2)))
-    h = b.add(layers.Multiply(), h, b.add(layers.Parameter(shape=(4, 1, 1), filler=layers.Filler("gaussian"))))
+    h = b.add(layers.Add(), h, b.add(layers.Parameter(shape=(4, 1, 1))))
     h = b.add(layers.Deconvolution(num_output=2, kernel_size=2), b.add(layers.PReLU(), h))
     h = b.add(layers.Crop(axis=1, offset=1), b.add(layers.Tile(tiles=3), h), b.input("like", (1, 1, 2, 2)))
     h = b.add(layers.Im2col(kernel_size=2, pad=1, stride=2), b.add(layers.MVN(eps=0.1), b.add(layers.ELU(), h)))

@@ -34,13 +34,13 @@ def draw(*shapes):
     return [torch.randn(shape, generator=generator, dtype=torch.float64) for shape in shapes]
 
 
-def one_layer(layer, bottoms, dtype=torch.float64, device="cpu"):
+def one_layer(layer, bottoms, dtype=torch.float64, device="cpu", **options):
     """A net with bottoms x0, x1... and tops y0, y1..., its scope and its feeds."""
     feeds = {f"x{i}": bottom for i, bottom in enumerate(bottoms)}
     builder, scope = td.Builder("one"), td.Scope(device=device, dtype=dtype)
     handles = [builder.input(name, bottom.shape) for name, bottom in feeds.items()]
     tops = [f"y{i}" for i in range(layer.top_count[0])]
-    builder.add(layer, *handles, name="tested", tops=tops, loss_weight=[0.0] * len(tops))
+    builder.add(layer, *handles, name="tested", tops=tops, **options)
     net = builder.build()
     net.init(scope, seed=0)
     return net, scope, feeds
@@ -48,7 +48,7 @@ def one_layer(layer, bottoms, dtype=torch.float64, device="cpu"):
 
 def assert_matches(layer, bottoms, reference):
     """`reference` takes the bottoms and then the parameters, and returns a list of the tops."""
-    net, scope, feeds = one_layer(layer, bottoms)
+    net, scope, feeds = one_layer(layer, bottoms, loss_weight=[0.0] * layer.top_count[0])  # the seeds alone count
     blobs = net.params(scope).get("tested", [])
     for blob, values in zip(blobs, draw(*(blob.shape for blob in blobs)), strict=True):
         blob.data = values

@@ -40,6 +40,7 @@ def _typo_hint(name: str, known: Iterable[str]) -> str:
     def is_typo(candidate: str) -> bool:
         given, meant = (word.lower().removesuffix("_param") for word in (name, candidate))
         is_relative = given in meant or meant.rstrip(digits) in given
-        return given == meant or (not is_relative and SequenceMatcher(None, given, meant).ratio() >= 0.8)
+        # One other letter in five, which scores 0.8, makes another layer: QReLU and PReLU.
+        return given == meant or (not is_relative and SequenceMatcher(None, given, meant).ratio() > 0.8)
 
     return suggest(name, filter(is_typo, known))

@@ -7,7 +7,7 @@ import shutil
 import tempfile
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import closing, contextmanager
+from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass, field
 from itertools import islice
 from typing import Any
@@ -98,7 +98,9 @@ def open_leveldb(path: str) -> Iterator[Database]:
     plyvel = need("plyvel", "leveldb", f"Reading {path} as a LevelDB")
     try:
         # LevelDB locks and rewrites any folder that it opens, but never changes a table. So it gets a stand-in.
-        with tempfile.TemporaryDirectory(prefix="torchdag-") as stand_in:
+        with ExitStack() as stack:
+            stand_in = tempfile.mkdtemp(prefix="torchdag-")  # a forked child's exit would remove a TemporaryDirectory
+            stack.callback(shutil.rmtree, stand_in, ignore_errors=True)
             for name in os.listdir(path):
                 if name.endswith((".ldb", ".sst")):
                     os.symlink(os.path.join(path, name), os.path.join(stand_in, name))

@@ -46,11 +46,16 @@ def decode_image(data: bytes, name: str, channels: int) -> np.ndarray:
 
 
 def _pixels(pillow: Any, image: Any, channels: int) -> np.ndarray:
+    is_png = image.format == "PNG"
+    if image.mode == "F" or (image.mode == "I" and image.format == "TIFF"):
+        raise ValueError("its pixels have 32 bits, not 8 or 16")
     if image.mode.startswith("I"):  # 16 bits, which pillow would clip
         image = pillow.fromarray((np.asarray(image) >> 8).astype(np.uint8))
     if image.mode == "P":
         image = image.convert("RGBA" if "transparency" in image.info else "RGB")
     native = "L" if image.mode in ("1", "L") else "RGBA" if "A" in image.mode else "RGB"
+    if channels == 1 and is_png and native != "L":  # libpng rounds down, where all others round to the nearest
+        return (np.asarray(image.convert("RGB")) @ np.array([9797, 19234, 3737]) >> 15).astype(np.uint8)
     mode = {0: native, 1: "L", 3: "RGB"}[channels]
     return np.asarray(image if image.mode == mode else image.convert(mode))
 

@@ -4,6 +4,7 @@ from torchdag import cells, data, layers
 from torchdag.builder import Builder
 from torchdag.errors import Error
 from torchdag.gradient_check import check_gradients
+from torchdag.interop import python_layer  # noqa: F401  (it registers the layer)
 from torchdag.layers.base import Layer
 from torchdag.layers.definition import ParamSpec, Rule
 from torchdag.layers.registry import register_layer
@@ -13,18 +14,22 @@ from torchdag.program import Program
 from torchdag.recurrent import unroll
 from torchdag.runtime.executors import register_executor
 from torchdag.scope import Blob, Scope
-from torchdag.solvers import SGD, Adam, Solver
+from torchdag.solvers import SGD, AdaDelta, AdaGrad, Adam, Nesterov, RMSProp, Solver, schedules
 
 __all__ = [
     "SGD",
+    "AdaDelta",
+    "AdaGrad",
     "Adam",
     "Blob",
     "Builder",
     "Error",
     "Layer",
+    "Nesterov",
     "Net",
     "ParamSpec",
     "Program",
+    "RMSProp",
     "Rule",
     "Scope",
     "Solver",
@@ -35,5 +40,6 @@ __all__ = [
     "profile",
     "register_executor",
     "register_layer",
+    "schedules",
     "unroll",
 ]

@@ -63,7 +63,9 @@ def record(request: Request, stored: Mapping[str, Tensor], setting: Setting) -> 
                 value = value.contiguous()  # a user may write into it
             recorder.trace.kept[name] = map_views(recorder.view, value, Tensor)
         for index in range(len(returned.get(name, ()))):
-            copy = value.to(setting.device, setting.dtype, copy=True, memory_format=torch.contiguous_format)
+            # Labels have a dtype of their own, and a half type would round them.
+            dtype = torch.float32 if setting.dtype.itemsize < 4 and value.dtype != setting.dtype else setting.dtype
+            copy = value.to(setting.device, dtype, copy=True, memory_format=torch.contiguous_format)
             returned[name][index] = recorder.view(copy)
 
     with recorder.recording():

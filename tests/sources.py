@@ -91,4 +91,5 @@ def batches(net, count, scope=None, seed=0, **cursor):
     net.init(scope, seed)
     vars(net.cursor(scope, "source")).update(cursor)
     outputs = [net.predict(scope) for _ in range(count)]
-    return [np.concatenate([output[top].cpu().numpy() for output in outputs]) for top in ("data", "label")]
+    data, labels = (np.concatenate([output[top].cpu().numpy() for output in outputs]) for top in ("data", "label"))
+    return [data, labels.astype(int) if (labels % 1 == 0).all() else labels]

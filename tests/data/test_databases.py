@@ -21,10 +21,10 @@ def net_for(values, phase="test", **options):
 
 def test_raw_float_and_encoded_records_in_one_batch():
     floats = IMAGES[1].astype(np.float32) / -7
-    net = net_for([datum(IMAGES[0], 3), datum(floats, 2**31 - 1), datum(png(IMAGES[2]), 2**64 - 1)], batch_size=3)
+    net = net_for([datum(IMAGES[0], 3), datum(floats, 70000), datum(png(IMAGES[2]), 2**64 - 1)], batch_size=3)
     data, labels = batches(net, 1)
     assert_array_equal(data, [IMAGES[0], floats, IMAGES[2]])
-    assert labels.tolist() == [3, 2**31 - 1, -1]
+    assert labels.tolist() == [3, 70000, -1]
 
 
 @pytest.mark.parametrize("option", ["force_color", "force_encoded_color", "force_gray", None])

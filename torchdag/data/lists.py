@@ -10,7 +10,7 @@ from torchdag.formats.files import read_bytes
 
 
 def read_list(path: str, each_line: str) -> list[tuple[int, str]]:
-    """The lines that are not blank, with their numbers. Their bytes reach the file system as they are, in any locale."""
+    """The lines that are not blank, with their numbers. Their bytes reach the file system unchanged."""
     data = read_bytes(path)
     if b"\0" in data:
         raise FileError(f"{path} is not UTF-8 text. The source is a text file with {each_line} on each line.")

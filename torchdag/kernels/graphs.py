@@ -13,7 +13,7 @@ from torch import Tensor
 from torchdag.kernels.players import PlainPlayer
 from torchdag.kernels.tape import Invoke, Step, Tape, View, all_steps
 
-_WAIT_FOR_THE_DEVICE = ("torchdag::host", "torchdag::indices")
+_WAIT_FOR_THE_DEVICE = ("torchdag::host", "torchdag::indices", "aten::_linalg_check_errors")
 
 
 class CudaGraphs:

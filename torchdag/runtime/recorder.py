@@ -30,7 +30,9 @@ _IN_PLACE_VIEWS = {
     for packet in (aten.t_, aten.transpose_, aten.squeeze_, aten.unsqueeze_)
     for overload in packet.overloads()
 }
+# Recording sees zeros in place of what the costly ops give, so the checks of values are left to replay as well.
 _COSTLY = {torch.ops.torchdag.gemm.default, torch.ops.torchdag.max_pool.default}
+_CHECKS = {torch.ops.torchdag.indices.default, aten._linalg_check_errors.default}
 _NOT_REPLAYABLE = "which a replay would not repeat. Compute it with tensors, or set `replayable = False`."
 _current: ContextVar[Recorder] = ContextVar("recorder")
 
@@ -171,11 +173,16 @@ class Recorder(TorchDispatchMode):
             )
         if op is HOST:
             self.trace.callbacks.append(held(given["function"]))
-        if op is HOST or op in _COSTLY or any(view.buffer.given for view in call.updated):
+        if op is HOST or op in _COSTLY or op in _CHECKS or any(view.buffer.given for view in call.updated):
             # Recording must leave no mark, and the values that it computes are of no use anyway.
             self.trace.calls.append(call)
             return self._unchanged(op, given, call)
-        return self._record(name, call, op(*args, **kwargs))
+        try:
+            result = op(*args, **kwargs)
+        except torch.linalg.LinAlgError:  # type: ignore[attr-defined]
+            # Recording's zeros may have become NaNs, which decompositions refuse.
+            result = op(*map_views(torch.zeros_like, tuple(args), Tensor), **kwargs)
+        return self._record(name, call, result)
 
     def _unchanged(self, op: OpOverload, given: dict[str, Any], call: Call) -> Any:
         """What a call that writes into given memory returns, without making it."""

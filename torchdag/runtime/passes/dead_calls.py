@@ -17,7 +17,7 @@ def drop_dead_calls(trace: Trace) -> None:
 
 
 def _alive(items: list[Item], used: set[Buffer]) -> list[Item]:
-    """Adds to `used` what the remaining items read."""
+    """Adds to `used` what the remaining items read. A call that writes nothing is a check, and stays."""
     alive: list[Item] = []
     for item in reversed(items):
         if isinstance(item, Loop):
@@ -25,7 +25,9 @@ def _alive(items: list[Item], used: set[Buffer]) -> list[Item]:
             while known < len(used):  # a frame reads what the one before it wrote
                 known, calls = len(used), _alive(item.calls, used)
             alive += [replace(item, calls=calls)] if calls else []
-        elif item.op is HOST or any(view.buffer.given or view.buffer in used for view in item.writes):
+        elif (
+            item.op is HOST or not item.writes or any(view.buffer.given or view.buffer in used for view in item.writes)
+        ):
             alive.append(_without_winners(item) if item.op is MAX_POOL and item.writes[-1].buffer not in used else item)
             used.update(view.buffer for view in item.reads)
     return alive[::-1]

@@ -8,8 +8,8 @@ from collections.abc import Hashable
 
 from torchdag.runtime.plan import Plan
 
-# A plan's memory goes with its tasks. A short loop has few, so there is room for one for each length of sequence.
-MOST_TASKS, LEAST_SIZE = 1 << 15, 32
+# A plan's memory goes with its steps. A short loop has few, so there is room for one for each length of sequence.
+MOST_STEPS, LEAST_SIZE = 1 << 15, 32
 
 
 class PlanCache:
@@ -17,7 +17,7 @@ class PlanCache:
 
     def __init__(self) -> None:
         self._plans: dict[Hashable, Plan] = {}
-        self._tasks = 0
+        self._steps = 0
         self._clock = itertools.count()
         self._lock = threading.Lock()
 
@@ -30,10 +30,10 @@ class PlanCache:
         with self._lock:
             plan.last_used = next(self._clock)
             if self._plans.setdefault(key, plan) is plan:
-                self._tasks += _size(plan)
+                self._steps += _size(plan)
             plan = self._plans[key]
-            while self._tasks > MOST_TASKS and len(self._plans) > 16:
-                self._tasks -= _size(self._plans.pop(min(self._plans, key=lambda key: self._plans[key].last_used)))
+            while self._steps > MOST_STEPS and len(self._plans) > 16:
+                self._steps -= _size(self._plans.pop(min(self._plans, key=lambda key: self._plans[key].last_used)))
             return plan
 
 

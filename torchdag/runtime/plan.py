@@ -78,7 +78,7 @@ class Plan:
         concurrent = net.executor not in ("simple", "cuda_graph")
         assembly = Assembly(trace, reuse_memory="reuse_memory" not in net.disabled, concurrent=concurrent)
         self.tape, self.kept, self._origins = assembly.tape, assembly.kept, assembly.origins
-        self.size = len(self.tape.tasks)
+        self.size = len(self._origins)  # in steps, with those inside loops
         self._constants, self._callbacks, self._remembered = trace.constants, trace.callbacks, trace.remembered
         for device in {device for _, device in self.tape.bases}:
             kernels.load_extension(device)  # a layer may name its own

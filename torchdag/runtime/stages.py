@@ -36,8 +36,6 @@ class _Stage(NamedTuple):
 class StagedPlan:
     """Each stage keeps what the later ones need, and the last one all that the request does."""
 
-    size = 0
-
     def __init__(
         self, request: Request, scope: Scope, stored: Mapping[str, Tensor], net: NetDef, plans: PlanCache
     ) -> None:
@@ -55,6 +53,7 @@ class StagedPlan:
             return Request(ops[start:stop], {}, keep=keep, frozen=request.frozen)
 
         self._first = Plan(part(0, breaks[0])._replace(feeds=request.feeds), scope, stored, net)
+        self.size = self._first.size  # the later stages are in the cache themselves
         ends = [*breaks[1:], len(ops)]
         self._stages = [_Stage(ops[start], part(start + 1, stop)) for start, stop in zip(breaks, ends, strict=True)]
 

@@ -106,7 +106,8 @@ class Pooling(Layer):
         if self.pool != "MAX" or len(ctx.top_shapes) > 1 or not is_direct(ctx, "direct_pooling"):
             return None
         kernel, stride, pad = self._window()
-        return [*(ctx.bottom_shapes[0][2:] if self.global_pooling else kernel), *stride, *pad]
+        height, width = ctx.bottom_shapes[0][2:] if self.global_pooling else kernel
+        return [height, width, *stride, *pad] if height * width <= 1 << 24 else None  # it counts places in float32
 
     def forward(self, ctx: Context, bottom: Tensor) -> Tensor | Sequence[Tensor]:
         if window := self._direct_window(ctx):

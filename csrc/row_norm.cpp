@@ -60,7 +60,8 @@ void normalize_rows_cpu(const at::Tensor& bottom, double eps, const at::Tensor& 
   const Rows xs(bottom, bottom, columns), ys(out, bottom, columns), factors(inverse_std, bottom, 1);
   for_each_row(bottom, [&](int64_t row) {
     float *x = xs[row], *y = ys[row];
-    const float centre = mean(columns, [=](int64_t i) { return x[i]; });
+    // Summed from the first element, so that a constant row gives zeros and not its rounding error over sqrt(eps).
+    const float first = x[0], centre = first + mean(columns, [=](int64_t i) { return x[i] - first; });
     const float variance = mean(columns, [=](int64_t i) { return (x[i] - centre) * (x[i] - centre); });
     const float factor = *factors[row] = 1 / std::sqrt(variance + float(eps));
     _Pragma("omp simd") for (int64_t i = 0; i < columns; ++i) y[i] = (x[i] - centre) * factor;

@@ -9,7 +9,7 @@ from torch.nn import functional as F
 from torch.testing import assert_close
 
 import torchdag as td
-from torchdag.layers import Convolution, Pooling
+from torchdag.layers import Convolution, LayerNorm, Pooling
 
 
 def whole_numbers(shape):
@@ -69,3 +69,17 @@ def test_max_pooling_equals_that_by_torchs_kernel_ties_included(seed):
         values = net.predict(scope, {"x": x}), net.forward(scope, {"x": x})
         results.append((*values, net.backward(scope, {"y": seed_diff}, ["x"])))
     assert_close(*results, rtol=0, atol=0)
+
+
+def test_one_element_wins_a_window_with_more_places_than_float32_can_count():
+    x = torch.zeros(1, 1, 4097, 4096)
+    x[0, 0, -1, -4] = 1
+    net, scope = one_layer(Pooling(global_pooling=True), x.shape), td.Scope()
+    assert torch.equal(net.backward(scope, net.forward(scope, {"x": x}), ["x"])["x"], x)
+
+
+@pytest.mark.parametrize("width", [7, 1000, 5000])
+def test_layer_norm_makes_zeros_of_a_constant_row(width):
+    x = torch.tensor([[123.1], [-0.7], [98765.4]]).expand(3, width)
+    net = one_layer(LayerNorm(scale_term=False, bias_term=False), x.shape)
+    assert not net.predict(td.Scope(), {"x": x})["y"].any()

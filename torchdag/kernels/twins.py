@@ -197,7 +197,8 @@ def fused(
 
 def normalize_rows(bottom: Tensor, eps: float, out: Tensor, inverse_std: Tensor) -> None:
     """Gives the last axis a mean of 0 and a variance of 1. ``inverse_std`` has one column."""
-    centred = bottom - bottom.mean(-1, keepdim=True)
+    shifted = bottom - bottom[..., :1]
+    centred = shifted - shifted.mean(-1, keepdim=True)
     inverse_std.copy_((centred.square().mean(-1, keepdim=True) + eps).rsqrt())
     out.copy_(centred * inverse_std)
 

@@ -44,5 +44,5 @@ def opencv_predict(prototxt: Path, net: td.Net, scope: td.Scope, image: Tensor) 
         return model.forward()
 
     (ours,) = net.predict(scope, {net.inputs[0]: image}).values()
-    torch.testing.assert_close(torch.tensor(predict()).flatten(), ours.flatten(), rtol=1e-2, atol=1e-6)
+    torch.testing.assert_close(torch.tensor(predict()).flatten(), ours.cpu().flatten(), rtol=1e-2, atol=1e-6)
     return predict

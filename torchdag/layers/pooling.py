@@ -121,7 +121,7 @@ class Pooling(Layer):
         if self.pool != "MAX" or len(ctx.top_shapes) > 1 or not is_direct(ctx, "direct_pooling"):
             return None
         kernel, stride, pad, _ = self._geometry(ctx)
-        return [*kernel, *stride, *pad]
+        return [*kernel, *stride, *pad] if kernel[0] * kernel[1] <= 1 << 24 else None  # it counts places in float32
 
     def forward(self, ctx: Context, bottom: Tensor) -> Tensor | Sequence[Tensor]:
         if self.pool == "STOCHASTIC":

@@ -23,7 +23,7 @@ def one_layer(layer, shape, **options):
     return b.build(**options)
 
 
-@pytest.mark.parametrize("seed", range(80))
+@pytest.mark.parametrize("seed", range(110))
 def test_a_convolution_equals_torchs(seed):
     rng = random.Random(seed)
     axes, group = rng.choice([1, 2, 2, 2, 3]), rng.choice([1, 1, 1, 2, 3, 20])
@@ -32,6 +32,9 @@ def test_a_convolution_equals_torchs(seed):
         tuple(rng.choice(choices) for _ in range(axes))
         for choices in ([1, 2, 3, 5], [1, 1, 2, 3], [0, 1, 2, 4], [1, 1, 1, 2])
     )
+    if seed >= 80:  # without padding, a narrow top's diff is scattered
+        group, kernel = 1, (*kernel[:-1], rng.choice([3, 5]))
+        stride, pad, dilation = (*stride[:-1], 1), (*pad[:-1], 0), (*dilation[:-1], 1)
     sizes = (
         max(1, (k - 1) * d + 1 - 2 * p) + rng.randrange(12 // axes)
         for k, p, d in zip(kernel, pad, dilation, strict=True)

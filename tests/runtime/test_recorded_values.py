@@ -67,3 +67,33 @@ def test_a_step_may_invert_its_frame_and_every_run_reports_a_singular_one(execut
         assert_close(net.backward(scope, {"y": x}, ["x"])["x"].cpu(), x.grad)
         with pytest.raises(td.Error, match=r'"y".*singular'):
             net.forward(scope, {"x": x.index_fill(0, torch.tensor(2), 0)})
+
+
+def test_a_layer_may_return_a_tensor_from_outside_its_call():
+    table = torch.arange(3.0)
+
+    class Table(td.Layer):
+        replayable = True
+
+        def forward(self, ctx, bottom):
+            return table
+
+    b = td.Builder()
+    b.add(Table(), b.input("x", (3,)), name="y")
+    net, scope = b.build(), td.Scope()
+    for run in net.forward, net.predict, net.forward:
+        assert run(scope, {"x": torch.zeros(3)})["y"].add_(1).tolist() == [1, 2, 3]
+
+
+def test_dropping_an_unused_dropout_leaves_later_masks_alone():
+    b, feeds, masks = td.Builder(), {"x": torch.ones(1, 1, 1, 64)}, []
+    x = b.input("x", (1, 1, 1, 64))
+    b.add(
+        td.layers.Convolution(num_output=1, kernel_size=1), b.add(td.layers.Dropout(), x, name="d"), x, tops=["a", "b"]
+    )
+    for disable in [], ["drop_dead_calls"]:
+        net = b.build(disable=disable)
+        net.init(scope := td.Scope())
+        net.predict(scope, feeds, ["b"])
+        masks.append(net.predict(scope, feeds, ["d"])["d"])
+    assert torch.equal(*masks)

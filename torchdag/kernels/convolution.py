@@ -18,6 +18,7 @@ from torchdag.kernels.tape import extent
 Sizes = Sequence[int]
 _gemm = torch.ops.torchdag.gemm.default
 MOST_PARTS = 16  # of a batch, whose weight gradients are summed apart
+_LANES = 16  # in the widest vector
 
 
 def new_channels_last(like: Tensor, shape: Sizes) -> Tensor:
@@ -149,14 +150,34 @@ def _phases(size: int, kernel: int, stride: int, pad: int, dilation: int) -> lis
 
 def bottom_diff(top_diff: Tensor, weight: Tensor, shape: Sizes, stride: Sizes, pad: Sizes, dilation: Sizes) -> Tensor:
     """On each axis, the stride or the dilation must be 1."""
-    inputs, groups = weight.shape[1], shape[1] // weight.shape[1]
-    width, phases = len(weight) // groups, list(map(_phases, shape[2:], weight.shape[2:], stride, pad, dilation))
+    diff, (inputs, *_, taps), columns = new_channels_last(top_diff, shape), weight.shape[1:], top_diff.shape[-1]
+    gathered, scattered = shape[-1] * taps * -(-inputs // _LANES), columns * -(-taps * inputs // _LANES)
+    if (inputs, stride[-1], dilation[-1], pad[-1]) != (shape[1], 1, 1, 0) or gathered < 1.5 * scattered:
+        _gather(top_diff, weight, stride, pad, dilation, diff, add=False)
+        return diff
+    # Without padding, many of the windows over a narrow top would be zeros. So a row of the kernel counts as one wide
+    # pixel, which each column of the top adds to the bottom. Columns that are `taps` apart do not overlap there.
+    wide = weight.movedim(1, -1).contiguous().flatten(-2).movedim(-1, 1).unsqueeze(-1)
+    diff.fill_(0)
+    for first in range(min(taps, columns)):
+        part = top_diff[..., first::taps]
+        axes = (len(diff), diff.stride(0)), (taps * inputs, 1), *_axes(diff)[:-1], (part.shape[-1], taps * inputs)
+        _gather(part, wide, stride, pad, dilation, _view(diff, *axes, shift=first * inputs), add=True)
+    return diff
+
+
+def _gather(
+    top_diff: Tensor, weight: Tensor, stride: Sizes, pad: Sizes, dilation: Sizes, diff: Tensor, add: bool
+) -> None:
+    """Each element of the bottom's diff is a window of the top's, times the flipped kernel."""
+    inputs, groups = weight.shape[1], diff.shape[1] // weight.shape[1]
+    width, phases = len(weight) // groups, list(map(_phases, diff.shape[2:], weight.shape[2:], stride, pad, dilation))
     before = [max([0, *(-phase.lowest for phase in along if phase.taps)]) for along in phases]
     after = [
         max([0, *(phase.highest + 1 - size for phase in along if phase.taps)])
         for along, size in zip(phases, top_diff.shape[2:], strict=True)
     ]
-    source, diff = padded(top_diff, before, after), new_channels_last(top_diff, shape)
+    source = padded(top_diff, before, after)
     for combination in itertools.product(*phases):
         starts, counts, first_taps, taps, lowest, _ = zip(*combination, strict=True)
         rows = (groups, inputs), (len(diff), diff.stride(0)), *_axes(diff, counts, stride)
@@ -170,5 +191,4 @@ def bottom_diff(top_diff: Tensor, weight: Tensor, shape: Sizes, stride: Sizes, p
         depth = (width, weight.stride(0)), *_axes(weight, taps, stride)
         shift = sum(map(mul, first_taps, weight.stride()[2:]))
         filters = _view(weight, (groups, width * weight.stride(0)), *depth, (inputs, weight.stride(1)), shift=shift)
-        _gemm(windows, filters, None, len(taps), out)
-    return diff
+        _gemm(windows, filters, out if add else None, len(taps), out)

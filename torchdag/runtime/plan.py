@@ -74,6 +74,8 @@ class Plan:
                 examples[name] = torch.zeros(1, dtype=torch.int64, device=_ambient_device(name, scope))
             setting = Setting(scope.device, scope.dtype, request.frozen, usable(net.disabled))
             trace = record(request, examples, setting)
+        # A run that draws nothing, such as a test between training steps, must not shift the draws of others.
+        self._draws = any(call.op is UNIFORM or call.op is HOST for call in all_calls(trace.calls))
         optimize(trace, setting.optimizations)
         concurrent = net.executor not in ("simple", "cuda_graph")
         assembly = Assembly(trace, reuse_memory="reuse_memory" not in net.disabled, concurrent=concurrent)
@@ -90,8 +92,6 @@ class Plan:
         self._changes_state = any(
             view.buffer.given and view.buffer not in own for call in calls for view in call.updated
         )
-        # A run that draws nothing, such as a test between training steps, must not shift the draws of others.
-        self._draws = any(call.op is UNIFORM or call.op is HOST for call in calls)
         self._players: list[tuple[Player, Replay]] = []  # idle ones
 
     def run(self, scope: Scope, given: list[Tensor], stored: Mapping[str, Tensor]) -> tuple[dict[str, Tensor], Result]:

@@ -145,7 +145,8 @@ class Recorder(TorchDispatchMode):
             self._buffers[storage] = buffer = Buffer(storage.nbytes(), tensor.device, given=True)
             self._constants.append(buffer)
             self._read_only.add(buffer)
-            self.trace.constants.append(torch.empty(0, dtype=torch.uint8, device=tensor.device).set_(storage))
+            with torch._C._DisableTorchDispatch():
+                self.trace.constants.append(torch.empty(0, dtype=torch.uint8, device=tensor.device).set_(storage))
         view = View(buffer, tensor.dtype, int(tensor.storage_offset()), tuple(tensor.shape), tensor.stride())
         if (place := self._stand_ins.get(storage)) is None:
             return view

@@ -8,9 +8,9 @@ INSTALLED := $(VENV)/.installed
 demo: $(INSTALLED)
 	$(BIN)/python examples/train_digits.py
 
-# One process for each core, so each gets one thread. Tests of threading ask for more themselves.
+# With a process on each core, idle OpenMP threads must sleep rather than spin.
 test: $(INSTALLED)
-	OMP_NUM_THREADS=1 $(BIN)/python -m pytest --numprocesses=auto --maxprocesses=8
+	OMP_WAIT_POLICY=PASSIVE $(BIN)/python -m pytest --numprocesses=auto --maxprocesses=8
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check .

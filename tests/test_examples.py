@@ -6,6 +6,9 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from PIL import Image
+
+import torchdag as td
 
 ROOT = Path(__file__).parent.parent
 
@@ -88,6 +91,30 @@ def test_workspaces(run_example, device):
         assert [each for each, score in scores.items() if float(score) > 0.85] == [task], name
     assert (report["frozen copy changed"], report["free copy changed"]) == ("head", "trunk, head")
     assert report["4 threads answered as one does"] == "200 of 200 requests"
+
+
+def test_fine_tune(run_example, device):
+    lines = run_example("fine_tune.py", "--device", device)
+    assert lines[:2] == ["starting afresh: high_scores", "changed: conv2 high_scores"]
+    assert last_number(lines, r"test accuracy: (.*)") > 0.95
+
+
+def test_classify_names_classes_or_boxes(run_example, tmp_path):
+    paths = [tmp_path / name for name in ("net.prototxt", "net.caffemodel", "red.png")]
+    Image.new("RGB", (40, 20), (255, 0, 0)).save(paths[2])
+    (tmp_path / "labels").write_text("blue\ngreen\nred\n")
+    text = """input: "data" input_dim: [1, 3, 2, 2]
+        layer { type: "Pooling" bottom: "data" top: "colour" pooling_param { global_pooling: true } }"""
+    boxes = """
+        layer { type: "PriorBox" bottom: "colour" bottom: "data" top: "priors" prior_box_param { min_size: 1 } }
+        layer { type: "DummyData" top: "shifts" dummy_data_param { shape { dim: [1, 4] } } }
+        layer { type: "Flatten" bottom: "colour" top: "scores" }
+        layer { type: "DetectionOutput" bottom: ["shifts", "scores", "priors"] top: "found"
+                detection_output_param { num_classes: 3 } }"""
+    for extra, first in ("", "1.0000 red"), (boxes, "1.0000 red from (10, 5) to (30, 15)"):
+        paths[0].write_text(text + extra)
+        td.Net.load(paths[0]).save_weights(td.Scope(), paths[1])
+        assert run_example("classify.py", *paths, "--scale", 1 / 255, "--labels", tmp_path / "labels")[0] == first
 
 
 @pytest.mark.parametrize("page", [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))], ids=lambda page: page.name)

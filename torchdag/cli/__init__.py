@@ -1,30 +1,17 @@
-"""The torchdag command. A user's mistake ends in one message, and any other failure in a traceback."""
+"""The torchdag command."""
 
 from __future__ import annotations
 
 import os
 import sys
-import warnings
 from collections.abc import Sequence
 
 from torchdag.cli.arguments import make_parser
-from torchdag.errors import Error
+from torchdag.cli.reporting import reported
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     args = make_parser().parse_args(argv)
     if getattr(args, "allow_python", False):
         sys.path.append(os.getcwd())  # where `python -m` looks too
-    try:
-        with warnings.catch_warnings():
-            warnings.showwarning = lambda message, *_, **__: print(f"torchdag: warning: {message}", file=sys.stderr)
-            args.run(args)
-    except Error as error:
-        print(f"torchdag: error: {error}", file=sys.stderr)
-        return 1
-    except KeyboardInterrupt:
-        return 130
-    except BrokenPipeError:  # as under `| head`
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-        return 141
-    return 0
+    return reported(lambda: args.run(args))

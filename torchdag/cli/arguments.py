@@ -7,7 +7,7 @@ from collections.abc import Callable
 from importlib import metadata
 from typing import Any, NoReturn
 
-from torchdag.cli import commands, predicting
+from torchdag.cli import commands, predicting, training
 
 _EFFECTS = ("stop", "snapshot", "none")
 
@@ -32,14 +32,15 @@ _FLAGS: dict[str, dict[str, Any]] = {
     "model": {"help": "the net's prototxt"},
     "weights": {"type": _names, "help": "weights files, separated by commas"},
     "snapshot": {"help": "a solver state to resume from"},
-    "gpu": {"type": _names, "help": "the number of the GPU to use"},
+    "resume": {"action": "store_true", "help": "resume from the solver's last snapshot, if there is one"},
+    "gpu": {"type": _names, "help": "the number of the GPU to use; train takes several, or all"},
     "phase": {"type": str.upper, "choices": ("TRAIN", "TEST"), "help": "the net's phase"},
     "level": {"type": int, "help": "the net's level"},
     "stage": {"type": _names, "help": "the net's stages, separated by commas"},
     "iterations": {"type": count, "default": 50, "help": "how many to run (default: 50)"},
     "sigint_effect": {"choices": _EFFECTS, "default": "stop", "help": "what Ctrl-C does (default: stop)"},
     "sighup_effect": {"choices": _EFFECTS, "default": "snapshot", "help": "what SIGHUP does (default: snapshot)"},
-    "device": {"help": "a torch device, such as cpu or cuda:1"},
+    "device": {"type": _names, "help": "a torch device, such as cpu or cuda:1; train takes several"},
     "allow_python": {"action": "store_true", "help": "let Python layers import the modules that the net names"},
     "mean": {"help": "to subtract from images: a .binaryproto or .npy file, or numbers such as 104,117,123"},
     "scale": {"type": float, "default": 1.0, "help": "to multiply images by, after the mean"},
@@ -72,7 +73,7 @@ def make_parser() -> argparse.ArgumentParser:
         return sub
 
     state, place = "level stage allow_python", "gpu device"
-    command(commands.train, "solver", f"snapshot weights sigint_effect sighup_effect {state} {place}")
+    command(training.train, "solver", f"snapshot resume weights sigint_effect sighup_effect {state} {place}")
     command(commands.test, "model weights", f"iterations {state} {place}")
     command(commands.time, "model", f"weights iterations phase {state} {place}")
     command(commands.device_query, "", "gpu")

@@ -1,4 +1,4 @@
-"""Caffe's four commands, and inspect."""
+"""The commands that look at a net or a machine."""
 
 from __future__ import annotations
 
@@ -16,50 +16,19 @@ from torchdag.formats.states import read_state
 from torchdag.formats.weights import read_weights
 from torchdag.graph.cut import loss_weights
 from torchdag.graph.summary import align
-from torchdag.net import Net
 from torchdag.profiling import profile
 from torchdag.scope import Scope
-from torchdag.solvers import Solver
 from torchdag.solvers.progress import output_lines
 from torchdag.solvers.scoring import Scorer
-
-
-def train(args: Namespace) -> None:
-    """Train or fine-tune a net."""
-    if args.snapshot and args.weights:
-        raise RunError("Give -snapshot to resume or -weights to fine-tune, not both.")
-    solver = Solver.load(
-        args.solver,
-        opening.device(args),
-        weights=[] if args.snapshot else args.weights,
-        allow_python=args.allow_python,
-        level=args.level,
-        stages=args.stage,
-    )
-    for net in (solver.net, *(test.net for test in solver.tests)):
-        _require_data_layers(net, args.solver)
-    if solver.settings.max_iter is None:
-        raise RunError(f"{args.solver} has no max_iter. Add the number of iterations to train for.")
-    if args.snapshot:
-        solver.restore(args.snapshot)
-    solver.solve(sigint_effect=args.sigint_effect, sighup_effect=args.sighup_effect)
 
 
 def test(args: Namespace) -> None:
     """Score a net on its data: the mean of each output."""
     net = opening.load_net(args, "test")
-    _require_data_layers(net, args.model)
+    opening.require_data_layers(net, args.model)
     scorer = Scorer((net, args.iterations), opening.load_scope(args, net))
     means = scorer.score() or {}
     print(f"Loss: {scorer.loss(means):.6g}", *output_lines(means), sep="\n")
-
-
-def _require_data_layers(net: Net, path: str) -> None:
-    if inputs := list(net._graph.required_inputs):
-        raise RunError(
-            f"{path}: the {net.phase} net has the inputs {inputs}, which nothing feeds. Use a net with data layers, "
-            "or `torchdag predict` for a deployed one."
-        )
 
 
 def time(args: Namespace) -> None:

@@ -24,10 +24,14 @@ def gpus(args: Namespace) -> list[int]:
     return [int(number) for number in args.gpu]
 
 
-def device(args: Namespace) -> str | None:
+def devices(args: Namespace) -> list[str]:
     if args.gpu and args.device:
         raise RunError("Give -gpu or --device, not both.")
-    return f"cuda:{gpus(args)[0]}" if args.gpu else args.device
+    return args.device or [f"cuda:{number}" for number in gpus(args)]
+
+
+def device(args: Namespace) -> str | None:
+    return next(iter(devices(args)), None)
 
 
 def load_net(args: Namespace, phase: str | None) -> Net:
@@ -40,3 +44,11 @@ def load_scope(args: Namespace, net: Net) -> Scope:
         net.load_weights(scope, args.weights)
     net.init(scope)
     return scope
+
+
+def require_data_layers(net: Net, path: str) -> None:
+    if inputs := list(net._graph.required_inputs):
+        raise RunError(
+            f"{path}: the {net.phase} net has the inputs {inputs}, which nothing feeds. Use a net with data layers, "
+            "or `torchdag predict` for a deployed one."
+        )

@@ -63,6 +63,6 @@ def device_of(solver: SolverDef, path: FilePath) -> str:
     if "solver_mode" not in solver.given or solver.fields["solver_mode"] == "CPU":
         return "cpu"
     if torch.cuda.is_available():
-        return f"cuda:{solver.fields['device_id']}"
+        return f"cuda:{os.environ.get('LOCAL_RANK', solver.fields['device_id'])}"  # torchrun numbers its processes
     warnings.warn(f"{path} has solver_mode: GPU, but torch sees no GPU. Running on the CPU.", stacklevel=3)
     return "cpu"

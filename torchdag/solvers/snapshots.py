@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import os
+import re
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -15,7 +16,7 @@ import torch
 from torch import Tensor
 
 from torchdag import weights
-from torchdag.errors import FileError
+from torchdag.errors import FileError, RunError
 from torchdag.formats.files import FilePath
 from torchdag.formats.states import SavedState, read_state, write_state
 from torchdag.formats.weights import fits
@@ -30,10 +31,24 @@ from torchdag.solvers.update import history
 Runs = Sequence[tuple[Net, Scope]]  # the nets that train, then the test nets
 
 
+def paths(prefix: FilePath, iteration: int, hdf5: bool) -> tuple[str, str]:
+    stem, suffix = f"{os.fspath(prefix)}_iter_{iteration}", ".h5" * hdf5
+    return f"{stem}.caffemodel{suffix}", f"{stem}.solverstate{suffix}"
+
+
+def last(prefix: FilePath | None) -> Path | None:
+    """The state with the most iterations."""
+    if prefix is None:
+        raise RunError("restore needs a path, or a solver with a snapshot_prefix to look under.")
+    stem = Path(f"{os.fspath(prefix)}_iter_")
+    pattern = re.compile(re.escape(stem.name) + r"(\d+)\.solverstate(\.h5)?")
+    found = {int(match[1]): path for path in stem.parent.glob("*") if (match := pattern.fullmatch(path.name))}
+    return found[max(found)] if found else None
+
+
 def save(solver: Stepper, runs: Runs, prefix: FilePath, hdf5: bool) -> str:
     """The weights go first, so that a state never names a file that is not there."""
-    stem, suffix = f"{os.fspath(prefix)}_iter_{solver.iteration}", ".h5" * hdf5
-    model, path = f"{stem}.caffemodel{suffix}", f"{stem}.solverstate{suffix}"
+    model, path = paths(prefix, solver.iteration, hdf5)
     make_folder(prefix)
     weights.save_weights(_all_holders(solver), solver.scope, model, diffs=False)
     with plain_tensors():

@@ -8,7 +8,7 @@ from collections import deque
 from collections.abc import Iterable, Iterator, Sequence, Sized
 from contextlib import closing
 from dataclasses import replace
-from itertools import islice, repeat
+from itertools import count, islice, repeat
 from typing import Any
 
 import torch
@@ -34,6 +34,7 @@ class Solver(Stepper):
 
     `iter_size` batches make one iteration, whose diffs are averaged. `clip_gradients` limits the L2 norm of their sum.
     Each of `tests` is a net with its batches, or with how many to take from its data layers. `settings` steer `solve`.
+    With a torch.distributed `group`, its ranks average their diffs, and rank 0 alone reports, tests and snapshots.
     """
 
     def __init__(
@@ -45,12 +46,18 @@ class Solver(Stepper):
         iter_size: int = 1,
         clip_gradients: float | None = None,
         tests: Iterable[tuple[Net, int | Iterable[Batch]]] = (),
+        group: Any = None,
         **settings: Any,
     ) -> None:
         self.settings = Settings().changed(settings)
         super().__init__(net, scope, rule, iter_size, clip_gradients)
         self.tests = tuple(Scorer(test, scope) for test in tests)
         self._requests: set[str] = set()
+        self._join(group)
+
+    @property
+    def _is_root(self) -> bool:
+        return self._team is None or self._team.rank == 0
 
     @classmethod
     def load(
@@ -72,7 +79,7 @@ class Solver(Stepper):
         train = {name: shared.pop(name) for name in ("phase", "level", "stages") if shared.get(name) is not None}
         train["stages"] = (*definition.train_net.state.stages, *(name_list(train.get("stages")) or ()))
         net = Net(definition.train_net, **shared | train)
-        tests = [(Net(test, **shared), count) for test, count in definition.tests]
+        tests = [(Net(test, **shared), batches) for test, batches in definition.tests]
         scope = Scope(loading.device_of(definition, path) if device is None else device, dtype)
         net.init(scope, seed := max(definition.fields["random_seed"], 0))
         try:
@@ -102,8 +109,11 @@ class Solver(Stepper):
         A collection such as a DataLoader is gone through again and again, or just once if there is no `max_iter`.
         """
         run = self.settings.changed(settings)
+        self._follow_root()
         stream, last = self._stream(batches, run.max_iter)
-        if run.snapshot_prefix is not None and (run.snapshot or run.snapshot_after_train):
+        if not self._is_root:
+            run = replace(run, progress=False, debug_info=False, callbacks=())
+        elif run.snapshot_prefix is not None and (run.snapshot or run.snapshot_after_train):
             snapshots.make_folder(run.snapshot_prefix)  # to fail now, and not hours later
         self._requests.clear()
         self._losses = deque(self._losses, run.average_loss)
@@ -111,7 +121,7 @@ class Solver(Stepper):
             self._loop(run, stream, progress)
 
     def _loop(self, run: Settings, stream: Iterator[Batch], progress: Progress) -> None:
-        requests, saved = self._requests, None
+        saved = None
 
         def tell(report: Report) -> None:
             progress(report)
@@ -119,38 +129,49 @@ class Solver(Stepper):
                 callback(report)
 
         def test() -> None:
-            for index, scorer in enumerate(self.tests):
-                if (means := scorer.score(lambda: "stop" in requests)) is not None:
+            for index, scorer in enumerate(self.tests if self._is_root else ()):
+                if (means := scorer.score(lambda: "stop" in self._requests)) is not None:
                     tell(Report("test", self.iteration, scorer.loss(means), self.rate, means, index))
 
-        def save() -> int:
+        def save() -> None:
+            nonlocal saved
             if run.snapshot_prefix is not None and saved != self.iteration:
                 progress.say(f"Snapshot: {self.snapshot(run.snapshot_prefix, run.snapshot_format)}")
-            return self.iteration
+            saved = self.iteration
 
         def is_due(interval: int) -> bool:
             return interval > 0 and self.iteration % interval == 0
 
-        while "stop" not in requests and (run.max_iter is None or self.iteration < run.max_iter):
-            if len(batches := list(islice(stream, self._iter_size))) < self._iter_size:
+        def agreed(*own: str) -> set[str]:
+            """What any rank asks for, with a snapshot seen to."""
+            requests = self._requests.union(own)
+            self._requests -= requests & {"snapshot"}
+            if (requests := self._team.agree(requests) if self._team else requests) & {"stop", "snapshot"}:
+                save()
+            return requests
+
+        while True:
+            has_more = run.max_iter is None or self.iteration < run.max_iter
+            batches = list(islice(stream, self._iter_size)) if has_more and "stop" not in self._requests else []
+            if (requests := agreed() if len(batches) == self._iter_size else agreed("end")) & {"stop", "end"}:
                 break
             if is_due(run.test_interval) and (self.iteration or run.test_initialization):
                 test()
-                if "stop" in requests:
+                if "stop" in (requests := agreed()):
                     break
             iteration, rate = self.iteration, self.rate
             outputs, loss = self._step_with_loss(batches, debug=run.debug_info and is_due(run.display))
             self._losses.append(loss)
             tell(Report("train", iteration, sum(self._losses) / len(self._losses), rate, outputs))
-            if is_due(run.snapshot) or "snapshot" in requests:
-                requests.discard("snapshot")
-                saved = save()
-        if run.snapshot_after_train or requests & {"stop", "snapshot"}:
-            save()
+            if is_due(run.snapshot):
+                save()
         if "stop" in requests:
             progress.say(f"Stopped at iteration {self.iteration}.")
         else:
+            if run.snapshot_after_train:
+                save()
             test()
+        agreed()  # no rank leaves before the root's files are whole
 
     def _stream(self, batches: Iterable[Batch] | None, max_iter: int | None) -> tuple[Iterator[Batch], int | None]:
         """The batches, and the iteration at which they end if that is known."""
@@ -171,7 +192,8 @@ class Solver(Stepper):
         if max_iter is None:
             return iter(batches), None if size is None else self.iteration + size // self._iter_size
         # A run that is resumed goes on at its place in the epoch.
-        return islice(_epochs(batches), self.iteration * self._iter_size % size if size else 0, None), max_iter
+        epoch, place = divmod(self.iteration * self._iter_size, size) if size else (0, 0)
+        return islice(_epochs(batches, epoch), place, None), max_iter
 
     def stop(self) -> None:
         """From a callback or another thread: have `solve` finish its iteration, write a snapshot and return."""
@@ -190,21 +212,38 @@ class Solver(Stepper):
         )
         if run.snapshot_prefix is None:
             raise RunError("snapshot needs a prefix, which starts the paths of its files.")
+        if not self._is_root:
+            return snapshots.paths(run.snapshot_prefix, self.iteration, run.snapshot_format == "HDF5")[1]
         return snapshots.save(self, self._runs(), run.snapshot_prefix, run.snapshot_format == "HDF5")
 
-    def restore(self, path: FilePath) -> None:
-        """Go on from a .solverstate file, be it Caffe's or ours."""
-        snapshots.restore(self, self._runs(), path)
+    def restore(self, path: FilePath | None = None) -> str | None:
+        """Go on from a .solverstate file, be it Caffe's or ours, and return its path.
+
+        Without a path it takes the last one under `snapshot_prefix`, and returns None if there is none yet.
+        """
+
+        def read() -> str | None:
+            if (found := snapshots.last(self.settings.snapshot_prefix) if path is None else path) is None:
+                return None
+            snapshots.restore(self, self._runs(), found)
+            return os.fspath(found)
+
+        found = self._team.from_root(read) if self._team else read()
+        self._follow_root()
+        return found
 
     def _runs(self) -> snapshots.Runs:
         return [*((net, self.scope) for net in self._nets), *((test.net, test.scope) for test in self.tests)]
 
 
-def _epochs(batches: Iterable[Batch]) -> Iterator[Batch]:
+def _epochs(batches: Iterable[Batch], first: int) -> Iterator[Batch]:
     """It ends with the first pass that gives nothing, as a generator's second does."""
-    is_empty = False
-    while not is_empty:
+    for epoch in count(first):
+        if hasattr(sampler := getattr(batches, "sampler", None), "set_epoch"):
+            sampler.set_epoch(epoch)  # type: ignore[union-attr]  # or a DistributedSampler would repeat its order
         is_empty = True
         for batch in batches:
             is_empty = False
             yield batch
+        if is_empty:
+            return

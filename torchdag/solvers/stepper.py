@@ -25,8 +25,10 @@ from torchdag.runtime.request import Request
 from torchdag.runtime.runner import enter, require_scope
 from torchdag.runtime.runs import Run
 from torchdag.runtime.stages import new_plan
-from torchdag.scope import Scope, plain_tensors
+from torchdag.scope import Cursor, Scope, plain_tensors
+from torchdag.solvers.buckets import Reducer
 from torchdag.solvers.rules import UpdateRule
+from torchdag.solvers.team import Team
 from torchdag.solvers.update import SolverState, update_ops, zero_op
 
 Batch = Feeds | Sequence[Any]
@@ -52,7 +54,39 @@ class Stepper:
         self._plans = PlanCache()
         self._version, self._frozen = -1, frozenset[str]()
         self._losses: deque[float] = deque()  # those that `solve` averages
+        self._team: Team | None = None
+        self._reducer: Reducer | None = None
+        self._reducers: dict[frozenset[str], Reducer] = {}  # by what is frozen
         self.iteration = 0
+
+    def _join(self, group: Any) -> None:
+        """Before the first iteration: become one rank of a process group."""
+        if group is None:
+            return
+        self._team = team = Team(group, self._scope.device)
+        parameters = [(item.slot, item.shape, item.lr_mult) for item in self._state.parameters]
+        setup = parameters, self._scope.dtype, type(self._rule).__name__, self._iter_size
+        team.require_same("their parameters, dtype, update rule or iter_size", setup)
+        for cursor in self._cursors():
+            cursor.rank, cursor.ranks = team.rank, team.size
+        self._follow_root()
+
+    def _cursors(self) -> list[Cursor]:
+        nodes = (node for net in self._nets for node in net._graph.nodes if node.layer.dynamic)
+        return [self._scope._cursor(node.cursor_key) for node in nodes]
+
+    def _follow_root(self) -> None:
+        """Take the root's parameters, history and place in the run."""
+        if (team := self._team) is None:
+            return
+        family, cursors = self._scope._family, self._cursors()
+        place = self.iteration, family.draws, [cursor.calls for cursor in cursors]
+        self.iteration, (seed, key), calls = team.from_root(lambda: place)
+        family.draws = seed, key + (team.rank << 48)  # one order for the data, but dropout masks of its own
+        for cursor, count in zip(cursors, calls, strict=True):
+            cursor.calls = count
+        with family.lock:
+            team.broadcast(self._state.tensors())
 
     @property
     def net(self) -> Net:
@@ -125,7 +159,7 @@ class Stepper:
         try:
             self._prepare()
             if (plan := self._plans.get(self._frozen)) is None:
-                plan = self._plans.add(self._frozen, self._plan(Request(self._update_ops(), {}), False))
+                plan = self._plans.add(self._frozen, self._plan(Request(self._with_update([]), {}), False))
             plan.run(self._scope, [], self._state)
             self.iteration += 1
         finally:
@@ -136,6 +170,11 @@ class Stepper:
         if self._version != self._scope._family.version:
             binding = Binding([net._graph for net in self._nets], self._scope)
             self._version, self._frozen = binding.version, binding.frozen
+        if self._team is not None:
+            if self._frozen not in self._reducers:
+                self._reducers[self._frozen] = Reducer(self._team, self._trained(), self._state.binding)
+            self._reducer = self._reducers[self._frozen]
+            self._reducer.reset()
 
     def _trained(self) -> list[Parameter]:
         return [item for item in self._state.parameters if item.lr_mult and names.param(item.slot) not in self._frozen]
@@ -172,12 +211,15 @@ class Stepper:
             ops.append(zero_op(learned))
         ops += backward_ops(graph, cut, diff_flow(graph, cut, (), (), set(learned)), ())
         if last:
-            ops += self._update_ops()
+            ops = self._with_update(ops)
         return Request(ops, fed, keep={names.LOSS}, returns=returns, frozen=self._frozen)
 
-    def _update_ops(self) -> list[Op]:
-        parameters = self._state.parameters
-        ops = update_ops(self._rule, self._trained(), self._iter_size, self._clip)
+    def _with_update(self, ops: list[Op]) -> list[Op]:
+        parameters, ranks = self._state.parameters, self._team.size if self._team else 1
+        if self._reducer is not None:
+            ops = self._reducer.woven_into(ops)
+        # The ranks' diffs come summed, and it is their mean that is clipped.
+        ops += update_ops(self._rule, self._trained(), self._iter_size * ranks, self._clip and self._clip * ranks)
         if any(net._graph.force_backward for net in self._nets):  # which gives diffs even to those with lr_mult 0
             ops.append(zero_op([item for item in parameters if item.learned and not item.lr_mult]))
         return ops

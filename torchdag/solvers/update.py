@@ -36,9 +36,14 @@ class SolverState(dict[str, Tensor]):
             block = ParamBlock([parameter.shape for parameter, _ in slots], device, scope.dtype, wide=True)
             for (parameter, index), blob in zip(slots, block.blobs(), strict=True):
                 self[history(parameter, index)] = blob.within(block.data)
+        self._history = list(self.values())
         with plain_tensors():
             self[RATE] = torch.zeros(1, dtype=torch.float64, device="cpu")
         self.rate = self[RATE].numpy()
+
+    def tensors(self) -> list[Tensor]:
+        """The parameters and their history."""
+        return [*(self[names.param(parameter.slot)] for parameter in self.parameters), *self._history]
 
     def __missing__(self, name: str) -> Tensor:
         self[name] = tensor = self.binding[name]

@@ -1,0 +1,89 @@
+"""Sums the diffs over the ranks, a stretch of the flat buffer at a time, while backward goes on."""
+
+from __future__ import annotations
+
+import math
+import threading
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+from torch import Tensor
+
+from torchdag.graph.parameters import Parameter
+from torchdag.runtime.host import call_on_host
+from torchdag.runtime.op import Op, Setting
+from torchdag.runtime.params import Binding
+from torchdag.scope import ParamBlock, plain_tensors
+from torchdag.solvers.team import Team
+from torchdag.solvers.update import diff_names
+
+BUCKET_BYTES = 4 << 20  # a bucket closes at this size: enough to fill a link, and few enough to start early
+
+
+@dataclass
+class _Bucket:
+    block: ParamBlock
+    start: int
+    end: int
+    parameters: list[Parameter]
+
+
+def _fill(parameters: Sequence[Parameter], binding: Binding) -> list[_Bucket]:
+    """Last layers first, since backward is done with those first."""
+    buckets: list[_Bucket] = []
+    for parameter in reversed(parameters):
+        blob = binding.blobs[parameter]
+        block, end = blob.block, blob.offset + math.prod(blob.shape)
+        last = buckets[-1] if buckets else None
+        adjoins = last and last.block is block and last.start == block.aligned(end)
+        if last and adjoins and (last.end - last.start) * block.data.element_size() < BUCKET_BYTES:
+            last.start = blob.offset
+            last.parameters.append(parameter)
+        else:
+            buckets.append(_Bucket(block, blob.offset, end, [parameter]))
+    return buckets
+
+
+class Reducer:
+    def __init__(self, team: Team, parameters: Sequence[Parameter], binding: Binding) -> None:
+        self._team, self._lock = team, threading.Lock()
+        buckets = _fill(parameters, binding)
+        self._names = [diff_names(bucket.parameters) for bucket in buckets]
+        with plain_tensors():
+            self._stretches = [bucket.block.make_diff()[bucket.start : bucket.end] for bucket in buckets]
+        self._ready: set[int] = set()
+        self._sums: list[Any] = []
+
+    def woven_into(self, ops: Sequence[Op]) -> list[Op]:
+        """Each bucket's sum starts after the last op that adds to it, and all have ended after the last op."""
+        last_updates = {name: position for position, op in enumerate(ops, 1) for name in op.updates}
+        groups: list[list[Op]] = [[], *([op] for op in ops)]
+        for index, names in enumerate(self._names):
+            start = _host_op(f"bucket {index}", partial(self._start, index), names)
+            groups[max(last_updates.get(name, 0) for name in names)].append(start)
+        everything = tuple(name for names in self._names for name in names)
+        return [*(op for group in groups for op in group), _host_op("wait", self._finish, everything)]
+
+    def _start(self, index: int) -> None:
+        # The ranks must start their sums in one order, whichever their executors take.
+        with self._lock:
+            self._ready.add(index)
+            while len(self._sums) in self._ready:
+                self._sums.append(self._team.start_sum(self._stretches[len(self._sums)]))
+
+    def _finish(self) -> None:
+        self._team.finish(self._sums)
+
+    def reset(self) -> None:
+        self._ready, self._sums = set(), []
+
+
+def _host_op(name: str, action: Callable[[], None], diffs: tuple[str, ...]) -> Op:
+    def run(setting: Setting, *tensors: Tensor) -> list[Tensor]:
+        if tensors:
+            call_on_host(lambda inputs, outputs: action(), [], tensors)
+        return []
+
+    return Op("update", name, "AllReduce", run, updates=diffs)

@@ -1,0 +1,82 @@
+"""The processes that train one net together, over torch.distributed. Rank 0 is the root."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from torchdag.errors import DefinitionError, Error, RunError
+from torchdag.scope import plain_tensors
+
+T = TypeVar("T")
+_REQUESTS = ("stop", "snapshot", "end")
+
+
+class Team:
+    """Every rank must make the same calls, in the same order."""
+
+    def __init__(self, group: Any, device: torch.device) -> None:
+        if not (dist.is_available() and isinstance(group, dist.ProcessGroup)):
+            raise DefinitionError(
+                "group must be a process group that this process is in, such as torch.distributed.group.WORLD "
+                f"after init_process_group, not {group!r}."
+            )
+        self._group, self._root = group, dist.get_global_rank(group, 0)
+        self.rank, self.size = dist.get_rank(group), dist.get_world_size(group)
+        self._device = device if dist.get_backend(group) == "nccl" else torch.device("cpu")
+
+    @contextmanager
+    def _talking(self) -> Iterator[None]:
+        try:
+            with plain_tensors():
+                yield
+        except RuntimeError as error:
+            reason = str(error).partition("\n")[0]
+            raise RunError(
+                f"Rank {self.rank} has lost the other ranks, so one has probably died ({reason}). "
+                "Start them all again from the last snapshot."
+            ) from error
+
+    def from_root(self, make: Callable[[], T]) -> T:
+        """What the function gives on the root. If it fails there, it fails on every rank."""
+        message: list[Any] = [None]
+        if self.rank == 0:
+            try:
+                message = [make()]
+            except Error as error:
+                message = [error]
+        with self._talking():
+            dist.broadcast_object_list(message, self._root, self._group, self._device)
+        if isinstance(message[0], Error):
+            raise message[0]
+        return message[0]
+
+    def require_same(self, what: str, value: object) -> None:
+        if self.agree({"stop"} if value != self.from_root(lambda: value) else set()):
+            raise DefinitionError(f"The ranks differ in {what}. Give every rank the same.")
+
+    def broadcast(self, tensors: Iterable[Tensor]) -> None:
+        with self._talking():
+            for tensor in tensors:
+                dist.broadcast(tensor, self._root, self._group)
+
+    def agree(self, requests: set[str]) -> set[str]:
+        """The requests that any rank has."""
+        with self._talking():
+            votes = torch.tensor([int(name in requests) for name in _REQUESTS], device=self._device)
+            dist.all_reduce(votes, group=self._group)
+            return {name for name, count in zip(_REQUESTS, votes.tolist(), strict=True) if count}
+
+    def start_sum(self, tensor: Tensor) -> Any:
+        with self._talking():
+            return dist.all_reduce(tensor, group=self._group, async_op=True)
+
+    def finish(self, sums: Iterable[Any]) -> None:
+        with self._talking():
+            for work in sums:
+                work.wait()

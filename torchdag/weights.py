@@ -18,6 +18,8 @@ from torchdag.layers import BatchNorm
 from torchdag.runtime.params import Binding, create_params, draw
 from torchdag.scope import ParamBlob, Scope, plain_tensors
 
+_ABSENT = "not in the file"
+
 
 def load_weights(graph: Graph, scope: Scope, paths: Sequence[FilePath], strict: bool, seed: int) -> list[str]:
     if not paths:
@@ -38,6 +40,21 @@ def load_weights(graph: Graph, scope: Scope, paths: Sequence[FilePath], strict: 
         create_params(graph, scope, seed, unfilled=values)
         for parameter, blob in Binding([graph], scope).blobs.items():
             blob.within(blob.block.data).copy_(values[parameter].reshape(parameter.shape))
+    return list(problems)
+
+
+def overlay_weights(graph: Graph, scope: Scope, path: FilePath) -> list[str]:
+    """As Caffe loads: the layers that the file lacks stay as they are, and are returned. A misfit is an error."""
+    with scope._family.lock, plain_tensors():
+        values, problems = _gather(graph, [path])
+        if misfits := [f'\n  "{layer}": {problem}' for layer, problem in problems.items() if problem != _ABSENT]:
+            raise FileError(
+                f"{path} does not fit {len(misfits)} layer(s):{''.join(misfits)}\nTo train them afresh, rename them."
+            )
+        _warn_of_unscaled_statistics(graph, values)
+        blobs = Binding([graph], scope).blobs
+        for parameter, stored in values.items():
+            blobs[parameter].data.copy_(stored.reshape(parameter.shape))
     return list(problems)
 
 
@@ -64,7 +81,7 @@ def _gather(graph: Graph, paths: Sequence[FilePath]) -> tuple[dict[Parameter, Te
     values = {graph.slots[slot]: blob for slot, blob in taken}
     # A layer that the files lack is still filled when it shares all of its parameters with others.
     return values, {
-        layer: misfits.get(layer, "not in the files" if len(paths) > 1 else "not in the file")
+        layer: misfits.get(layer, "not in the files" if len(paths) > 1 else _ABSENT)
         for layer, (_, uses) in graph.holders.items()
         if layer in misfits or any(graph.slots[use.slot] not in values for use in uses)
     }
@@ -95,7 +112,7 @@ def _warn_of_unscaled_statistics(graph: Graph, values: dict[Parameter, Tensor]) 
         )
 
 
-def save_weights(graph: Graph, scope: Scope, path: FilePath, diffs: bool) -> None:
+def save_weights(graph: Graph, scope: Scope, path: FilePath, diffs: bool, *, hdf5: bool = False) -> None:
     def diff_of(blob: ParamBlob) -> Tensor:
         flat = blob.block.diff  # not `blob.diff`, which would make the buffer for good
         return torch.zeros_like(blob.within(blob.block.data)) if flat is None else blob.within(flat)
@@ -108,4 +125,4 @@ def save_weights(graph: Graph, scope: Scope, path: FilePath, diffs: bool) -> Non
             data = [blob.within(blob.block.data).view(shape) for blob, shape in shaped]
             layer_diffs = [diff_of(blob).view(shape) for blob, shape in shaped] if diffs else []
             layers.append(LayerWeights(layer, node.layer.type, data, layer_diffs))
-        write_weights(path, graph.name, layers)
+        write_weights(path, graph.name, layers, hdf5=hdf5)

@@ -60,11 +60,19 @@ class MemoryData(Transforming):
 
 
 def set_arrays(
-    net: Net, scope: Scope, data: Any, labels: Any, layer: str | None = None, *, transform: bool = False
+    net: Net,
+    scope: Scope,
+    data: Any,
+    labels: Any,
+    layer: str | None = None,
+    *,
+    transform: bool = False,
+    copy: bool = True,
 ) -> None:
     """Give a MemoryData layer copies of the arrays, and start at their first row. Of several, name the `layer`.
 
     As in pycaffe, the data is used as it is, unless `transform` asks for the layer's `transform_param`.
+    With `copy=False` the layer sees later changes to contiguous arrays.
     """
     found = {node.name: (node, node.layer) for node in net._graph.nodes if isinstance(node.layer, MemoryData)}
     if layer not in found and not (layer is None and len(found) == 1):
@@ -86,4 +94,5 @@ def set_arrays(
             f"{node} needs one label for each of {len(data)} rows, but the labels are {tuple(labels.shape)}."
         )
     with cursor.lock, plain_tensors():
-        cursor.state, cursor.calls = _Arrays(data.clone(), labels.flatten().clone(), transformer), 0
+        data, labels = (tensor.clone() if copy else tensor.detach() for tensor in (data, labels.flatten()))
+        cursor.state, cursor.calls = _Arrays(data, labels, transformer), 0

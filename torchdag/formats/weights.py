@@ -25,9 +25,9 @@ def read_weights(path: FilePath) -> Stored:
     return read_caffemodel(path)
 
 
-def write_weights(path: FilePath, net_name: str, layers: Sequence[LayerWeights]) -> None:
+def write_weights(path: FilePath, net_name: str, layers: Sequence[LayerWeights], *, hdf5: bool = False) -> None:
     suffix = Path(path).suffix.lower()
-    if suffix in (".h5", ".hdf5"):
+    if hdf5 or suffix in (".h5", ".hdf5"):
         write_hdf5_weights(path, layers)
     elif suffix == ".safetensors":
         write_safetensors(path, layers)

@@ -9,12 +9,20 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from types import ModuleType
 
+from torchdag.caffe import consent
+
 
 def _modules() -> dict[str, ModuleType]:
     package = importlib.import_module("torchdag.caffe")
     found = [module.name for module in pkgutil.walk_packages(package.__path__, "torchdag.caffe.")]
     names = ["torchdag.caffe", *(name for name in found if not name.endswith("__main__"))]
     return {name.removeprefix("torchdag."): importlib.import_module(name) for name in names}
+
+
+def install(*, allow_python: bool = False) -> None:
+    """From now on, `import caffe` gives this package. `allow_python` lets every net import its Python layers."""
+    sys.modules.update(_modules())
+    consent.is_given = allow_python or consent.is_given
 
 
 @contextmanager

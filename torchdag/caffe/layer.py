@@ -1,10 +1,11 @@
-"""The base class of Python layers."""
+"""The base class of Python layers, which also stands for the others in `net.layers`."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
 
 from torchdag.interop.array_blobs import ArrayBlob, BlobList
+from torchdag.layers.registry import layer_types
 
 TRAIN, TEST = 0, 1
 
@@ -23,3 +24,7 @@ class Layer:
 
     def reshape(self, bottom: Sequence[ArrayBlob], top: Sequence[ArrayBlob]) -> None:
         pass
+
+
+def layer_type_list() -> list[str]:
+    return sorted(layer_types())

@@ -40,13 +40,25 @@ class Instance:
         with alias.importing_as_caffe():
             cls = getattr(importlib.import_module(python.module), python.layer)
         self.dtype, self.forwards, place = dtype, 0, python.place
+        self.mirrors_params = False  # whether its blobs are kept equal to the parameters from outside, diffs and all
         self.layer = cls(None) if issubclass(cls, layer.Layer) else cls()
         self.layer.blobs, self.layer.param_str = BlobList(dtype), python.param_str
         self.layer.phase = layer.TRAIN if place.training else layer.TEST
         self.bottoms = [ArrayBlob(shape, dtype) for shape in shapes]
         self.tops = [self.bottoms[i] if same else ArrayBlob((), dtype) for i, same in enumerate(place.in_place)]
         self.layer.setup(self.bottoms, self.tops)
+        self.reshape(shapes)
+
+    def reshape(self, shapes: Sequence[Shape]) -> list[Shape]:
+        """The shapes of the tops, for those of the bottoms."""
+        for blob, shape in zip(self.bottoms, shapes, strict=True):
+            blob.reshape(*shape)
         self.layer.reshape(self.bottoms, self.tops)
+        return [top.shape for top in self.tops]
+
+    @property
+    def copied_params(self) -> Sequence[ArrayBlob]:
+        return () if self.mirrors_params else self.layer.blobs
 
 
 @dataclass
@@ -113,7 +125,7 @@ class Python(Layer):
 
     def forward(self, ctx: Context, *bottoms: Tensor) -> list[Tensor]:
         instance = self.instance(ctx.cursor, ctx.dtype)
-        for blob, values in zip([*instance.bottoms, *instance.layer.blobs], [*bottoms, *ctx.params], strict=True):
+        for blob, values in zip([*instance.bottoms, *instance.copied_params], [*bottoms, *ctx.params], strict=False):
             blob.reshape(*values.shape)
             torch.from_numpy(blob.data).copy_(values)
         instance.forwards += 1
@@ -129,12 +141,12 @@ class Python(Layer):
                 "It has run forward again since the forward that this backward belongs to, and a Python layer keeps "
                 "only its last. Call backward straight after forward, or write the layer as a torchdag.Layer."
             )
-        for blob in (*instance.bottoms, *instance.layer.blobs):
+        for blob in (*instance.bottoms, *instance.copied_params):
             blob.diff.fill(0)
         for top, diff in zip(instance.tops, top_diffs, strict=True):
             torch.from_numpy(top.diff).copy_(diff)
         instance.layer.backward(instance.tops, list(ctx.needs_diff), instance.bottoms)
-        for total, blob in zip(ctx.param_diffs, instance.layer.blobs, strict=True):
+        for total, blob in zip(ctx.param_diffs, instance.copied_params, strict=False):
             if total is not None:
                 total += torch.from_numpy(blob.diff).to(total.device)
         return [

@@ -1,0 +1,35 @@
+"""A prototxt names the modules of its Python layers, and importing one runs it. So someone has to agree."""
+
+from __future__ import annotations
+
+import os
+import sys
+
+from torchdag.caffe.layer import Layer
+from torchdag.errors import DefinitionError
+from torchdag.graph.filtering import filter_layers
+from torchdag.graph.node import describe
+from torchdag.interop.python_layer import Python
+from torchdag.layers.definition import NetDef
+
+is_given = False  # for the whole process, by `install`
+
+
+def require_consent(net: NetDef, allow_python: bool) -> None:
+    if allow_python or is_given or os.environ.get("TORCHDAG_ALLOW_PYTHON") == "1":
+        return
+    for definition in filter_layers(net.layers, net.state):
+        layer = definition.layer
+        if layer.imports_code and not (isinstance(layer, Python) and _is_imported(layer)):
+            raise DefinitionError(
+                f"{net.source}: {describe(definition.name, layer)} would import and run the module "
+                f'"{getattr(layer, "module", "")}". If you trust this net and that code, import the module first '
+                "(its class must extend caffe.Layer), pass allow_python=True, run python -m torchdag.caffe "
+                "--allow-python, or set TORCHDAG_ALLOW_PYTHON=1."
+            )
+
+
+def _is_imported(layer: Python) -> bool:
+    # Not getattr, with which a lazy module would import something.
+    cls = getattr(sys.modules.get(layer.module), "__dict__", {}).get(layer.layer)
+    return isinstance(cls, type) and issubclass(cls, Layer)

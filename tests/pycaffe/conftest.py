@@ -1,5 +1,6 @@
 import sys
 
+import numpy as np
 import pytest
 
 from torchdag.caffe import consent, mode
@@ -15,6 +16,8 @@ def fresh_process(tmp_path, monkeypatch):
     monkeypatch.setattr(mode, "_log_level", None)
     for name in "TORCHDAG_ALLOW_PYTHON", "GLOG_minloglevel":
         monkeypatch.delenv(name, raising=False)
+    mode.set_random_seed(0)
+    np.random.seed(0)
     yield
     for name in [name for name in sys.modules if name.partition(".")[0] in ("caffe", "common", "own_layers")]:
         del sys.modules[name]

@@ -23,7 +23,7 @@ from torchdag.graph.graph import Graph
 from torchdag.graph.node import Node
 from torchdag.graph.ranges import is_inserted
 from torchdag.interop.array_blobs import ArrayBlob, Memory
-from torchdag.interop.python_layer import Instance
+from torchdag.interop.python_layer import Instance, Python
 from torchdag.layers import Input
 from torchdag.net import Net
 from torchdag.runtime import op as names
@@ -129,7 +129,9 @@ class Passes:
                 blob, weight = self._blob_of[top], self.weights.get(top, 0.0)
                 if not blob._diffs.is_blank and not (memory := blob._shaped_diffs()).is_blank:
                     seeds[top] = memory.tensor() - weight if weight else memory.tensor()
-                if node.name not in ran and (weight or seeds.pop(top, torch.zeros(())).any()):
+                elif isinstance(node.layer, Python) and self._graph.force_backward and not weight:
+                    seeds[top] = torch.zeros(blob.shape, device="cpu")  # its backward may make a gradient from nothing
+                if node.name not in ran and (weight or seeds.pop(top, torch.zeros((), device="cpu")).any()):
                     raise RunError(
                         f'backward would start from the diff of "{self.name(top)}", but the last forward did not run '
                         f'its layer "{node.name}". Run forward that far, or give backward an earlier start.'

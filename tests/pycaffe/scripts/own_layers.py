@@ -31,7 +31,8 @@ class Gain(caffe.Layer):
     def setup(self, bottom, top):
         self.blobs.add_blob(bottom[0].channels)
         self.blobs.add_blob(1)
-        self.blobs[0].data[...] = 1.5
+        self.factors = self.blobs[0].data  # a view, which has to follow training
+        self.factors[...] = 1.5
 
     def reshape(self, bottom, top):
         top[0].reshape(*bottom[0].data.shape)
@@ -43,7 +44,7 @@ class Gain(caffe.Layer):
     def backward(self, top, propagate_down, bottom):
         self.blobs[0].diff[...] = (top[0].diff * bottom[0].data).sum(0)
         if propagate_down[0]:
-            bottom[0].diff[...] = top[0].diff * self.blobs[0].data
+            bottom[0].diff[...] = top[0].diff * self.factors
 
 
 class Distance(caffe.Layer):

@@ -1,0 +1,204 @@
+"""as_module: a net as a torch.nn.Module. Only this file uses torch.nn and autograd."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils.dlpack import from_dlpack
+
+from torchdag.errors import RunError, suggest
+from torchdag.interop.module_layout import Phase, lay_out, layer_keys
+from torchdag.interop.module_plans import Call, Planner
+from torchdag.net import Net
+from torchdag.runtime.feeds import name_list
+from torchdag.runtime.plan import Result
+from torchdag.runtime.runner import require_scope
+from torchdag.scope import ParamBlob, Scope, plain_tensors
+
+
+def as_module(net: Net, scope: Scope, outputs: Iterable[str] | None = None) -> NetModule:
+    """A torch module whose parameters share the scope's memory. It creates those that the scope cannot see yet.
+
+    It takes the net's inputs in order or by name. It returns the one blob of `outputs`, or a tuple of several; by
+    default they are the net's. It starts in the net's phase, which `train()` and `eval()` switch.
+    """
+    if not isinstance(net, Net):
+        raise RunError(f"as_module takes a torchdag.Net and then a Scope, not a {type(net).__name__} first.")
+    named = name_list(outputs)
+    return NetModule(net, require_scope(scope), net.outputs if named is None else named)
+
+
+class NetModule(nn.Module):
+    """Each layer with parameters is a submodule that holds them. Every call reads them anew, wherever they now lie."""
+
+    def __init__(self, net: Net, scope: Scope, outputs: Sequence[str]) -> None:
+        super().__init__()
+        self._layout = layout = lay_out(net, scope, outputs)
+        self.inputs, self.outputs = layout.inputs, tuple(outputs)
+        self._planners: dict[tuple[torch.device, torch.dtype], Planner] = {}
+        self._like = torch.empty(0, device=scope.device, dtype=scope.dtype)  # for a net without parameters
+        self._leader = next((index for index, it in enumerate(layout.entries) if it.learned and it.follows_scope), None)
+        # It keeps the data layers' places, but not the caller's scope, whose memory a move to a GPU should free.
+        self._data = Scope()
+        self._data._family.first_seed, self._data._family.lock = scope._family.first_seed, scope._family.lock
+        nodes = [node for phase in layout.phases.values() for node in phase.net._graph.nodes if node.layer.dynamic]
+        self._data._cursors = {node.cursor_key: scope._cursor(node.cursor_key) for node in nodes}
+
+        self._keys: dict[str, str] = {}
+        self._keys = layer_keys([entry.slot[0] for entry in layout.entries], dir(self))
+        for entry in layout.entries:
+            if (key := self._keys[entry.slot[0]]) not in self._modules:
+                self.add_module(key, LayerParams())
+            with plain_tensors():
+                tensor = _alias(_blob(scope, entry.slot).data)
+                if entry.learned:
+                    getattr(self, key).register_parameter(entry.name, nn.Parameter(tensor, entry.trains))
+                else:
+                    getattr(self, key).register_buffer(entry.name, tensor)
+        self.train(net.phase == "train")
+
+    def forward(self, /, *inputs: Any, **named: Any) -> Any:
+        if torch.compiler.is_compiling():  # there is nothing to trace; the decorator would import the compiler
+            return torch.compiler.disable(self.forward)(*inputs, **named)
+        name = "train" if self.training else "test"
+        if (phase := self._layout.phases.get(name)) is None:
+            raise RunError(self._layout.refusals[name])
+        feeds = self._feeds(phase, inputs, named)
+        params = [tensor.contiguous() for tensor in self._tensors()]
+        tracking = torch.is_grad_enabled()
+        wants = [tracking and isinstance(it, Tensor) and it.requires_grad for it in (*feeds.values(), *params)]
+        call = self._planner(params).prepare(phase, feeds, params, wants)
+        leaves = [*map(feeds.get, call.route.inputs), *(params[phase.positions[it]] for it in call.route.parameters)]
+        results = dict(zip(phase.outputs, NetFunction.apply(call, *leaves) if leaves else call.run()[0], strict=True))
+        return results[self.outputs[0]] if len(self.outputs) == 1 else tuple(map(results.get, self.outputs))
+
+    def copy_to(self, scope: Scope) -> None:
+        """Write the parameters and statistics into a scope, as is needed once they no longer share its memory."""
+        blobs = [_blob(require_scope(scope), entry.slot) for entry in self._layout.entries]
+        pairs = list(zip(blobs, self._tensors(), strict=True))
+        for entry, (blob, tensor) in zip(self._layout.entries, pairs, strict=True):
+            if blob.shape != tensor.shape:
+                raise RunError(
+                    f'The {entry.name} of layer "{entry.slot[0]}" has the shape {tuple(tensor.shape)}, but the scope '
+                    f"has one of shape {blob.shape}, from another net. Use a scope of this net."
+                )
+        for blob, tensor in pairs:
+            blob.data = tensor
+
+    def extra_repr(self) -> str:
+        return f"inputs={list(self.inputs)}, outputs={list(self.outputs)}"
+
+    def _feeds(self, phase: Phase, inputs: Sequence[Any], named: dict[str, Any]) -> dict[str, Any]:
+        if len(inputs) > len(self.inputs):
+            raise RunError(f"The module takes the inputs {list(self.inputs)}, but got {len(inputs)} in order.")
+        feeds = dict(zip(self.inputs, inputs, strict=False))
+        for name in named:
+            if name in feeds:
+                raise RunError(f'The input "{name}" is given twice, in order and by name. Leave one out.')
+            if name not in self._layout.blobs:
+                hint = suggest(name, self._layout.blobs) or f" Its inputs are {list(self.inputs)}."
+                raise RunError(f'The net has no blob "{name}".{hint}')
+        present = phase.net._graph.shapes
+        return {name: value for name, value in (feeds | named).items() if value is not None and name in present}
+
+    def _tensors(self) -> list[Tensor]:
+        return [getattr(self._modules[self._keys[entry.slot[0]]], entry.name) for entry in self._layout.entries]
+
+    def _place(self, params: Sequence[Tensor]) -> tuple[torch.device, torch.dtype]:
+        like = self._like if self._leader is None else params[self._leader]
+        return like.device, like.dtype
+
+    def _planner(self, params: Sequence[Tensor]) -> Planner:
+        if (planner := self._planners.get(place := self._place(params))) is None:
+            planner = self._planners[place] = Planner(*place, self._layout.entries, self._data)
+        return planner
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> NetModule:
+        """What `to`, `double`, `cuda` and the like call, also from a parent."""
+        super()._apply(fn, recurse)
+        self._like = fn(self._like)
+        place = self._like.device, self._like.dtype
+        self._planners = {place: self._planners[place]} if place in self._planners else {}
+        return self
+
+    def __getstate__(self) -> dict[str, Any]:
+        calls = {key: cursor.calls for key, cursor in (self._data._cursors or {}).items()}
+        return super().__getstate__() | {"_planners": {}, "_data": (self._data._family.first_seed, calls)}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        data, (seed, calls) = Scope(), state["_data"]
+        data.seed(seed)
+        for key, count in calls.items():
+            data._cursor(key).calls = count
+        super().__setstate__(state | {"_data": data})
+
+
+class LayerParams(nn.Module):
+    """One layer's parameters, and its statistics as buffers."""
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> LayerParams:
+        statistics = dict(self.named_buffers(recurse=False))
+        super()._apply(fn, recurse)
+        for name, old in statistics.items():
+            new = self.get_buffer(name)
+            if new.dtype != old.dtype and new.dtype.itemsize < 4:  # sums over many batches, which it cannot hold
+                setattr(self, name, old.to(new.device, torch.float32))
+        return self
+
+    def extra_repr(self) -> str:
+        tensors = (*self.named_parameters(recurse=False), *self.named_buffers(recurse=False))
+        return ", ".join(f"{name}={tuple(tensor.shape)}" for name, tensor in tensors)
+
+
+class NetFunction(torch.autograd.Function):
+    """One call of a net. The `leaves` are the inputs and then the parameters that its route gives gradients."""
+
+    @staticmethod
+    def forward(ctx: Any, call: Call, *leaves: Tensor) -> tuple[Tensor, ...]:
+        outputs, result = call.run()
+        ctx.planner, ctx.route = call.planner, call.route
+        ctx.devices = [leaf.device for leaf in leaves]
+        ctx.set_materialize_grads(False)
+        ctx.mark_non_differentiable(
+            *(it for it, has in zip(outputs, call.route.differentiable, strict=True) if not has)
+        )
+        # As saved tensors, the parameters are checked for changes and the values are freed after backward. But the
+        # values of a layer that runs in Python belong to its session, so a checkpoint must not swap them for others.
+        bases = [] if result.session else [base.as_strided((base.numel(),), (1,)) for base in result.bases]
+        ctx.result = result if result.session else result._replace(bases=[])
+        ctx.statistics = {name: call.params[name] for name in call.route.phase.statistics}
+        ctx.names = [name for name in call.params if name not in ctx.statistics]
+        ctx.save_for_backward(*map(call.params.get, ctx.names), *bases)
+        return outputs
+
+    @staticmethod
+    def backward(ctx: Any, *output_diffs: Tensor | None) -> tuple[Tensor | None, ...]:
+        if torch.is_grad_enabled():
+            raise RunError(
+                "A torchdag net has no double backward, so a gradient through it cannot be taken with "
+                "create_graph=True. Leave that out, or write this part of the model in torch."
+            )
+        saved, count = ctx.saved_tensors, len(ctx.names)
+        params = {name: tensor.contiguous() for name, tensor in zip(ctx.names, saved, strict=False)} | ctx.statistics
+        result = Result(ctx.result.plan, [*ctx.result.bases, *saved[count:]], ctx.result.session)
+        diffs = ctx.planner.backward(ctx.route, result, params, output_diffs)
+        return None, *(
+            diff if diff is None else diff.to(device) for diff, device in zip(diffs, ctx.devices, strict=True)
+        )
+
+
+def _blob(scope: Scope, slot: tuple[str, int]) -> ParamBlob:
+    if (blob := scope._find_param(slot)) is None:
+        raise RunError(f'The scope has no parameters for the layer "{slot[0]}". Call net.init(scope) first.')
+    return blob
+
+
+def _alias(data: Tensor) -> Tensor:
+    """The same memory, with a storage and a version of its own.
+
+    As a view of the scope's flat buffer, it would be saved with all of that, and count as changed with any of it.
+    """
+    return data.data if data.is_meta else from_dlpack(data)

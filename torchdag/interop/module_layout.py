@@ -1,0 +1,121 @@
+"""What a module holds of a net: its two phases, and the parameters that its outputs need, under torch's names."""
+
+from __future__ import annotations
+
+from collections.abc import Container, Mapping, Sequence
+from typing import NamedTuple
+
+from torchdag.errors import Error, RunError
+from torchdag.graph.cut import cut_graph
+from torchdag.graph.graph import Graph
+from torchdag.graph.node import Node
+from torchdag.graph.parameters import Parameter, Slot
+from torchdag.layers import LSTM, RNN, BatchNorm, Bias, LayerNorm, Scale, Shape
+from torchdag.net import Net
+from torchdag.runtime import op as names
+from torchdag.runtime.recorder import is_built_in
+from torchdag.scope import Scope
+
+
+class Entry(NamedTuple):
+    """One of a module's parameters or buffers."""
+
+    slot: Slot
+    name: str  # within its layer
+    shape: Shape
+    learned: bool
+    trains: bool  # at first
+    follows_scope: bool  # its layer names no device
+
+
+class Phase(NamedTuple):
+    net: Net
+    outputs: tuple[str, ...]  # those of the module's that it has
+    positions: Mapping[str, int]  # among the entries, by the name that ops use
+    statistics: tuple[str, ...]
+    frozen: frozenset[str]
+
+
+class Layout(NamedTuple):
+    phases: dict[str, Phase]
+    refusals: dict[str, str]  # why a phase cannot run
+    entries: list[Entry]
+    inputs: tuple[str, ...]
+    blobs: frozenset[str]  # of both phases
+
+
+def lay_out(net: Net, scope: Scope, outputs: Sequence[str]) -> Layout:
+    """It creates the parameters that the scope cannot see yet."""
+    if net._definition.executor == "cuda_graph":  # a graph has fixed addresses, and each backward has new gradients
+        net = net.with_state(executor="simple")
+    net.init(scope)
+    nets, refusals = {net.phase: net}, {}
+    other = "test" if net.phase == "train" else "train"
+    try:
+        twin = net.with_state(phase=other)
+        twin.init(scope)
+        nets[other] = twin
+    except Error as error:  # the test data may be missing, say, which need not stop training
+        refusals[other] = f"The net cannot run in the {other} phase, which train() or eval() has chosen: {error}"
+    blobs = frozenset(name for it in nets.values() for name in it._graph.shapes)
+    for name in (name for name in outputs if not isinstance(name, str) or name not in blobs):
+        net._graph.value(name)  # which raises
+    if not outputs:
+        raise RunError(f"A module needs an output. Name some of the blobs {net._graph.blobs} in outputs=[...].")
+
+    phases, entries, places = {}, list[Entry](), dict[object, int]()
+    for phase in sorted(nets, reverse=True):  # training first, so that keys do not depend on the phase that was given
+        graph, binding = nets[phase]._graph, nets[phase]._runner.bind(scope)[0]
+        if not (present := tuple(dict.fromkeys(name for name in outputs if name in graph.shapes))):
+            refusals[phase] = (
+                f"In the {phase} phase the net has none of the module's outputs, {list(outputs)}. "
+                f"Give as_module outputs=[...] with some of {list(graph.outputs)}."
+            )
+            continue
+        positions = {}
+        for parameter in _needed(graph, present):
+            blob, name = binding.blobs[parameter], names.param(parameter.slot)
+            positions[name] = places.setdefault((blob.block, blob.offset), len(entries))
+            if positions[name] == len(entries):
+                entries.append(_entry(graph, parameter, frozen=name in binding.frozen))
+        statistics = tuple(name for name, position in positions.items() if not entries[position].learned)
+        phases[phase] = Phase(nets[phase], present, positions, statistics, binding.frozen)
+    inputs = tuple(dict.fromkeys(name for it in nets.values() for name in it.inputs))
+    return Layout(phases, refusals, entries, inputs, blobs)
+
+
+def _needed(graph: Graph, outputs: Sequence[str]) -> list[Parameter]:
+    nodes = cut_graph(graph, graph.inputs.values(), outputs).nodes
+    return list(dict.fromkeys(graph.slots[use.slot] for node in nodes for use in graph.uses[node.name]))
+
+
+def _entry(graph: Graph, parameter: Parameter, *, frozen: bool) -> Entry:
+    layer, index = parameter.slot
+    node, uses = graph.holders[layer]
+    name, trains = _param_names(node, len(uses))[index], bool(parameter.lr_mult) and not frozen
+    return Entry(parameter.slot, name, parameter.shape, parameter.learned, trains, parameter.uses[0].device is None)
+
+
+def _param_names(node: Node, count: int) -> Sequence[str]:
+    layer = node.layer
+    if isinstance(layer, BatchNorm):
+        return "mean_sum", "variance_sum", "count"
+    if isinstance(layer, LSTM | RNN):
+        head = ("weight_output", "bias_output") if isinstance(layer, RNN) else ()
+        return "weight_x", "bias", *["weight_static"] * (count - len(head) - 3), "weight_h", *head
+    if isinstance(layer, Bias) or (isinstance(layer, Scale | LayerNorm) and layer.bias_term and count == 1):
+        return ("bias",)
+    if is_built_in(layer) and not layer.imports_code and count <= 2:
+        return "weight", "bias"
+    return [f"param{index}" for index in range(count)]
+
+
+def layer_keys(layers: Sequence[str], reserved: Container[str]) -> dict[str, str]:
+    """The name of each layer's submodule. torch allows no dot in it, nor an attribute's name."""
+    keys = {layer: layer for layer in layers if "." not in layer and layer not in reserved}
+    for layer in sorted(set(layers) - keys.keys()):
+        key = layer.replace(".", "_")
+        while key in reserved or key in keys.values():
+            key += "_"
+        keys[layer] = key
+    return keys

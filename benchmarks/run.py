@@ -12,6 +12,7 @@ from functools import partial
 from pathlib import Path
 
 import costs
+import in_torch
 import peers
 import torch
 import training
@@ -21,7 +22,7 @@ from workloads import CELLS, CLASSIFIERS
 import torchdag as td
 
 WORKLOADS = [*CLASSIFIERS, *CELLS]
-PARTS = ["start", *WORKLOADS, "inference", "memory", "shapes", "growth"]
+PARTS = ["start", *WORKLOADS, "as_module", "inference", "memory", "shapes", "growth"]
 Times = dict[str, dict[str, float]]
 
 
@@ -86,6 +87,8 @@ def main() -> None:
             from chart import save_chart
 
             save_chart(times, args.chart)
+    if "as_module" in args.only:
+        print_speedups("In a torch model", {"lstm-small": race(in_torch.iterations(args.device), args.device)})
     if models and "inference" in args.only:
         print_speedups("Inference", {name: time_inference(path, args) for name, path in models.items()})
     if "memory" in args.only:

@@ -307,6 +307,15 @@ def test_functional_call_and_parametrizations():
     assert_alike(run, forked_pair())
 
 
+@pytest.mark.skipif(not torch._dynamo.is_dynamo_supported(), reason="needs torch.compile")
+def test_torch_compile_goes_around_it():
+    def run(model):
+        x, gain = inputs()
+        torch.compile(lambda: model(2 * x, gain)[0].square().sum(), backend="eager")().backward()
+
+    assert_alike(run, forked_pair())
+
+
 def test_the_scopes_diffs_and_blobs_stay_as_they_were():
     net = residual_net()
     scope = ready(net)

@@ -17,8 +17,8 @@ from torch import nn
 from torch.testing import assert_close
 
 import torchdag as td
-from torchdag.data import MemoryData, set_arrays
-from torchdag.layers import RNN, Accuracy, BatchNorm, Bias, Dropout, InnerProduct, Scale, SoftmaxWithLoss, TanH
+from torchdag.data import DummyData, MemoryData, set_arrays
+from torchdag.layers import RNN, Accuracy, BatchNorm, Bias, Dropout, Filler, InnerProduct, Scale, SoftmaxWithLoss, TanH
 
 TRAIN, TEST = td.Rule(phase="train"), td.Rule(phase="test")
 
@@ -47,6 +47,7 @@ def test_inputs_go_in_order_or_by_name():
         (lambda module, x, gain: module({"x": x}, gain), '"x" must be a tensor'),
         (lambda module, x, gain: module(gain, gain), '"trunk".*shapes'),
         (lambda module, x, gain: torch.func.functional_call(module, {"left.bias": x}, (x, gain)), r'"left".*\(3,\)'),
+        (lambda module, x, gain: torch.vmap(module)(x[None], gain[None]), "vmap.*cannot enter"),
         (lambda module, x, gain: copy.deepcopy(module).copy_to(td.Scope()), "net.init"),
         (lambda module, x, gain: td.as_module(forked_net(), td.Scope(), ["lefft"]), 'Did you mean "left"'),
         (lambda module, x, gain: td.as_module(forked_net(), td.Scope(), []), "needs an output"),
@@ -180,6 +181,14 @@ def test_data_layers_keep_their_place_or_are_cut_off():
     (module() + module(data=torch.full((1, 1, 1, 1), 10)) + module.double()()).backward()
     assert module.scale.weight.grad == 1 + 10 + 2
     assert net.predict(scope)["scale"] == 3
+
+
+def test_a_copy_goes_on_in_the_data():
+    b = td.Builder()
+    b.add(DummyData(shape=[(3,)], data_filler=[Filler("gaussian")]))
+    module = td.as_module(b.build(), td.Scope())
+    first, twin = module(), copy.deepcopy(module)
+    assert module().tolist() == twin().tolist() != first.tolist()
 
 
 @pytest.mark.parametrize("assign", [False, True])

@@ -63,6 +63,8 @@ class NetModule(nn.Module):
     def forward(self, /, *inputs: Any, **named: Any) -> Any:
         if torch.compiler.is_compiling():  # there is nothing to trace; the decorator would import the compiler
             return torch.compiler.disable(self.forward)(*inputs, **named)
+        if torch._C._are_functorch_transforms_active():
+            raise RunError("torch.func's grad, vmap and jvp cannot enter a torchdag net. Use torch.autograd.grad.")
         name = "train" if self.training else "test"
         if (phase := self._layout.phases.get(name)) is None:
             raise RunError(self._layout.refusals[name])

@@ -5,6 +5,7 @@ from torchdag.builder import Builder
 from torchdag.errors import Error
 from torchdag.gradient_check import check_gradients
 from torchdag.interop import python_layer  # noqa: F401  (it registers the layer)
+from torchdag.interop.drawing import draw
 from torchdag.interop.module import as_module
 from torchdag.layers.base import Layer
 from torchdag.layers.definition import ParamSpec, Rule
@@ -38,6 +39,7 @@ __all__ = [
     "cells",
     "check_gradients",
     "data",
+    "draw",
     "layers",
     "profile",
     "register_executor",

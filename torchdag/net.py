@@ -117,6 +117,12 @@ class Net:
     def __repr__(self) -> str:
         return f"Net({self.name!r}, phase={self.phase!r}, inputs={self.inputs}, outputs={self.outputs})"
 
+    def _repr_mimebundle_(self, **_: Any) -> dict[str, str]:
+        """What a notebook shows."""
+        from torchdag.interop.drawing import notebook_view  # which imports this module
+
+        return notebook_view(self)
+
     def __reduce__(self) -> tuple[Any, ...]:
         return Net, (self._definition,)
 

@@ -7,7 +7,8 @@ from collections.abc import Callable
 from importlib import metadata
 from typing import Any, NoReturn
 
-from torchdag.cli import commands, predicting
+from torchdag.cli import commands, drawing, predicting
+from torchdag.interop.drawing import DIRECTIONS
 
 _EFFECTS = ("stop", "snapshot", "none")
 
@@ -41,6 +42,7 @@ _FLAGS: dict[str, dict[str, Any]] = {
     "sighup_effect": {"choices": _EFFECTS, "default": "snapshot", "help": "what SIGHUP does (default: snapshot)"},
     "device": {"help": "a torch device, such as cpu or cuda:1"},
     "allow_python": {"action": "store_true", "help": "let Python layers import the modules that the net names"},
+    "rankdir": {"type": str.upper, "choices": DIRECTIONS, "default": "TB", "help": "the way data flows (default: TB)"},
     "mean": {"help": "to subtract from images: a .binaryproto or .npy file, or numbers such as 104,117,123"},
     "scale": {"type": float, "default": 1.0, "help": "to multiply images by, after the mean"},
     "rgb": {"action": "store_true", "help": "give images in RGB order instead of BGR"},
@@ -78,6 +80,9 @@ def make_parser() -> argparse.ArgumentParser:
     command(commands.device_query, "", "gpu")
     inspect = command(commands.inspect, "", f"model weights phase {state}")
     inspect.add_argument("file", nargs="?", help="a net's prototxt, a weights file or a solver state")
+    draw = command(drawing.draw, "", f"rankdir phase {state}")
+    draw.add_argument("model", **_FLAGS["model"])
+    draw.add_argument("output", help="the file to write, such as net.svg, net.png, net.pdf or net.dot")
     image = "mean scale rgb size"
     predict = command(predicting.predict, "model", f"weights {image} blobs labels top threshold output {state} {place}")
     predict.add_argument("inputs", nargs="+", help="images or .npy files; NAME=FILE for a net with several inputs")

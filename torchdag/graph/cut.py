@@ -19,8 +19,10 @@ class Cut:
     loss_weights: dict[str, float]  # by value
 
 
-def cut_graph(graph: Graph, fed: Collection[str], wanted: Iterable[str], *, sinks: bool = False) -> Cut:
-    """With `sinks`, layers without tops run too, as far as the feeds reach them."""
+def cut_graph(
+    graph: Graph, fed: Collection[str], wanted: Iterable[str], *, sinks: bool = False, losses: bool = True
+) -> Cut:
+    """With `sinks`, layers without tops run too, as far as the feeds reach them. With `losses`, so do a loop's."""
     computable = set(fed)
     for node in graph.nodes:
         if not node.is_input:
@@ -31,7 +33,7 @@ def cut_graph(graph: Graph, fed: Collection[str], wanted: Iterable[str], *, sink
     for node in reversed(graph.nodes):
         is_sink = sinks and not node.tops and computable.issuperset(node.bottoms)
         if is_sink or any(top in needed and top not in fed for top in node.tops):
-            chosen[node] = _restrict(node, needed, computable)
+            chosen[node] = _restrict(node, needed, computable if losses else ())
             needed.update(chosen[node].bottoms)
     if missing := [name for name, value in graph.required_inputs.items() if value in needed and value not in fed]:
         raise RunError(

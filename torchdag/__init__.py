@@ -5,6 +5,7 @@ from torchdag.builder import Builder
 from torchdag.errors import Error
 from torchdag.gradient_check import check_gradients
 from torchdag.interop import python_layer  # noqa: F401  (it registers the layer)
+from torchdag.interop.onnx import export_onnx
 from torchdag.layers.base import Layer
 from torchdag.layers.definition import ParamSpec, Rule
 from torchdag.layers.registry import register_layer
@@ -36,6 +37,7 @@ __all__ = [
     "cells",
     "check_gradients",
     "data",
+    "export_onnx",
     "layers",
     "profile",
     "register_executor",

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from importlib import metadata
 from typing import Any, NoReturn
 
-from torchdag.cli import commands, predicting
+from torchdag.cli import commands, exporting, predicting
 
 _EFFECTS = ("stop", "snapshot", "none")
 
@@ -81,6 +81,8 @@ def make_parser() -> argparse.ArgumentParser:
     image = "mean scale rgb size"
     predict = command(predicting.predict, "model", f"weights {image} blobs labels top threshold output {state} {place}")
     predict.add_argument("inputs", nargs="+", help="images or .npy files; NAME=FILE for a net with several inputs")
+    export = command(exporting.export, "model", f"weights blobs size {state}")
+    export.add_argument("-output", "--output", required=True, help="the .onnx file to write")
     return parser
 
 

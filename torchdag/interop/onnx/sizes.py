@@ -1,0 +1,156 @@
+"""Which sizes vary from call to call. The layers' own shape rules tell, when they are given larger inputs."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from itertools import chain, combinations, islice
+from typing import NamedTuple
+
+from torchdag.errors import DefinitionError
+from torchdag.graph.cut import cut_graph
+from torchdag.graph.graph import Graph
+from torchdag.graph.node import Node, Step
+from torchdag.graph.shapes import explaining, node_shapes
+from torchdag.graph.steps import frame_count
+from torchdag.layers import Shape
+from torchdag.layers.base import require
+from torchdag.layers.looping import Looping
+
+_GROWTH = 61  # so large that no stride hides it
+_TRIALS = 512  # of the smallest and of the largest sets of axes that might have to grow together
+
+Shapes = dict[tuple[Graph, str], Shape]  # by value, in a net and in its steps
+
+
+class Axis(NamedTuple):
+    """One whose size the caller or the data decide."""
+
+    value: str
+    position: int
+
+
+Group = frozenset[Axis]  # axes that must have one size
+
+
+@dataclass(frozen=True)
+class Varying:
+    """A size that follows some groups, with what it becomes as each of them grows."""
+
+    size: int
+    grown: frozenset[tuple[Group, int]]
+
+    @property
+    def groups(self) -> list[Group]:
+        return [group for group, _ in self.grown]
+
+
+Dim = int | Varying
+
+
+@dataclass
+class Sizes:
+    """Without `shapes`, they are the declared ones."""
+
+    shapes: Shapes = field(default_factory=dict)
+    grown: dict[Group, Shapes] = field(default_factory=dict)
+    fixed: dict[Axis, Node] = field(default_factory=dict)  # those that cannot vary, and the layer that is the cause
+
+    def dims(self, graph: Graph, value: str) -> tuple[Dim, ...]:
+        dims: list[Dim] = []
+        for axis, size in enumerate(self.shapes.get((graph, value), graph.shapes[value])):
+            trials = ((group, shapes[graph, value][axis]) for group, shapes in self.grown.items())
+            grown = frozenset(trial for trial in trials if trial[1] != size)
+            dims.append(Varying(size, grown) if grown else size)
+        return tuple(dims)
+
+    def fix(self, group: Group, cause: Node) -> None:
+        del self.grown[group]
+        self.fixed.update(dict.fromkeys(sorted(group), cause))
+
+
+def find_sizes(graph: Graph, nodes: Sequence[Node], inputs: Mapping[str, Shape], axes: Sequence[Axis]) -> Sizes:
+    """Let each of the axes vary, together with as few others as it takes."""
+    declared = _Trial()
+    declared.run(graph, nodes, inputs)
+    sizes, left = Sizes(declared.shapes), list(axes)
+
+    def size(axis: Axis) -> int:
+        return sizes.shapes[graph, axis.value][axis.position]
+
+    while left:
+        axis, failures = left.pop(0), []
+        for others in _subsets([other for other in left if size(other) == size(axis)]):
+            trial = _Trial(graph, frozenset((axis, *others)))
+            try:
+                trial.run(graph, nodes, inputs)
+            except DefinitionError:
+                failures.append((len(trial.shapes), trial.node))
+                continue
+            sizes.grown[trial.group] = trial.shapes
+            left = [other for other in left if other not in others]
+            break
+        else:
+            sizes.fixed[axis] = max(failures, key=lambda failure: failure[0])[1]
+    return sizes
+
+
+def _subsets(axes: Sequence[Axis]) -> Iterator[tuple[Axis, ...]]:
+    counts = range(len(axes) + 1)
+    for order in (counts, counts[::-1]) if 2 ** len(axes) > _TRIALS else (counts,):
+        yield from islice(chain.from_iterable(combinations(axes, count) for count in order), _TRIALS)
+
+
+def step_nodes(step: Step) -> Sequence[Node]:
+    """Those that the loop's tops need."""
+    fed = [*(inlet.value for inlet in step.inlets), *step.states]
+    wanted = [*(outlet.value for outlet in step.outlets), *step.states.values()]
+    return cut_graph(step.graph, fed, wanted, losses=False).nodes
+
+
+@dataclass
+class _Trial:
+    """Shape inference with some axes of a graph grown. It raises DefinitionError where `node` does not allow that."""
+
+    graph: Graph | None = None
+    group: Group = frozenset()
+    shapes: Shapes = field(default_factory=dict)
+    node: Node = field(init=False)
+
+    def run(self, graph: Graph, nodes: Sequence[Node], inputs: Mapping[str, Shape]) -> None:
+        self._note(graph, inputs, inputs.values())
+        for node in nodes:
+            self.node, bottoms = node, [self.shapes[graph, bottom] for bottom in node.bottoms]
+            if node.step:
+                with explaining(node, bottoms):
+                    tops = self._loop(node, node.step, bottoms)
+            else:
+                tops, params = node_shapes(node, bottoms)
+                for param, use in zip(params, graph.uses[node.name], strict=True):
+                    require(
+                        param.shape == use.param.shape,
+                        f"{node} has a parameter of shape {use.param.shape}, but would need {param.shape}.",
+                    )
+            self._note(graph, node.tops, tops)
+
+    def _note(self, graph: Graph, values: Collection[str], shapes: Collection[Shape]) -> None:
+        for value, shape in zip(values, shapes, strict=True):
+            grows = [graph is self.graph and (value, axis) in self.group for axis in range(len(shape))]
+            self.shapes[graph, value] = tuple(
+                max(size, 1) * _GROWTH if grown else size for size, grown in zip(shape, grows, strict=True)
+            )
+
+    def _loop(self, node: Node, step: Step, bottoms: Sequence[Shape]) -> list[Shape]:
+        assert isinstance(node.layer, Looping)
+        fed = list(zip(step.inlets, bottoms, strict=True))
+        count = frame_count([shape for inlet, shape in fed if inlet.kind == "sequence"])
+        frames = {inlet.value: shape[inlet.kind == "sequence" :] for inlet, shape in fed}
+        frames.update(zip(step.states, node.layer.remembered(bottoms), strict=False))
+        self.run(step.graph, step_nodes(step), frames)
+        self.node = node
+        for earlier, later in step.states.items():
+            before, after = frames[earlier], self.shapes[step.graph, later]
+            require(before == after, f"a state of shape {before} becomes one of shape {after}.")
+        return [
+            (count,) * (outlet.kind == "stacked") + self.shapes[step.graph, outlet.value] for outlet in step.outlets
+        ]

@@ -83,7 +83,9 @@ def _suppressed(call: Call, boxes: str, scores: str, candidates: int, threshold:
     # A box that is inside out overlaps nothing, whereas ONNX would turn it round. So it is made empty.
     low, high = call.ops("Split", 2, call.reshape(boxes, (-1, candidates, 4)), axis=2)
     proper = call.op("Concat", low, call.op("Max", low, high), axis=2)
-    limits = [limit], np.array([threshold], np.float32), np.array([-inf], np.float32)
-    chosen = call.op("NonMaxSuppression", proper, scores, *limits)
+    # Ranks stand in for the scores, since they have no ties, and OpenCV takes no threshold below 0.
+    ranks = call.op("Where", call.op("Greater", scores, -inf), np.arange(candidates, 0, -1, dtype=np.float32), -1)
+    limits = [limit], np.array([threshold], np.float32), np.zeros(1, np.float32)
+    chosen = call.op("NonMaxSuppression", proper, ranks, *limits)
     nothing = call.op("Expand", -inf, call.op("Shape", scores))
     return call.op("ScatterND", nothing, chosen, call.op("GatherND", scores, chosen))

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import warnings
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -15,7 +15,7 @@ from torchdag.graph.graph import Graph
 from torchdag.graph.node import Node
 from torchdag.graph.parameters import Parameter
 from torchdag.interop.onnx.model import Array, Body, Op, Port, model_proto
-from torchdag.interop.onnx.sizes import Axis, Dim, Sizes, Varying, find_sizes
+from torchdag.interop.onnx.sizes import Axis, Dim, Sizes, Varying, find_sizes, step_nodes
 from torchdag.interop.onnx.writer import NeedsFixed, Writer
 from torchdag.layers import DetectionOutput, InitialState, Shape
 from torchdag.layers.options import as_tuple, whole_number
@@ -147,7 +147,7 @@ def _write(part: _Part, params: Mapping[Parameter, Array], sizes: Sizes) -> Writ
 
 def _symbols(part: _Part, sizes: Sizes) -> dict[Dim, str]:
     """A name for each size of the inputs that varies."""
-    lengths = [sizes.dims(part.graph, node.bottoms[0])[0] for node in part.nodes if node.step]
+    lengths = list(_lengths(part.graph, part.nodes, sizes))
     roles = {
         dim: "frames" if dim in lengths else "batch"
         for value in part.inputs
@@ -159,6 +159,14 @@ def _symbols(part: _Part, sizes: Sizes) -> dict[Dim, str]:
         earlier = list(roles.values())[:index].count(role)
         symbols[dim] = f"{role}_{earlier + 1}" if earlier else role
     return symbols
+
+
+def _lengths(graph: Graph, nodes: Sequence[Node], sizes: Sizes) -> Iterator[Dim]:
+    """Each loop's number of frames."""
+    for node in nodes:
+        if node.step:
+            yield sizes.dims(graph, node.bottoms[0])[0]
+            yield from _lengths(node.step.graph, step_nodes(node.step), sizes)
 
 
 def _refusal(reasons: Sequence[str]) -> DefinitionError:

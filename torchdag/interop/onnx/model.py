@@ -55,8 +55,10 @@ def model_proto(onnx: Any, body: Body, constants: dict[str, Array], path: FilePa
     )
     size = sum(array.nbytes + len(name.encode()) + _HEADER_BYTES for name, array in constants.items())
     require_room(path, model.ByteSize() + size, "Export a part of the net, by naming earlier outputs.")
-    for name, array in constants.items():  # last, since each helper copies what it is given
-        model.graph.initializer.add().CopyFrom(onnx.numpy_helper.from_array(array, name))
+    for name, array in constants.items():  # in place, since each of onnx's helpers would copy the weights
+        tensor = model.graph.initializer.add(name=name, dims=array.shape)
+        tensor.data_type = onnx.helper.np_dtype_to_tensor_dtype(array.dtype)
+        tensor.raw_data = array.astype(array.dtype.newbyteorder("<"), copy=False).tobytes()
     return model
 
 

@@ -30,7 +30,7 @@ class Axis(NamedTuple):
     position: int
 
 
-Group = frozenset[Axis]  # axes that must have one size
+Group = frozenset[Axis]  # axes that grow together
 
 
 @dataclass(frozen=True)
@@ -80,25 +80,27 @@ def find_sizes(graph: Graph, nodes: Sequence[Node], inputs: Mapping[str, Shape],
 
     while left:
         axis, failures = left.pop(0), []
-        for others in _subsets([other for other in left if size(other) == size(axis)]):
-            trial = _Trial(graph, frozenset((axis, *others)))
+        # It may need a group that does not need it, as when a mask would also broadcast.
+        groups = [*(frozenset([other]) for other in left), *sizes.grown]
+        for others in _subsets([group for group in groups if size(min(group)) == size(axis)]):
+            trial = _Trial(graph, frozenset([axis]).union(*others))
             try:
                 trial.run(graph, nodes, inputs)
             except DefinitionError:
                 failures.append((len(trial.shapes), trial.node))
                 continue
             sizes.grown[trial.group] = trial.shapes
-            left = [other for other in left if other not in others]
+            left = [other for other in left if other not in trial.group]
             break
         else:
             sizes.fixed[axis] = max(failures, key=lambda failure: failure[0])[1]
     return sizes
 
 
-def _subsets(axes: Sequence[Axis]) -> Iterator[tuple[Axis, ...]]:
-    counts = range(len(axes) + 1)
-    for order in (counts, counts[::-1]) if 2 ** len(axes) > _TRIALS else (counts,):
-        yield from islice(chain.from_iterable(combinations(axes, count) for count in order), _TRIALS)
+def _subsets(groups: Sequence[Group]) -> Iterator[tuple[Group, ...]]:
+    counts = range(len(groups) + 1)
+    for order in (counts, counts[::-1]) if 2 ** len(groups) > _TRIALS else (counts,):
+        yield from islice(chain.from_iterable(combinations(groups, count) for count in order), _TRIALS)
 
 
 def step_nodes(step: Step) -> Sequence[Node]:

@@ -205,6 +205,15 @@ def test_detections_are_the_same_rows_in_the_same_order(options, code_type, tmp_
     assert model.assert_predicts(feeds)["detect"].shape == (1, 1, 0, 7)
 
 
+def test_opencv_keeps_empty_boxes_too(tmp_path):
+    cv2, net = pytest.importorskip("cv2", minversion="5"), detector(confidence_threshold=0.5, keep_top_k=20, clip=True)
+    td.export_onnx(net, td.Scope(), tmp_path / "net.onnx")
+    peer, feeds = cv2.dnn.readNetFromONNX(str(tmp_path / "net.onnx")), detector_feeds(net, 3)
+    for name, value in feeds.items():
+        peer.setInput(value.numpy(), name)
+    assert_matches({"detect": torch.from_numpy(peer.forward())}, net.predict(td.Scope(), feeds))
+
+
 def test_a_layer_may_read_the_detections_unless_it_needs_their_number(tmp_path):
     net = detector(Reshape(shape=(-1, 7)), confidence_threshold=0.8)
     Exported(net, td.Scope(), tmp_path).assert_predicts(detector_feeds(net, 2))

@@ -79,13 +79,14 @@ def _decoded(layer: layers.DetectionOutput, call: Call, offsets: Blob, priors: B
 
 def _suppressed(call: Call, boxes: str, scores: str, candidates: int, threshold: float, limit: int) -> str:
     """The scores as (images * classes, 1, candidates), with -inf for each box that a better one suppresses."""
-    scores = call.reshape(scores, (-1, 1, candidates))
-    # A box that is inside out overlaps nothing, whereas ONNX would turn it round. So it is made empty.
-    low, high = call.ops("Split", 2, call.reshape(boxes, (-1, candidates, 4)), axis=2)
-    proper = call.op("Concat", low, call.op("Max", low, high), axis=2)
+    scores, boxes = call.reshape(scores, (-1, 1, candidates)), call.reshape(boxes, (-1, candidates, 4))
+    # A box that is empty or inside out overlaps nothing. Runtimes disagree on that, so it is kept without asking them.
+    low, high = call.ops("Split", 2, boxes, axis=2)
+    sides = call.op("ReduceMin", call.op("Sub", high, low), axes=[2])
+    has_area = call.op("Greater", call.reshape(sides, (-1, 1, candidates)), 0)
+    competes = call.op("And", has_area, call.op("Greater", scores, -inf))
     # Ranks stand in for the scores, since they have no ties, and OpenCV takes no threshold below 0.
-    ranks = call.op("Where", call.op("Greater", scores, -inf), np.arange(candidates, 0, -1, dtype=np.float32), -1)
+    ranks = call.op("Where", competes, np.arange(candidates, 0, -1, dtype=np.float32), -1)
     limits = [limit], np.array([threshold], np.float32), np.zeros(1, np.float32)
-    chosen = call.op("NonMaxSuppression", proper, ranks, *limits)
-    nothing = call.op("Expand", -inf, call.op("Shape", scores))
-    return call.op("ScatterND", nothing, chosen, call.op("GatherND", scores, chosen))
+    chosen = call.op("NonMaxSuppression", boxes, ranks, *limits)
+    return call.op("ScatterND", call.op("Where", has_area, -inf, scores), chosen, call.op("GatherND", scores, chosen))

@@ -7,6 +7,7 @@ from torchdag.gradient_check import check_gradients
 from torchdag.interop import python_layer  # noqa: F401  (it registers the layer)
 from torchdag.interop.drawing import draw
 from torchdag.interop.module import as_module
+from torchdag.interop.onnx import export_onnx
 from torchdag.layers.base import Layer
 from torchdag.layers.definition import ParamSpec, Rule
 from torchdag.layers.registry import register_layer
@@ -40,6 +41,7 @@ __all__ = [
     "check_gradients",
     "data",
     "draw",
+    "export_onnx",
     "layers",
     "profile",
     "register_executor",

@@ -117,3 +117,22 @@ def test_a_failed_restore_says_why_and_changes_nothing(solver_file, format):
     net = Path("net.prototxt")
     net.write_text(net.read_text().replace("num_output: 2", "num_output: 3"))
     refused(state, r'\(2, 16\) for layer "scores"', td.Solver.load(solver_file()))
+
+
+@pytest.mark.parametrize("test_net", [0, 1])
+def test_a_run_stopped_among_its_tests_resumes_with_the_same_scores(solver_file, test_net):
+    with h5py.File("rows.h5", "w") as file:
+        file["x"], file["cont"] = torch.randn(50, 2, 4).numpy(), torch.ones(50, 2).numpy()
+    Path("net.prototxt").write_text("""
+        layer { name: "rows" type: "HDF5Data" top: "x" top: "cont"
+                hdf5_data_param { source: "rows.txt" batch_size: 3 } }
+        layer { name: "lstm" type: "LSTM" bottom: "x" bottom: "cont" top: "h" loss_weight: 1
+                recurrent_param { num_output: 5 weight_filler { type: "xavier" } } }""")
+    path = solver_file("max_iter: 4 test_iter: [2, 3] test_interval: 2")
+    (unbroken, stopped, resumed), expected, found = (td.Solver.load(path) for _ in range(3)), [], []
+    unbroken.solve(callbacks=[expected.append])
+    moment = ("test", 2, test_net)
+    stopped.solve(callbacks=[lambda report: (*report[:2], report.test_net) == moment and stopped.stop()])
+    resumed.restore("solver_iter_2.solverstate")
+    resumed.solve(callbacks=[found.append])
+    assert [report[:4] for report in found] == [report[:4] for report in expected if report.iteration >= 2]

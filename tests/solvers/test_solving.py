@@ -146,3 +146,12 @@ def test_a_schedule_scales_the_rate(schedule, factors):
 def test_mistakes_are_named(call, message):
     with pytest.raises(td.Error, match=message):
         call()
+
+
+@pytest.mark.parametrize("rest", ["}", 'top: "loss" } layer { type: "Power" bottom: "loss" top: "copy" }'])
+def test_a_test_counts_a_loss_that_has_no_top_or_is_read(rest, capsys):
+    net = td.Net.parse(f"""input: "x" input_shape {{ dim: [1, 2] }} input: "y" input_shape {{ dim: [1, 2] }}
+        layer {{ type: "EuclideanLoss" bottom: "x" bottom: "y" loss_weight: 3 {rest}""")
+    batches = [(torch.full((1, 2), value), torch.zeros(1, 2)) for value in (1.0, 2.0)]
+    new_solver(tests=[(net, batches)]).solve([batch()])
+    assert "Test loss: 7.5\n" in capsys.readouterr().err

@@ -51,7 +51,7 @@ def test(args: Namespace) -> None:
     _require_data_layers(net, args.model)
     scorer = Scorer((net, args.iterations), opening.load_scope(args, net))
     means = scorer.score() or {}
-    print(f"Loss: {scorer.loss(means):.6g}", *output_lines(means), sep="\n")
+    print(f"Loss: {scorer.loss:.6g}", *output_lines(means), sep="\n")
 
 
 def _require_data_layers(net: Net, path: str) -> None:

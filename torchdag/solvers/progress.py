@@ -36,7 +36,8 @@ class Progress:
         if not self._visible:
             return
         if report.phase == "test":
-            self._show(f"Iteration {report.iteration}, Testing net (#{report.test_net})", "Test", report)
+            title = f"Iteration {report.iteration}, Testing net (#{report.test_net})"
+            self._show(f"{title}\n    Test loss: {report.loss:.6g}", "Test", report)
             return
         now, done = time.monotonic(), report.iteration + 1
         if now - self._described > 0.25 or done == self._last:

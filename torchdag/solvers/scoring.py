@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable
 from itertools import repeat
 from typing import Any
+from weakref import WeakKeyDictionary
 
 from torch import Tensor
 
@@ -28,22 +29,22 @@ class Scorer:
         self.batches: int | Iterable[Batch] = batches
         self.scope = parent.child()
         net.init(self.scope, parent._family.first_seed)
+        self.loss = 0.0  # the mean over the batches of the last whole score
 
     def score(self, stopped: Callable[[], bool] = bool) -> dict[str, Tensor] | None:
-        """Outputs whose shapes vary are left out. None if it was stopped, and then it has taken no data."""
+        """Outputs whose shapes vary are left out. None if it was stopped."""
         family = self.scope._family
-        draws, places = family.draws, [(cursor, cursor.calls) for cursor in (self.scope._cursors or {}).values()]
+        draws = family.draws
         sums: dict[str, Tensor] = {}
-        count = 0
+        count, total_loss = 0, 0.0
         try:
             for count, batch in enumerate(
                 repeat({}, self.batches) if isinstance(self.batches, int) else self.batches, 1
             ):
                 if stopped():
-                    for cursor, calls in places:
-                        cursor.calls = calls
                     return None
-                outputs = self.net.predict(self.scope, as_feeds(self.net, batch))
+                outputs, loss = self._run(batch)
+                total_loss += loss
                 with plain_tensors():
                     if count == 1:
                         sums = {name: value.double() for name, value in outputs.items()}
@@ -57,9 +58,29 @@ class Scorer:
             family.draws = draws  # so that training does not depend on how often it is tested
         if not count:
             raise RunError("A test has no batches. Give a list or a DataLoader, since a generator serves only once.")
+        self.loss = total_loss / count
         with plain_tensors():
             return {name: total / count for name, total in sums.items()}
 
-    def loss(self, means: dict[str, Tensor]) -> float:
-        weights = loss_weights(self.net._graph)
-        return sum((weight * means[top].sum().item() for top, weight in weights.items() if top in means), 0.0)
+    def _run(self, batch: Batch) -> tuple[dict[str, Tensor], float]:
+        feeds, weights = as_feeds(self.net, batch), loss_weights(self.net._graph)
+        if weights.keys() - self.net.outputs:  # a loss without a top, or one that a layer reads, which predict drops
+            return self.net.forward(self.scope, feeds), self.net.loss(self.scope).item()
+        outputs = self.net.predict(self.scope, feeds)
+        return outputs, sum(weight * outputs[top].double().sum().item() for top, weight in weights.items())
+
+    def bookmark(self) -> Callable[[], None]:
+        """A function that goes back to this place in the data, and to the states that recurrent layers carry now."""
+        places = [(cursor, cursor.calls) for cursor in (self.scope._cursors or {}).values()]
+        with plain_tensors():
+            memory = {
+                step: {index: state.clone() for index, state in states.items()}
+                for step, states in (self.scope._memory or {}).items()
+            }
+
+        def go_back() -> None:
+            for cursor, calls in places:
+                cursor.calls = calls
+            self.scope._memory = WeakKeyDictionary(memory)
+
+        return go_back

@@ -121,7 +121,7 @@ class Solver(Stepper):
         def test() -> None:
             for index, scorer in enumerate(self.tests):
                 if (means := scorer.score(lambda: "stop" in requests)) is not None:
-                    tell(Report("test", self.iteration, scorer.loss(means), self.rate, means, index))
+                    tell(Report("test", self.iteration, scorer.loss, self.rate, means, index))
 
         def save() -> int:
             if run.snapshot_prefix is not None and saved != self.iteration:
@@ -135,8 +135,11 @@ class Solver(Stepper):
             if len(batches := list(islice(stream, self._iter_size))) < self._iter_size:
                 break
             if is_due(run.test_interval) and (self.iteration or run.test_initialization):
+                bookmarks = [scorer.bookmark() for scorer in self.tests]
                 test()
                 if "stop" in requests:
+                    for go_back in bookmarks:  # a resumed run starts with these tests
+                        go_back()
                     break
             iteration, rate = self.iteration, self.rate
             outputs, loss = self._step_with_loss(batches, debug=run.debug_info and is_due(run.display))

@@ -1,5 +1,7 @@
+import io
 import os
 import signal
+import sys
 import threading
 from pathlib import Path
 
@@ -141,6 +143,7 @@ def test_a_schedule_scales_the_rate(schedule, factors):
         (lambda: new_solver(tests=[(residual_net(), iter([]))]).test(), "generator"),
         (lambda: td.SGD(0.1, schedule=0.5), "A schedule is a function"),
         (lambda: td.schedules.Exp(-1), "gamma"),
+        (lambda: td.SGD(0.1, schedule=td.schedules.Exp(10)).rate(400), "overflows at iteration 400"),
     ],
 )
 def test_mistakes_are_named(call, message):
@@ -155,3 +158,33 @@ def test_a_test_counts_a_loss_that_has_no_top_or_is_read(rest, capsys):
     batches = [(torch.full((1, 2), value), torch.zeros(1, 2)) for value in (1.0, 2.0)]
     new_solver(tests=[(net, batches)]).solve([batch()])
     assert "Test loss: 7.5\n" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("display", [0, 1])
+def test_a_log_that_breaks_does_not_lose_the_snapshot(solver_file, monkeypatch, display):
+    class Pipe(io.StringIO):
+        def write(self, text):
+            if solver.iteration > 2:
+                raise BrokenPipeError
+            return len(text)
+
+    solver = td.Solver.load(solver_file(f"max_iter: 50 display: {display}"))
+    monkeypatch.setattr(sys, "stderr", Pipe())
+    solver.solve(callbacks=at(3, solver.stop))
+    assert stems() == ["solver_iter_4"]
+
+
+def test_a_missing_h5py_is_found_before_training(monkeypatch, tmp_path):
+    monkeypatch.setitem(sys.modules, "h5py", None)
+    solver = new_solver(snapshot_prefix=tmp_path / "run", snapshot_format="HDF5")
+    with pytest.raises(td.Error, match="h5py"):
+        solver.solve([batch()])
+    assert solver.iteration == 0
+
+
+def test_a_solver_file_with_no_test_iterations_and_paths_from_elsewhere(solver_file, monkeypatch, tmp_path):
+    monkeypatch.setenv("HOME", str(tmp_path / "home"))
+    base = r'net: "C:\\models\\net.prototxt" base_lr: 0.1 lr_policy: "fixed"'
+    solver = td.Solver.load(solver_file('max_iter: 1 test_iter: 0 test_interval: 9 snapshot_prefix: "~/run"', base))
+    solver.solve()
+    assert (solver.tests, stems("home/*.solverstate")) == ((), ["run_iter_1"])

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 from collections.abc import Mapping
 from dataclasses import dataclass
-from pathlib import Path
+from pathlib import Path, PureWindowsPath
 from typing import Any
 
 from google.protobuf import text_format
@@ -61,7 +61,11 @@ def read_solver(path: FilePath, allow_python: bool) -> SolverDef:
     plain = [field for field in message.DESCRIPTOR.fields if not field.message_type]
     return SolverDef(
         definition(train, "TRAIN", message.train_state),
-        [(definition(net, "TEST", state), count) for net, state, count in zip(tests, states, counts, strict=True)],
+        [
+            (definition(net, "TEST", state), count)
+            for net, state, count in zip(tests, states, counts, strict=True)
+            if count > 0  # a common way to switch testing off
+        ],
         [name.strip() for names in message.weights for name in names.split(",")],
         {field.name: get(message, field.name, _default(field)) for field in plain},
         frozenset(field.name for field, _ in message.ListFields()),
@@ -91,7 +95,7 @@ def _default(field: schema.Field) -> Any:
 def locate(name: str, solver: FilePath, what: str) -> str:
     """From the working directory, as in Caffe; or else beside the solver's file."""
     folder = Path(solver).parent
-    places = list(dict.fromkeys([Path(name), folder / name, folder / Path(name).name]))
+    places = list(dict.fromkeys([Path(name), folder / name, folder / PureWindowsPath(name).name]))
     for place in places:
         if os.path.isfile(place):
             return str(place)

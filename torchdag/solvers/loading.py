@@ -41,7 +41,7 @@ def rule_of(solver: SolverDef) -> UpdateRule:
 def settings_of(solver: SolverDef, path: FilePath) -> dict[str, Any]:
     """The keyword arguments for a Solver."""
     values, file = solver.fields, Path(path)
-    prefix = values["snapshot_prefix"] or str(file.with_suffix(""))
+    prefix = os.path.expanduser(values["snapshot_prefix"]) or str(file.with_suffix(""))
     if os.path.isdir(prefix) or prefix.endswith("/"):
         prefix = os.path.join(prefix, file.stem)
     if values["snapshot_diff"]:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import sys
 import time
 from collections.abc import Mapping
+from contextlib import suppress
 
 from torch import Tensor
 
@@ -23,6 +24,8 @@ def output_lines(outputs: Mapping[str, Tensor]) -> list[str]:
 
 
 class Progress:
+    """A log that fails must not end the run: Ctrl-C kills `tee` too, and SIGHUP means that the terminal is gone."""
+
     def __init__(self, settings: Settings, first: int, last: int | None, visible: bool) -> None:
         from tqdm.auto import tqdm  # it looks for a notebook, which takes a while
 
@@ -43,7 +46,8 @@ class Progress:
         if now - self._described > 0.25 or done == self._last:
             self._bar.set_postfix_str(f"loss={report.loss:.4g}, lr={report.rate:.4g}", refresh=False)
             self._described = now
-        self._bar.update()
+        with suppress(OSError):
+            self._bar.update()
         if self._display and report.iteration % self._display == 0:
             pace = (now - self._start) / (done - self._first)
             timing = f"{1 / pace:.4g} iter/s"
@@ -58,7 +62,9 @@ class Progress:
 
     def say(self, text: str) -> None:
         if self._visible:
-            self._bar.write(text, file=sys.stderr)
+            with suppress(OSError):
+                self._bar.write(text, file=sys.stderr)
 
     def close(self) -> None:
-        self._bar.close()
+        with suppress(OSError):
+            self._bar.close()

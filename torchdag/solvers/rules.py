@@ -8,7 +8,7 @@ from dataclasses import KW_ONLY, dataclass, fields
 from numbers import Real
 from typing import ClassVar, Literal
 
-from torchdag.errors import DefinitionError
+from torchdag.errors import DefinitionError, RunError
 from torchdag.layers.options import check_choice
 
 Regularization = Literal["L2", "L1"]
@@ -43,7 +43,12 @@ class UpdateRule:
             )
 
     def rate(self, iteration: int) -> float:
-        return self.lr if self.schedule is None else self.lr * self.schedule(iteration)
+        try:
+            return self.lr if self.schedule is None else self.lr * self.schedule(iteration)
+        except OverflowError:
+            raise RunError(
+                f"The learning rate overflows at iteration {iteration}. Change {self.schedule} so that it decays."
+            ) from None
 
     def step_size(self, iteration: int) -> float:
         """The rate as the kernel takes it."""

@@ -18,6 +18,7 @@ from torchdag.errors import DefinitionError, FileError, RunError
 from torchdag.formats.files import FilePath
 from torchdag.formats.solvers import locate, read_solver
 from torchdag.net import Net, NetOptions
+from torchdag.optional import need
 from torchdag.runtime.feeds import name_list
 from torchdag.scope import Scope
 from torchdag.solvers import loading, snapshots
@@ -105,6 +106,8 @@ class Solver(Stepper):
         stream, last = self._stream(batches, run.max_iter)
         if run.snapshot_prefix is not None and (run.snapshot or run.snapshot_after_train):
             snapshots.make_folder(run.snapshot_prefix)  # to fail now, and not hours later
+            if run.snapshot_format == "HDF5":
+                need("h5py", "data", "snapshot_format HDF5")
         self._requests.clear()
         self._losses = deque(self._losses, run.average_loss)
         with listening(run, self._requests), closing(Progress(run, self.iteration, last, run.progress)) as progress:

@@ -137,9 +137,46 @@ def test_predict_takes_arrays(run):
         (f"{PREDICT} green.png -mean 1,2", 1, "2 channels"),
         (f"{PREDICT} green.png -blobs score", 1, 'Did you mean "scores"'),
         (f"{PREDICT} green.png -output gone/out.npz", 1, "cannot be written"),
+        (f"{PREDICT} green.png -output green.png", 1, "ends in .npz or .npy"),
+        (f"{PREDICT} green.png -labels green.png", 1, "not a list of labels"),
+        (f"{PREDICT} green.png -labels sum.prototxt", 1, "not a list of labels"),
+        (f"{PREDICT} green.png --device meta", 1, "holds no values"),
+        ("test -model train.prototxt -weights=", 1, "-weights is empty"),
     ],
 )
 def test_a_mistake_gets_one_message(run, line, status, message):
     output = run(line, status)
     assert output.count("torchdag: error: ") == 1
     assert message in output
+
+
+@pytest.mark.filterwarnings("default:.*names, so")
+def test_labels_must_be_as_many_as_the_classes(run):
+    Path("spaced.txt").write_text("\nblue\n\ngreen\n\nred\n\n")
+    assert "200.0000  1 green\n" in run(f"{PREDICT} green.png -labels spaced.txt")
+    Path("titled.txt").write_text("colours\nblue\ngreen\nred\n")
+    output = run(f"{PREDICT} green.png -labels titled.txt")
+    assert "200.0000  1\n" in output
+    assert "has 4 names" in output
+
+
+def test_an_empty_flag_is_not_given_and_help_has_one_dash_too(run):
+    assert "scores (1, 3)" in run(f"{PREDICT} green.png -blobs= -output out.npy")
+    assert "-sigint_effect" in run("train -help")
+
+
+def test_weights_that_do_not_fit_get_a_remedy_for_the_command_line(run):
+    Path("other.prototxt").write_text(FILES["deploy.prototxt"].replace('name: "scores"', 'name: "other"'))
+    assert "torchdag train -weights" in run("inspect other.prototxt -weights eye.caffemodel", 1)
+
+
+def test_time_takes_a_net_whose_output_has_no_gradient(run):
+    best = 'layer { name: "best" type: "ArgMax" bottom: "scores" top: "best" }'
+    Path("best.prototxt").write_text(FILES["deploy.prototxt"] + best)
+    assert "ms per predict" in run("time -model best.prototxt -iterations 1")
+
+
+def test_inspect_shows_a_mean(run):
+    # A BlobProto with num 1, channels 2, height 1, width 1 and two floats.
+    Path("mean.binaryproto").write_bytes(b"\x08\x01\x10\x02\x18\x01\x20\x01\x2a\x08" + np.float32([3, 4.5]).tobytes())
+    assert "(2, 1, 1). By channel: 3,4.5" in run("inspect mean.binaryproto")

@@ -18,6 +18,8 @@ from torchdag.layers import BatchNorm
 from torchdag.runtime.params import Binding, create_params, draw
 from torchdag.scope import ParamBlob, Scope, plain_tensors
 
+FINE_TUNING_HINT = "To fine-tune, pass strict=False, which fills those layers as init would."
+
 
 def load_weights(graph: Graph, scope: Scope, paths: Sequence[FilePath], strict: bool, seed: int) -> list[str]:
     if not paths:
@@ -28,7 +30,7 @@ def load_weights(graph: Graph, scope: Scope, paths: Sequence[FilePath], strict: 
         listing = "".join(f'\n  "{layer}": {problem}' for layer, problem in problems.items())
         raise FileError(
             f"{' and '.join(map(str, paths))} {'do' if len(paths) > 1 else 'does'} not fill {len(problems)} layer(s):"
-            f"{listing}\nTo fine-tune, pass strict=False, which fills those layers as init would."
+            f"{listing}\n{FINE_TUNING_HINT}"
         )
     _warn_of_unscaled_statistics(graph, values)
 

@@ -22,6 +22,9 @@ def main(argv: Sequence[str] | None = None) -> int:
     except Error as error:
         print(f"torchdag: error: {error}", file=sys.stderr)
         return 1
+    except MemoryError as error:
+        print(f"torchdag: error: Out of memory. {error}", file=sys.stderr)
+        return 1
     except KeyboardInterrupt:
         return 130
     except BrokenPipeError:  # as under `| head`

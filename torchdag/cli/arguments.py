@@ -12,8 +12,8 @@ from torchdag.cli import commands, predicting
 _EFFECTS = ("stop", "snapshot", "none")
 
 
-def _names(text: str) -> list[str]:
-    return [name.strip() for name in text.split(",") if name.strip()]
+def _names(text: str) -> list[str] | None:
+    return [name.strip() for name in text.split(",") if name.strip()] or None  # as in Caffe, empty means not given
 
 
 def count(text: str) -> int:
@@ -54,6 +54,10 @@ _FLAGS: dict[str, dict[str, Any]] = {
 
 
 class _Parser(argparse.ArgumentParser):
+    def __init__(self, **options: Any) -> None:
+        super().__init__(add_help=False, **options)
+        self.add_argument("-h", "-help", "--help", action="help", help="show this help")
+
     def error(self, message: str) -> NoReturn:
         self.exit(2, f"torchdag: error: {message}. See `{self.prog} --help`.\n")
 

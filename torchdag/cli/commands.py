@@ -9,6 +9,7 @@ import torch
 
 from torchdag import kernels
 from torchdag.cli import opening
+from torchdag.data import read_mean
 from torchdag.errors import RunError
 from torchdag.formats.files import read_bytes
 from torchdag.formats.mistakes import is_binary
@@ -47,6 +48,8 @@ def train(args: Namespace) -> None:
 
 def test(args: Namespace) -> None:
     """Score a net on its data: the mean of each output."""
+    if not args.weights:
+        raise RunError("-weights is empty. Give the trained weights to score.")
     net = opening.load_net(args, "test")
     _require_data_layers(net, args.model)
     scorer = Scorer((net, args.iterations), opening.load_scope(args, net))
@@ -74,7 +77,8 @@ def time(args: Namespace) -> None:
 
     def iteration() -> None:
         results = net.forward(scope, feeds)
-        net.backward(scope, {name: results[name] for name in seeded})
+        if seeded or loss_weights(graph):  # a detector's only output has no gradient
+            net.backward(scope, {name: results[name] for name in seeded})
 
     print(profile(iteration, runs=args.iterations))
     print(f"{profile(lambda: net.predict(scope, feeds), runs=args.iterations).ms_per_iteration:.4f} ms per predict.")
@@ -97,10 +101,14 @@ def device_query(args: Namespace) -> None:
 
 
 def inspect(args: Namespace) -> None:
-    """Show a net's layers, or what a weights file or a solver state holds. Given both, check that they fit."""
+    """Show a net's layers, or what weights, a mean or a solver state hold. With -weights, check that they fit."""
     if args.file and ".solverstate" in os.path.basename(args.file):
         state = read_state(args.file)
         print(f"Iteration {state.iteration}, {len(state.history)} history blobs, weights in {state.learned_net}")
+        return
+    if args.file and args.file.endswith(".binaryproto"):
+        mean = read_mean(args.file)
+        print(f"A mean of shape {mean.shape}. By channel: {','.join(f'{value:.6g}' for value in mean.mean((1, 2)))}")
         return
     if args.file:
         role = "weights" if is_binary(read_bytes(args.file, 4096)) else "model"
@@ -110,7 +118,7 @@ def inspect(args: Namespace) -> None:
     if args.model:
         print(net := opening.load_net(args, args.phase))
         if args.weights:
-            net.load_weights(Scope(), args.weights)
+            opening.load_weights(args, net, Scope())
             print("The weights fill every layer.")
     elif args.weights:
         for path in args.weights:

@@ -6,9 +6,10 @@ from argparse import Namespace
 
 import torch
 
-from torchdag.errors import RunError
+from torchdag.errors import FileError, RunError
 from torchdag.net import Net
 from torchdag.scope import Scope
+from torchdag.weights import FINE_TUNING_HINT
 
 
 def gpus(args: Namespace) -> list[int]:
@@ -27,6 +28,8 @@ def gpus(args: Namespace) -> list[int]:
 def device(args: Namespace) -> str | None:
     if args.gpu and args.device:
         raise RunError("Give -gpu or --device, not both.")
+    if args.device == "meta":
+        raise RunError("The meta device holds no values. Give one such as cpu or cuda:0.")
     return f"cuda:{gpus(args)[0]}" if args.gpu else args.device
 
 
@@ -37,6 +40,14 @@ def load_net(args: Namespace, phase: str | None) -> Net:
 def load_scope(args: Namespace, net: Net) -> Scope:
     scope = Scope(device(args) or "cpu")
     if args.weights:
-        net.load_weights(scope, args.weights)
+        load_weights(args, net, scope)
     net.init(scope)
     return scope
+
+
+def load_weights(args: Namespace, net: Net, scope: Scope) -> None:
+    try:
+        net.load_weights(scope, args.weights)
+    except FileError as error:  # the command line has no strict=False
+        remedy = "Give the weights of this net, or fine-tune it with `torchdag train -weights`."
+        raise FileError(str(error).replace(FINE_TUNING_HINT, remedy)) from None

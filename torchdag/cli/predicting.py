@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import io
 import os
+import warnings
 import zipfile
 from argparse import Namespace
 from collections.abc import Iterator, Sequence
@@ -14,6 +15,7 @@ from torchdag.cli import opening
 from torchdag.data import read_image, read_mean
 from torchdag.errors import FileError, RunError
 from torchdag.formats.files import read_bytes, replacing
+from torchdag.formats.mistakes import is_binary, known_mistake
 from torchdag.formats.prototxt import decode
 from torchdag.layers import DetectionOutput, Shape
 from torchdag.net import Net
@@ -21,11 +23,13 @@ from torchdag.net import Net
 
 def predict(args: Namespace) -> None:
     """Run a trained net on images or .npy files."""
+    if args.output and not args.output.lower().endswith((".npz", ".npy")):
+        raise RunError(f"-output takes a name that ends in .npz or .npy, not {args.output}.")
     net = opening.load_net(args, "test")
     if net._graph.parameters and not args.weights:
         raise RunError(f"The net in {args.model} has parameters, so give its trained weights with -weights.")
     runs, scope = _runs(net, args.inputs), opening.load_scope(args, net)
-    labels = decode(read_bytes(args.labels)).split("\n") if args.labels else []
+    labels = _read_labels(args.labels) if args.labels else []
     detections = {node.tops[0] for node in net._graph.nodes if isinstance(node.layer, DetectionOutput)}
     saved: dict[str, list[np.ndarray]] = {}
     for files in runs:
@@ -83,6 +87,24 @@ def _mean(given: str, shape: Shape) -> np.ndarray:
     return mean if mean.shape[1:] == shape[1:] else mean.mean((1, 2), keepdims=True)
 
 
+def _read_labels(path: str) -> list[str]:
+    data = read_bytes(path)
+    if problem := known_mistake(data):
+        raise FileError(f"{path} {problem}")
+    if is_binary(data) or path.endswith(".prototxt"):
+        raise FileError(f"{path} is not a list of labels. Give a text file with one class name on each line.")
+    return decode(data).rstrip().split("\n")
+
+
+def _labels_for(classes: int, labels: Sequence[str], path: str) -> Sequence[str]:
+    """Names from a list of another length would be wrong, as when it has a title or lacks the background."""
+    names = labels if len(labels) == classes else [name for name in labels if name.strip()]
+    if names and len(names) != classes:
+        warnings.warn(f"{path} has {len(names)} names, so an output of {classes} classes shows none.", stacklevel=1)
+        return ()
+    return names
+
+
 def _label(index: int, labels: Sequence[str]) -> str:
     return f"{index} {labels[index].strip()}".strip() if 0 <= index < len(labels) else str(index)
 
@@ -99,6 +121,7 @@ def _detections(values: np.ndarray, labels: Sequence[str], args: Namespace) -> I
 def _classes(values: np.ndarray, labels: Sequence[str], args: Namespace) -> Iterator[str]:
     """The highest scores where each item has one for each class, and otherwise a summary."""
     if values.ndim >= 2 and values.size == values.shape[0] * values.shape[1] and values.size:
+        labels = _labels_for(values.shape[1], labels, args.labels)
         for item, scores in enumerate(values.reshape(values.shape[:2])):
             for index in np.argsort(-scores, kind="stable")[: args.top]:
                 yield (f"item {item}: " if len(values) > 1 else "") + f"{scores[index]:.4f}  {_label(index, labels)}"

@@ -1,3 +1,4 @@
+import io
 import signal
 import subprocess
 import sys
@@ -180,3 +181,9 @@ def test_inspect_shows_a_mean(run):
     # A BlobProto with num 1, channels 2, height 1, width 1 and two floats.
     Path("mean.binaryproto").write_bytes(b"\x08\x01\x10\x02\x18\x01\x20\x01\x2a\x08" + np.float32([3, 4.5]).tobytes())
     assert "(2, 1, 1). By channel: 3,4.5" in run("inspect mean.binaryproto")
+
+
+def test_a_label_that_the_terminal_cannot_show_is_escaped(run, monkeypatch):
+    monkeypatch.setattr(sys, "stdout", terminal := io.TextIOWrapper(io.BytesIO(), "ascii", write_through=True))
+    run(f"{PREDICT} green.png -labels names.txt")
+    assert rb"vert fonc\xe9" in terminal.buffer.getvalue()

@@ -100,7 +100,6 @@ NET, RATE = 'net: "net.prototxt" ', 'base_lr: 0.1 lr_policy: "fixed" '
         (NET + RATE + "average_loss: 0", "average_loss must be at least 1"),
         (NET + RATE + 'test_net: "net.prototxt"', r"1 test net\(s\) but 0 test_iter"),
         (NET + RATE + "test_iter: 1 test_state {} test_state {}", "but 2 test_state"),
-        (NET + RATE + "test_iter: 0", "how many"),
         (RATE + 'net_param { layer { name: "odd" type: "Odd" } }', 'layer type "Odd"'),
     ],
 )

@@ -328,3 +328,19 @@ def test_bad_feeds_are_refused_and_the_net_goes_on():
     with pytest.raises(td.Error, match=r'"embed".*index 7'):
         net.forward(scope, feeds | {"word": feeds["word"].index_fill(0, torch.tensor(2), 7)})
     check(cell, net, scope, feeds)
+
+
+@pytest.mark.parametrize("shape", [(4, 1, 2, 3), (2, 3, 5, 3)])
+def test_the_first_state_of_a_loop_around_a_loop_follows_the_batch(shape):
+    def adding(value, state, total):
+        return f"""input: "{state}" input_shape {{ dim: [2, 3] }}
+            layer {{ name: "{total}" type: "Eltwise" bottom: "{value}" bottom: "{state}" top: "{total}" }}"""
+
+    row = td.Net.parse('name: "row" input: "x" input_shape { dim: [2, 3] }' + adding("x", "left", "sum"))
+    step = td.unroll(row, states={"left": "sum"}, outputs=["sum_final"]).to_prototxt()
+    grid = td.unroll(
+        td.Net.parse(step + adding("sum_final", "above", "total")), states={"above": "total"}, static=["left"]
+    )
+    x = torch.randn(shape)
+    got = grid.predict(td.Scope(), {"x": x, "left": torch.zeros(shape[2:])})["total"]
+    torch.testing.assert_close(got, x.sum(1).cumsum(0))

@@ -10,7 +10,7 @@ from typing import Any
 from torchdag.errors import DefinitionError, Error, suggest
 from torchdag.graph.cut import cut_graph
 from torchdag.graph.graph import Graph
-from torchdag.layers import InitialState, Input, Silence, Unroll
+from torchdag.layers import InitialState, Input, Silence, Split, Unroll
 from torchdag.layers.definition import LayerDef, NetDef, Rule
 from torchdag.net import Net
 from torchdag.runtime.feeds import name_list
@@ -121,6 +121,18 @@ def _initial_state(name: str, state: str, source: str, graph: Graph, sequences: 
     shape = graph.shapes[graph.inputs[state]]
     nodes = cut_graph(graph, graph.inputs.values(), [source]).nodes
     read = {bottom for node in nodes for bottom in node.bottoms}
-    alike = [blob for blob, frames in sequences.items() if shape and frames[1:2] == shape[:1]]
+    # What an inner loop takes as a sequence has its own frames before the batch.
+    inner = {
+        bottom
+        for node in graph.nodes
+        if node.step is not None
+        for bottom, inlet in zip(node.bottoms, node.step.inlets, strict=True)
+        if inlet.kind == "sequence"
+    }
+    inner.update(node.bottoms[0] for node in graph.nodes if isinstance(node.layer, Split) and inner & set(node.tops))
+    axes = {blob: 2 if graph.inputs.get(blob) in inner else 1 for blob in sequences}
+    alike = [blob for blob, axis in axes.items() if shape and sequences[blob][axis : axis + 1] == shape[:1]]
     alike.sort(key=lambda blob: graph.inputs.get(blob) not in read)
-    return LayerDef(name, InitialState(shape=shape), tuple(alike[:1]), (state,))
+    return LayerDef(
+        name, InitialState(shape=shape, batch_axis=axes[alike[0]] if alike else 1), tuple(alike[:1]), (state,)
+    )

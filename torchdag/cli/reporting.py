@@ -19,6 +19,9 @@ def reported(command: Callable[[], None]) -> int:
     except Error as error:
         print(f"torchdag: error: {error}", file=sys.stderr)
         return 1
+    except MemoryError as error:
+        print(f"torchdag: error: Out of memory. {error}", file=sys.stderr)
+        return 1
     except KeyboardInterrupt:
         return 130
     except BrokenPipeError:  # as under `| head`

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import warnings
 from collections import deque
-from collections.abc import Iterable, Iterator, Sequence, Sized
+from collections.abc import Callable, Iterable, Iterator, Sequence, Sized
 from contextlib import closing
 from dataclasses import replace
 from itertools import count, islice, repeat
@@ -18,6 +18,7 @@ from torchdag.errors import DefinitionError, FileError, RunError
 from torchdag.formats.files import FilePath
 from torchdag.formats.solvers import locate, read_solver
 from torchdag.net import Net, NetOptions
+from torchdag.optional import need
 from torchdag.runtime.feeds import name_list
 from torchdag.scope import Scope
 from torchdag.solvers import loading, snapshots
@@ -115,6 +116,8 @@ class Solver(Stepper):
             run = replace(run, progress=False, debug_info=False, callbacks=())
         elif run.snapshot_prefix is not None and (run.snapshot or run.snapshot_after_train):
             snapshots.make_folder(run.snapshot_prefix)  # to fail now, and not hours later
+            if run.snapshot_format == "HDF5":
+                need("h5py", "data", "snapshot_format HDF5")
         self._requests.clear()
         self._losses = deque(self._losses, run.average_loss)
         with listening(run, self._requests), closing(Progress(run, self.iteration, last, run.progress)) as progress:
@@ -131,7 +134,7 @@ class Solver(Stepper):
         def test() -> None:
             for index, scorer in enumerate(self.tests if self._is_root else ()):
                 if (means := scorer.score(lambda: "stop" in self._requests)) is not None:
-                    tell(Report("test", self.iteration, scorer.loss(means), self.rate, means, index))
+                    tell(Report("test", self.iteration, scorer.loss, self.rate, means, index))
 
         def save() -> None:
             nonlocal saved
@@ -142,11 +145,14 @@ class Solver(Stepper):
         def is_due(interval: int) -> bool:
             return interval > 0 and self.iteration % interval == 0
 
-        def agreed(*own: str) -> set[str]:
+        def agreed(*own: str, bookmarks: Iterable[Callable[[], None]] = ()) -> set[str]:
             """What any rank asks for, with a snapshot seen to."""
             requests = self._requests.union(own)
             self._requests -= requests & {"snapshot"}
-            if (requests := self._team.agree(requests) if self._team else requests) & {"stop", "snapshot"}:
+            requests = self._team.agree(requests) if self._team else requests
+            for go_back in bookmarks if "stop" in requests else ():  # a resumed run starts with these tests
+                go_back()
+            if requests & {"stop", "snapshot"}:
                 save()
             return requests
 
@@ -156,8 +162,9 @@ class Solver(Stepper):
             if (requests := agreed() if len(batches) == self._iter_size else agreed("end")) & {"stop", "end"}:
                 break
             if is_due(run.test_interval) and (self.iteration or run.test_initialization):
+                bookmarks = [scorer.bookmark() for scorer in self.tests]
                 test()
-                if "stop" in (requests := agreed()):
+                if "stop" in (requests := agreed(bookmarks=bookmarks)):
                     break
             iteration, rate = self.iteration, self.rate
             outputs, loss = self._step_with_loss(batches, debug=run.debug_info and is_due(run.display))

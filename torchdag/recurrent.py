@@ -24,6 +24,7 @@ def unroll(
     reset: str | None = None,
     mask: str | None = None,
     reverse: bool = False,
+    *,
     recompute: bool = False,
 ) -> Net:
     """A net that runs `step_net` once for each frame, with the same parameters under the same layer names.

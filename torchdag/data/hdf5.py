@@ -42,9 +42,9 @@ class HDF5Data(Prefetching):
         check_paths(self, "source")
         check_ints(self, "batch_size", least=1)
 
-    def with_tops(self, names: tuple[str, ...]) -> HDF5Data:
+    def placed(self, bottoms: tuple[str, ...], tops: tuple[str, ...], training: bool) -> HDF5Data:
         layer = copy.copy(self)
-        object.__setattr__(layer, "datasets", names)
+        object.__setattr__(layer, "datasets", tops)
         return layer
 
     def top_shapes(self, bottoms: Sequence[Shape], tops: int) -> Sequence[Shape]:

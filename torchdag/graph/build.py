@@ -40,7 +40,7 @@ class Assembler:
         nodes, shapes, uses = [], dict[str, Shape](), {}
         for unsettled in insert_splits(wired, blob_names):
             bottoms = [shapes[value] for value in unsettled.bottoms]
-            node, tops, uses[unsettled.name] = self.settle(_placed(unsettled, blob_names), bottoms)
+            node, tops, uses[unsettled.name] = self.settle(unsettled, bottoms)
             nodes.append(node)
             shapes.update(zip(node.tops, tops, strict=True))
         fed = [node for node in nodes if node.is_input] + [
@@ -60,14 +60,6 @@ class Assembler:
             return replace(node, step=step), tops, uses
         tops, params = node_shapes(node, bottoms)
         return node, tops, collect_uses(node, params)
-
-
-def _placed(node: Node, blob_names: Mapping[str, str]) -> Node:
-    if not node.layer.dynamic:
-        return node
-    bottoms, tops = ([blob_names.get(value, value) for value in values] for values in (node.bottoms, node.tops))
-    in_place = [bottoms[index : index + 1] == [top] for index, top in enumerate(tops)]
-    return replace(node, layer=node.layer.placed(node.training, in_place))
 
 
 def _outputs(nodes: Sequence[Node], blob_names: Mapping[str, str]) -> tuple[str, ...]:

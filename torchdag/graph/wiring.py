@@ -44,7 +44,7 @@ def make_node(layer: LayerDef, bottoms: tuple[str, ...], tops: tuple[str, ...], 
     weights = layer.loss_weights or tuple(float(layer.layer.is_loss and index == 0) for index in range(len(tops)))
     propagate_down = layer.propagate_down or (True,) * len(bottoms)
     placement = layer.device, layer.chains
-    wired = layer.layer.with_tops(layer.tops)
+    wired = layer.layer.placed(layer.bottoms, layer.tops, training)
     return Node(layer.name, wired, bottoms, tops, weights, propagate_down, layer.params, training, *placement)
 
 

@@ -89,9 +89,11 @@ class Python(Layer):
     def place(self) -> _Place:
         return vars(self)["_place"]
 
-    def placed(self, training: bool, in_place: Sequence[bool]) -> Layer:
+    def placed(self, bottoms: tuple[str, ...], tops: tuple[str, ...], training: bool) -> Layer:
         twin = copy.copy(self)
-        vars(twin)["_place"] = _Place(training, in_place)
+        vars(twin)["_place"] = _Place(
+            training, [bottoms[index : index + 1] == (top,) for index, top in enumerate(tops)]
+        )
         return twin
 
     def top_shapes(self, bottoms: Sequence[Shape], tops: int) -> Sequence[Shape]:

@@ -96,17 +96,13 @@ class Layer:
         cls.replayable &= not cls.dynamic
         dataclass(frozen=True, kw_only=True)(cls)
 
-    def placed(self, training: bool, in_place: Sequence[bool]) -> Layer:
-        """What stands for a dynamic layer in one net. `in_place` tells which tops have their bottom's name."""
+    def placed(self, bottoms: tuple[str, ...], tops: tuple[str, ...], training: bool) -> Layer:
+        """The layer that runs in this one's place in a net, for the rare one that needs its blobs' names or phase."""
         return self
 
     def top_shapes(self, bottoms: Sequence[Shape], tops: int) -> Sequence[Shape]:
         """The shapes of the `tops` tops. Raises DefinitionError when the bottoms or the options do not fit."""
         return [bottoms[0]] * tops
-
-    def with_tops(self, names: tuple[str, ...]) -> Layer:
-        """The layer that runs in this one's place, for the rare one whose work depends on its tops' names."""
-        return self
 
     def params(self, bottoms: Sequence[Shape]) -> Sequence[Param]:
         return ()

@@ -62,7 +62,9 @@ class BatchNorm(Layer):
             else:
                 top, _, _ = torch.native_batch_norm(batch, None, None, mean, variance, False, 0, self.eps)
             ctx.save(inverse_std)
-        elif _fuses(ctx) and batch.stride(1) == 1 and ctx.device.type == "cpu":
+        elif batch.stride(1) == 1 and ctx.device.type == "cpu":
+            # In this layout torch's kernel adds the rows one by one in float32, which loses a tall blob's mean.
+            batch = widened(batch)
             mean = _channel_means(batch)
             variance = _channel_means((batch - _spread(mean, batch)).square())
             inverse_std = torch.rsqrt(variance + self.eps)
@@ -84,7 +86,7 @@ class BatchNorm(Layer):
         if self._uses_stored(ctx):
             diff = (diff * _spread(ctx.saved[0], diff)).to(ctx.dtype)
         elif len(ctx.saved) == 2:
-            top, inverse_std = ctx.saved
+            (top, inverse_std), diff = ctx.saved, widened(diff)
             shift, slope = _spread(_channel_means(diff), top), _spread(_channel_means(top * diff), top)
             diff = (top * -slope + diff - shift) * _spread(inverse_std, top)
         else:

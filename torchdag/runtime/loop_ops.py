@@ -75,13 +75,14 @@ def _named(keys: Iterable[str], values: Iterable[Any]) -> Values:
     return dict(zip(keys, values, strict=False))
 
 
+def _read_by(ops: Sequence[Op], *candidates: str) -> list[str]:
+    return [name for name in candidates if any(name in op.reads for op in ops)]
+
+
 @dataclass(frozen=True, eq=False)
 class LoopCall(LayerCall):
     step: Step
     forward_ops: Sequence[Op]
-
-    def ambient(self, *candidates: str) -> tuple[str, ...]:
-        return tuple(name for name in candidates if any(name in op.reads for op in self.forward_ops))
 
     def forward_frames(
         self, setting: Setting, fixed: Values, sequences: Values, states: Sequence[Tensor], *, saving: bool
@@ -119,7 +120,7 @@ class LoopForward(LoopCall):
 
     @cached_property
     def fixed_names(self) -> tuple[str, ...]:
-        return (*self.param_names, *self.ambient(names.RANDOM_KEY, names.SESSION))
+        return (*self.param_names, *_read_by(self.forward_ops, names.RANDOM_KEY, names.SESSION))
 
     def op(self, fed: frozenset[str]) -> Op:
         node, reads = self.node, (*self.node.bottoms, *self.fixed_names)
@@ -200,7 +201,9 @@ class LoopBackward(LoopCall):
 
     @cached_property
     def fixed_names(self) -> tuple[str, ...]:
-        return (*self.param_names, *self.ambient(*[names.SESSION] * self.step.recompute))
+        # Whatever runs forward again needs the session, be it this loop or one inside it.
+        ops = [*(self.forward_ops if self.step.recompute else ()), *self.backward_ops]
+        return (*self.param_names, *_read_by(ops, names.SESSION))
 
     @cached_property
     def param_diff_names(self) -> tuple[str, ...]:

@@ -68,7 +68,8 @@ def _layers(
     net: Net, states: dict[str, str], outputs: tuple[str, ...] | None, options: dict[str, Any]
 ) -> list[LayerDef]:
     graph, name, static = net._graph, net.name or "loop", options["static"] or ()
-    for kind, given, known in (("input", (*states, *static), graph.inputs), ("blob", states.values(), graph.blobs)):
+    blobs = set(graph.blob_names.values())  # the tops of inserted Splits do not exist in the loop
+    for kind, given, known in (("input", (*states, *static), graph.inputs), ("blob", states.values(), blobs)):
         for blob in (blob for blob in given if blob not in known):
             hint = suggest(blob, known) or f" Its inputs are {net.inputs}, its outputs {net.outputs}."
             raise DefinitionError(f'The step net has no {kind} "{blob}".{hint}')

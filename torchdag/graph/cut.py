@@ -35,6 +35,8 @@ def cut_graph(
         if is_sink or any(top in needed and top not in fed for top in node.tops):
             chosen[node] = _restrict(node, needed, computable if losses else ())
             needed.update(chosen[node].bottoms)
+            if sinks:  # a whole run leaves every blob readable, even one that only a loop takes, and ignores
+                needed.update(computable.intersection(node.bottoms))
     if missing := [name for name, value in graph.required_inputs.items() if value in needed and value not in fed]:
         raise RunError(
             f"The input(s) {missing} were not fed. Feed them, or ask only for outputs that do not depend on them."
@@ -64,6 +66,7 @@ def _restrict(node: Node, needed: Collection[str], computable: Collection[str]) 
     return replace(
         node,
         bottoms=tuple(compress(node.bottoms, bottoms)),
+        bottom_names=tuple(compress(node.bottom_names, bottoms)),
         propagate_down=tuple(compress(node.propagate_down, bottoms)),
         tops=tuple(compress(node.tops, tops)),
         loss_weights=tuple(compress(node.loss_weights, tops)),

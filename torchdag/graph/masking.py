@@ -26,13 +26,13 @@ class Wiring:
     def intercept(self, value: str, flags: str, layer: PickRows) -> None:
         """Put a layer between an input and its readers."""
         fed = f"fed_as({value})"
-        self.nodes.insert(0, _node(value, layer, flags, fed))
+        self.nodes.insert(0, replace(_node(value, layer, flags, fed), bottom_names=(flags, value)))
         self.inputs[self.inputs.index(value)] = fed
         self.states = {fed if earlier == value else earlier: later for earlier, later in self.states.items()}
 
 
 def _node(top: str, layer: Layer, *bottoms: str) -> Node:
-    return Node(f"mask({top})", layer, bottoms, (top,), (0.0,), (True,) * len(bottoms))
+    return Node(f"mask({top})", layer, bottoms, (top,), (0.0,), (True,) * len(bottoms), bottom_names=bottoms)
 
 
 def apply_reset(wiring: Wiring, reset: str) -> None:

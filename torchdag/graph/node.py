@@ -58,6 +58,7 @@ class Node:
     device: str | None = None
     chains: tuple[str, ...] = ()
     step: Step | None = None
+    bottom_names: tuple[str, ...] = ()  # for messages: as the definition has them, whatever the passes put between
 
     @property
     def is_input(self) -> bool:

@@ -16,7 +16,7 @@ def explaining(node: Node, bottoms: Sequence[Shape]) -> Iterator[None]:
     try:
         yield
     except DefinitionError as error:
-        given = ", ".join(f'"{name}" {shape}' for name, shape in zip(node.bottoms, bottoms, strict=True))
+        given = ", ".join(f'"{name}" {shape}' for name, shape in zip(node.bottom_names, bottoms, strict=False))
         raise DefinitionError(f"{node}: {error}" + (f" Its bottoms: {given}." if given else "")) from None
 
 

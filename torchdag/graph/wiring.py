@@ -45,7 +45,8 @@ def make_node(layer: LayerDef, bottoms: tuple[str, ...], tops: tuple[str, ...], 
     propagate_down = layer.propagate_down or (True,) * len(bottoms)
     placement = layer.device, layer.chains
     wired = layer.layer.placed(layer.bottoms, layer.tops, training)
-    return Node(layer.name, wired, bottoms, tops, weights, propagate_down, layer.params, training, *placement)
+    options = layer.params, training, *placement
+    return Node(layer.name, wired, bottoms, tops, weights, propagate_down, *options, bottom_names=layer.bottoms)
 
 
 def _check_counts(layer: LayerDef) -> None:

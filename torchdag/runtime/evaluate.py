@@ -45,6 +45,8 @@ def blaming(op: Op | None) -> Iterator[None]:
     except Exception as error:
         ours = isinstance(error, Error)
         message = str(error) if ours or isinstance(error, IndexError) else f"{type(error).__name__}: {error}"
+        if op is not None and len(op.labels) == 1 and isinstance(error, IndexError) and "whole number" in message:
+            message += f'. Check the values of its bottom "{op.labels[0]}", which count from 0.'
         if op is not None and not (ours and f'"{op.name}"' in message):
             message = f"{op}: {message}"
         raise RunError(message) from (error.__cause__ if ours else error)

@@ -82,6 +82,7 @@ class Forward(LayerCall):
             reads=(*node.bottoms, *self.param_names, *ambient),
             writes=self.forward_writes(fed),
             updates=tuple(compress(self.param_names, self.is_statistic)),
+            labels=tuple(name for index, name in enumerate(node.bottom_names) if node.reads_index(index)),
             device=node.device,
             chains=node.chains,
         )

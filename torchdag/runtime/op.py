@@ -86,6 +86,7 @@ class Op:
     updates: tuple[str, ...] = ()  # changed in place: parameters, their diffs, a solver's history
     device: str | None = None  # where it runs, if not on the scope's device
     chains: tuple[str, ...] = ()
+    labels: tuple[str, ...] = ()  # the blobs that it reads as labels or indices, for messages
     is_loop: bool = False  # it only runs other ops
     between_plans: Callable[..., Any] | None = None  # runs it in Python, where its shapes depend on values
 

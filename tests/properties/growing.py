@@ -21,13 +21,15 @@ class Recipe(NamedTuple):
 
     seed: int
     genes: list[int]
+    ends_in_loop: bool = False
 
 
-def recipes(salt, most=12):
+def recipes(salt, most=12, ends_in_loop=False):
     """The salt gives each test nets of its own."""
     numbers = st.integers(0, 2**16)
     lists = st.integers(1, most).flatmap(lambda least: st.lists(numbers, min_size=least, max_size=most))
-    return st.builds(Recipe, numbers.map(lambda number: zlib.crc32(salt.encode(), number)), lists)
+    seeds = numbers.map(lambda number: zlib.crc32(salt.encode(), number))
+    return st.builds(Recipe, seeds, lists, st.just(ends_in_loop))
 
 
 class Feed(NamedTuple):
@@ -169,6 +171,8 @@ def grown(recipe, by_rows=False):
         net.rng = random.Random(f"{recipe.seed} {gene}")
         net.grow()
     net.rng = rng
+    if recipe.ends_in_loop:
+        unrolled(net, rng, net.pool[-1], net.shape(net.pool[-1]))
     weight = net.builder.add(layers.Power(), net.pool[-1], name="last", loss_weight=0.25).name  # so that it can train
     net.formulas.append(Formula("last", lambda x: x, net.pool[-1:], [weight], [0.25], [True], [], "selects"))
     return net

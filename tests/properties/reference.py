@@ -56,7 +56,8 @@ class Reference:
             for name, top, weight in zip(formula.tops, tops, formula.weights, strict=True):
                 blobs[name] = top = self._rounded(top, bottoms, exact=formula.role == "selects")
                 top.register_hook(diffs.append)
-                loss = loss + weight * zeroed(top, valid).sum() if weight else loss
+                if weight:
+                    loss = loss + weight * (zeroed(top, valid) + self.noise(top)).sum()
         return blobs, loss
 
     def gradients(self, total, tensors):

@@ -211,6 +211,15 @@ class Calls(RuleBasedStateMachine):
         (self.scopes[scope].freeze if flag else self.scopes[scope].unfreeze)(layer)
         self.freezes[scope][layer] = flag
 
+    @precondition(lambda self: self.blobs)
+    @rule(scope=scopes, seed=seeds, flag=st.booleans())
+    def freeze_between_backwards(self, scope, seed, flag):
+        self.forward(scope, None, seed, then_backward=True)
+        for layer in self.growth.keys:
+            (self.scopes[scope].freeze if flag else self.scopes[scope].unfreeze)(layer)
+            self.freezes[scope][layer] = flag
+        self.backward(scope, seed)
+
     @rule(scope=scopes)
     def zero_diffs(self, scope):
         self.net.zero_diffs(self.scopes[scope])

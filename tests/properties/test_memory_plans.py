@@ -15,9 +15,10 @@ from .trials import try_net
 
 
 @pytest.mark.parametrize("executor", ["simple", "dag"])
-def test_live_values_never_overlap(executor):
-    @examples(25)
-    @given(recipes(executor))
+@pytest.mark.parametrize("ends_in_loop", [False, True])
+def test_live_values_never_overlap(executor, ends_in_loop):
+    @examples(10)
+    @given(recipes(executor, 3 if ends_in_loop else 12, ends_in_loop))
     def check(recipe):
         with checking_plans() as tapes:
             try_net(recipe, torch.float32, executor=executor)

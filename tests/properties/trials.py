@@ -81,7 +81,10 @@ def try_net(recipe, dtype, **setting):
     start()
     actual = labelled("predict", net.predict(scope, fed, asked))
     start()
-    outputs = {name: top for name, top in net.forward(scope, fed).items() if name in names}
+    returned = net.forward(scope, fed)
+    outputs = {name: top.clone() for name, top in returned.items() if name in names}
+    for top in returned.values():
+        top.fill_(torch.nan)  # it is the caller's
     seeds = {name: normal(scope[name].shape, generator) for name in some(rng, names, 0.25)}
     actual |= labelled("diff", net.backward(scope, seeds, wrt)) | labelled("param diff", read("diff"))
     actual |= labelled("forward", outputs) | labelled("blob", {name: scope[name].data.clone() for name in names})

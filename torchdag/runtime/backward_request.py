@@ -41,7 +41,8 @@ def backward_request(
     start, end = ends
     stretch = find_stretch(graph, end, start)
     latest = run.aliases if start is None else stretch.values_at(stretch.stop)
-    seeds = {latest.get(name) or graph.value(name): tensor for name, tensor in diffs.items()}
+    # An input may be declared anywhere, and is there from the first layer on.
+    seeds = {latest.get(name) or graph.value(name, prefer_input=start is not None): it for name, it in diffs.items()}
     entering = {} if end is None else stretch.values_at(stretch.first)
     wrt = {
         name: entering.get(name) or graph.inputs.get(name) or latest.get(name) or graph.value(name)

@@ -1,6 +1,6 @@
 """The kinds of layer in a random net, each with its formula. One that does not fit the bottom adds nothing."""
 
-from math import prod
+from math import log, prod
 
 import numpy as np
 import torch
@@ -10,6 +10,7 @@ import torchdag as td
 from torchdag import layers
 from torchdag.layers import Param
 
+MOST_LOSS = -log(torch.finfo(torch.float32).tiny)
 WEIGHTS = {}  # how often each kind is tried
 
 
@@ -322,7 +323,8 @@ def copies(net, rng, x, shape):
 @kind(3)
 def loss(net, rng, x, shape):
     def entropies(scores, labels):
-        return functional.cross_entropy(scores, labels.long(), reduction="none").reshape(len(scores), -1).mean(1)
+        losses = functional.cross_entropy(scores, labels.long(), reduction="none").reshape(len(scores), -1)
+        return (losses - (losses.detach() - MOST_LOSS).clamp_min(0)).mean(1)  # the limit leaves the gradient be
 
     def distances(a, b):
         return (a - b).square().reshape(len(a), -1).sum(1) / 2

@@ -187,7 +187,7 @@ class Calls(RuleBasedStateMachine):
         self.tame()
 
     def tame(self):
-        """Keep the parameters far from overflow, and from where a loss is clamped."""
+        """Keep the parameters far from overflow."""
         for key, blob in self.blobs.items():
             self.params[key] = blob.data.clamp_(-4, 4).double().clone()
 
@@ -212,13 +212,14 @@ class Calls(RuleBasedStateMachine):
         self.freezes[scope][layer] = flag
 
     @precondition(lambda self: self.blobs)
-    @rule(scope=scopes, seed=seeds, flag=st.booleans())
-    def freeze_between_backwards(self, scope, seed, flag):
-        self.forward(scope, None, seed, then_backward=True)
-        for layer in self.growth.keys:
-            (self.scopes[scope].freeze if flag else self.scopes[scope].unfreeze)(layer)
-            self.freezes[scope][layer] = flag
-        self.backward(scope, seed)
+    @rule(scope=scopes, seed=seeds)
+    def freeze_between_backwards(self, scope, seed):
+        self.forward(scope, None, seed, then_backward=False)
+        for flag in (True, False):
+            for layer in self.growth.keys:
+                (self.scopes[scope].freeze if flag else self.scopes[scope].unfreeze)(layer)
+                self.freezes[scope][layer] = flag
+            self.backward(scope, seed)
 
     @rule(scope=scopes)
     def zero_diffs(self, scope):

@@ -33,6 +33,16 @@ def test_a_layer_in_python_is_recomputed_inside_another_loop():
     assert_close(net.backward(scope, {"y": torch.ones_like(x)}, ["x"])["x"], 2 * x.cos())
 
 
+def test_backward_in_halves_passes_a_late_input_that_is_rewritten_in_place():
+    b = td.Builder()
+    first = b.add(TanH(), b.input("x", (2,)), name="first")
+    b.add(Add(), b.input("late", (2,)), first, name="second", top="late", loss_weight=1)
+    net, scope = b.build(), td.Scope()
+    net.forward(scope, {"x": torch.zeros(2), "late": torch.zeros(2)})
+    diffs = net.backward(scope, end="late")
+    assert_close(net.backward(scope, diffs, ["x"], start="first"), {"x": torch.ones(2)})
+
+
 @pytest.mark.parametrize("shape", [(400_000, 2), (400_000, 2, 1, 1), (400_000,)])
 @pytest.mark.parametrize("disable", [(), td.Net.OPTIMIZATIONS], ids=["optimised", "plain"])
 def test_batch_norm_keeps_the_mean_of_a_tall_blob(shape, disable):

@@ -27,6 +27,12 @@ def test_test_nets_come_in_caffes_order_with_their_states(solver_file):
     assert "state { level: 5 }" in texts[4]
 
 
+def test_a_net_saved_in_the_train_phase_is_tested_in_the_test_phase(solver_file):
+    td.Net.load("net.prototxt", phase="train").save("net.prototxt")
+    solver = td.Solver.load(solver_file("test_iter: 1"))
+    assert (solver.net.phase, solver.tests[0].net.phase) == ("train", "test")
+
+
 @pytest.mark.parametrize("named", ["beside.prototxt", "models/old/beside.prototxt", "net.prototxt"])
 def test_a_net_is_found_from_the_working_directory_or_else_beside_the_solver(solver_file, named):
     path = solver_file(base=f'net: "{named}" base_lr: 1 lr_policy: "fixed"', path="modèle s/solver.prototxt")

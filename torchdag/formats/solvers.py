@@ -40,7 +40,8 @@ def read_solver(path: FilePath, allow_python: bool) -> SolverDef:
         name = locate(source, path, "net") if isinstance(source, str) else os.fspath(path)
         net = extensions.messages()["NetParameter"]()
         net.CopyFrom(read_net_message(name) if isinstance(source, str) else source)
-        if not net.state.HasField("phase"):
+        # A Builder's net says that it is in the train phase, which cannot be meant for its use as a test net too.
+        if not net.state.HasField("phase") or (phase == "TEST" and source is train):
             net.state.phase = 0 if phase == "TRAIN" else 1
         if override is not None:
             net.state.MergeFrom(override)

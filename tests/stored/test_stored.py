@@ -1,0 +1,33 @@
+import runpy
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import torchdag as td
+
+HERE = Path(__file__).parent
+each_version = pytest.mark.parametrize(
+    "folder", [path.parent for path in HERE.glob("*/expected.npz")], ids=lambda path: path.name
+)
+
+
+@each_version
+@pytest.mark.parametrize("suffix", ["caffemodel", "h5", "safetensors"])
+@pytest.mark.parametrize("name", ["image", "sequence"])
+def test_a_net_and_its_weights_give_what_they_gave(folder, name, suffix):
+    runpy.run_path(str(HERE / "record.py"))  # which registers a layer
+    net, scope, expected = td.Net.load(folder / f"{name}.prototxt"), td.Scope(), np.load(folder / "expected.npz")
+    net.load_weights(scope, folder / f"{name}.{suffix}")
+    y = net.predict(scope, {blob: expected[f"{name}/{blob}"] for blob in net.inputs})["y"]
+    np.testing.assert_allclose(y, expected[f"{name}/y"], rtol=1e-4, atol=1e-6)
+
+
+@each_version
+@pytest.mark.parametrize("suffix", ["solverstate", "solverstate.h5"])
+def test_a_snapshot_goes_on_as_it_did(folder, suffix):
+    solver, reports = td.Solver.load(folder / "solver.prototxt", progress=False), []
+    solver.restore(folder / f"training_iter_4.{suffix}")
+    solver.solve(callbacks=[reports.append])
+    expected = np.load(folder / "expected.npz")["training/losses"]
+    np.testing.assert_allclose([report.loss for report in reports], expected, rtol=1e-4)

@@ -4,6 +4,7 @@
 #include <c10/util/SmallVector.h>
 
 #include <optional>
+#include <string>
 
 #include "checks.h"
 #include "update_rules.h"
@@ -20,10 +21,9 @@ struct UpdateCall {
 
 // The op itself, given the function that does the work on one kind of device.
 template <void (*kApply)(const UpdateCall&)>
-void update(c10::string_view rule_name, at::TensorList data, at::TensorList diffs, at::TensorList history,
+void update(const std::string& rule, at::TensorList data, at::TensorList diffs, at::TensorList history,
             at::ArrayRef<double> lr_mults, at::ArrayRef<double> decays, const at::Tensor& rate,
             const std::optional<at::Tensor>& diff_scale, double momentum, double momentum2, double delta, bool l1) {
-  const std::string_view rule(rule_name.data(), rule_name.size());
   size_t slots = 0;
   with_rule(rule, [&](auto found) { slots = found.kSlots; });
   TORCH_CHECK(slots > 0, "update: unknown rule \"", rule, "\"");

@@ -84,6 +84,20 @@ def main(rank, folder):
         solver.step(half(batch()))
     found["resumed"] = weights_of(uneven), weights_of(resumed), resumed.iteration
 
+    steered = new_solver(group, progress=False)
+
+    def steer(report):
+        steered.lr /= 2
+        (steered.scope.freeze if report.iteration == 1 else steered.scope.unfreeze)("fc2")
+
+    steered.solve([half(batch())] * 4, callbacks=[steer], test_interval=0 if rank else 2)
+    found["steered"] = weights_of(steered), steered.lr
+    found["refused"] = [
+        error_of(lambda: steered.solve([batch()], snapshot_prefix=f"{__file__}/run")),
+        error_of(lambda: td.Solver(residual_net(), td.Scope(), td.SGD(lr=rank), group=group)),
+        error_of(lambda: td.Solver(residual_net(), td.Scope("meta"), td.SGD(lr=1), group=group)),
+    ]
+
     dropout = td.Net.parse(
         'input: "x" input_shape { dim: 64 } layer { type: "Dropout" bottom: "x" top: "y" loss_weight: 1 }',
         phase="train",

@@ -11,6 +11,7 @@ import torch
 from nets import weights_of
 
 import torchdag as td
+from torchdag.cli import ranks
 
 ROOT, WORKER = Path(__file__).parents[2], Path(__file__).with_name("ranks.py")
 ENVIRONMENT = os.environ | {
@@ -56,6 +57,10 @@ def test_two_ranks(tmp_path):
         assert found["resumed"][2] == 6
         assert "gone: cannot be read" in found["errors"][0]
         assert "The ranks differ" in found["errors"][1]
+        assert found["steered"][1] == 0.1 / 16
+        for words, message in zip(["cannot be made", "ranks differ", "tensors on meta"], found["refused"], strict=True):
+            assert words in message
+    torch.testing.assert_close(root["steered"], other["steered"], rtol=0, atol=0)
     assert not torch.equal(root["mask"], other["mask"])
     assert "has lost the other ranks" in root["errors"][2]
 
@@ -112,6 +117,11 @@ def test_a_dead_rank_ends_the_run_which_then_resumes(solver_file, plain_net):
 def test_the_example():
     log = finish(start(ROOT / "examples" / "two_processes.py"))
     assert float(log.partition("test accuracy: ")[2].split()[0]) > 0.95
+
+
+def test_nccl_is_chosen_only_if_each_rank_has_its_own_gpu():
+    lists = "cuda:0,cuda:1", "cuda:0,cpu", "cuda,cuda:0", "cpu,cpu"
+    assert [ranks.backend(names.split(",")) for names in lists] == ["nccl", *["gloo"] * 3]
 
 
 def test_a_group_must_be_one():

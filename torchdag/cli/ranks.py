@@ -12,6 +12,7 @@ import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from datetime import timedelta
 from multiprocessing.connection import wait
 from pathlib import Path
 from typing import Any
@@ -22,6 +23,7 @@ import torch.distributed as dist
 from torchdag.errors import RunError
 
 _GRACE = 10  # seconds in which a rank may notice by itself that another has died
+_PATIENCE = timedelta(days=7)  # for the root's tests; a death among our own processes needs no timeout to be noticed
 
 
 def torchrun_place() -> int | None:
@@ -29,36 +31,52 @@ def torchrun_place() -> int | None:
     return int(os.environ.get("LOCAL_RANK", 0)) if "WORLD_SIZE" in os.environ and "RANK" in os.environ else None
 
 
+def backend(devices: Sequence[str]) -> str:
+    """NCCL needs a GPU for each rank."""
+    gpus = {name.removesuffix(":0") for name in devices if name.startswith("cuda")}
+    return "nccl" if len(gpus) == len(devices) else "gloo"
+
+
 @contextmanager
-def joined(device: torch.device, **meeting: Any) -> Iterator[Any]:
+def joined(device: torch.device, backend: str, **meeting: Any) -> Iterator[Any]:
     """The process group. Without `meeting`, torchrun's variables say where the ranks meet."""
     if device.type == "cuda":
         torch.cuda.set_device(device)
     try:
-        dist.init_process_group("nccl" if device.type == "cuda" else "gloo", **meeting)
+        dist.init_process_group(backend, **meeting)
     except (RuntimeError, ValueError) as error:
         raise RunError(f"The ranks could not meet: {error}") from None
     try:
         yield dist.group.WORLD
-    finally:
-        dist.destroy_process_group()
+    except BaseException:
+        if backend != "nccl":  # which may wait for sums that the other ranks will never join
+            dist.destroy_process_group()
+        raise
+    dist.destroy_process_group()
 
 
 @contextmanager
 def started(devices: Sequence[str], follow: Callable[[str, dict[str, Any]], int]) -> Iterator[dict[str, Any]]:
     """This process is the root. Each other device gets one that calls `follow`. Gives the root's `meeting`."""
+    shared = {"backend": backend(devices), "world_size": len(devices), "timeout": _PATIENCE}
     if "lo" in dict(socket.if_nameindex()).values():
-        os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")  # the ranks share a machine, so they listen on no network
+        for name in "GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME":
+            os.environ.setdefault(name, "lo")  # the ranks share a machine, so they listen on no network
     threads, context = max(torch.get_num_threads() // len(devices), 1), multiprocessing.get_context("spawn")
     torch.set_num_threads(threads)
     with tempfile.TemporaryDirectory() as folder:
-        meeting = {"init_method": f"file://{Path(folder, 'store')}", "world_size": len(devices)}
+        meeting = {"init_method": f"file://{Path(folder, 'store')}", **shared}
         followers = [
             context.Process(target=_follow, args=(follow, device, meeting | {"rank": rank}, threads), daemon=True)
             for rank, device in enumerate(devices[1:], 1)
         ]
-        for process in followers:
-            process.start()
+        # They inherit this, so it holds while they import torch too. The root hears Ctrl-C, and tells the others.
+        handler = signal.signal(signal.SIGINT, signal.SIG_IGN)
+        try:
+            for process in followers:
+                process.start()
+        finally:
+            signal.signal(signal.SIGINT, handler)
         over = threading.Event()
         threading.Thread(target=_watch, args=(followers, over), daemon=True).start()
         try:
@@ -85,7 +103,6 @@ def _follow(follow: Callable[[str, dict[str, Any]], int], device: str, meeting: 
         time.sleep(_GRACE)
         os._exit(1)
 
-    signal.signal(signal.SIGINT, signal.SIG_IGN)  # the root hears Ctrl-C, and tells the others
     torch.set_num_threads(threads)
     threading.Thread(target=outlive_no_root, daemon=True).start()
     sys.exit(follow(device, meeting))

@@ -22,7 +22,8 @@ def train(args: Namespace) -> None:
     if place is not None:
         if len(devices) <= place and set(devices) - {"cpu"}:
             raise RunError(f"torchrun has started more processes here than there are devices in {devices}.")
-        _solve(args, _load(args, devices[place % len(devices)] if devices else None), {})
+        solver = _load(args, devices[place % len(devices)] if devices else None)
+        _solve(args, solver, {"backend": ranks.backend(devices or [str(solver.scope.device)])})
     elif len(devices) > 1:
         solver = _load(args, devices[0])  # first, so that a mistake is reported once
         with ranks.started(devices, partial(_follow, args)) as meeting:

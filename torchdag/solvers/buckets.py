@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-import threading
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -48,36 +47,34 @@ def _fill(parameters: Sequence[Parameter], binding: Binding) -> list[_Bucket]:
 
 class Reducer:
     def __init__(self, team: Team, parameters: Sequence[Parameter], binding: Binding) -> None:
-        self._team, self._lock = team, threading.Lock()
+        self._team = team
         buckets = _fill(parameters, binding)
         self._names = [diff_names(bucket.parameters) for bucket in buckets]
         with plain_tensors():
             self._stretches = [bucket.block.make_diff()[bucket.start : bucket.end] for bucket in buckets]
-        self._ready: set[int] = set()
         self._sums: list[Any] = []
 
     def woven_into(self, ops: Sequence[Op]) -> list[Op]:
         """Each bucket's sum starts after the last op that adds to it, and all have ended after the last op."""
         last_updates = {name: position for position, op in enumerate(ops, 1) for name in op.updates}
         groups: list[list[Op]] = [[], *([op] for op in ops)]
+        position = 0
         for index, names in enumerate(self._names):
-            start = _host_op(f"bucket {index}", partial(self._start, index), names)
-            groups[max(last_updates.get(name, 0) for name in names)].append(start)
+            # The ranks must start their sums in one order. Claiming a diff of the bucket before ensures that.
+            earlier = self._names[index - 1][:1] if index else ()
+            position = max(position, *(last_updates.get(name, 0) for name in names))
+            groups[position].append(_host_op(f"bucket {index}", partial(self._start, index), names + earlier))
         everything = tuple(name for names in self._names for name in names)
         return [*(op for group in groups for op in group), _host_op("wait", self._finish, everything)]
 
     def _start(self, index: int) -> None:
-        # The ranks must start their sums in one order, whichever their executors take.
-        with self._lock:
-            self._ready.add(index)
-            while len(self._sums) in self._ready:
-                self._sums.append(self._team.start_sum(self._stretches[len(self._sums)]))
+        self._sums.append(self._team.start_sum(self._stretches[index]))
 
     def _finish(self) -> None:
         self._team.finish(self._sums)
 
     def reset(self) -> None:
-        self._ready, self._sums = set(), []
+        self._sums = []
 
 
 def _host_op(name: str, action: Callable[[], None], diffs: tuple[str, ...]) -> Op:

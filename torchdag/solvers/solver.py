@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence, Sized
 from contextlib import closing
 from dataclasses import replace
 from itertools import count, islice, repeat
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
@@ -28,6 +28,8 @@ from torchdag.solvers.scoring import Scorer
 from torchdag.solvers.settings import Report, Settings, SnapshotFormat
 from torchdag.solvers.signals import listening
 from torchdag.solvers.stepper import Batch, Stepper
+
+T = TypeVar("T")
 
 
 class Solver(Stepper):
@@ -59,6 +61,9 @@ class Solver(Stepper):
     @property
     def _is_root(self) -> bool:
         return self._team is None or self._team.rank == 0
+
+    def _from_root(self, make: Callable[[], T]) -> T:
+        return self._team.from_root(make) if self._team else make()
 
     @classmethod
     def load(
@@ -112,12 +117,12 @@ class Solver(Stepper):
         run = self.settings.changed(settings)
         self._follow_root()
         stream, last = self._stream(batches, run.max_iter)
+        self._from_root(lambda: _prepare_snapshots(run))
+        # The ranks vote after each test, so all must know when one is due.
+        interval, at_first = self._from_root(lambda: (run.test_interval, run.test_initialization))
+        run = replace(run, test_interval=interval, test_initialization=at_first)
         if not self._is_root:
             run = replace(run, progress=False, debug_info=False, callbacks=())
-        elif run.snapshot_prefix is not None and (run.snapshot or run.snapshot_after_train):
-            snapshots.make_folder(run.snapshot_prefix)  # to fail now, and not hours later
-            if run.snapshot_format == "HDF5":
-                need("h5py", "data", "snapshot_format HDF5")
         self._requests.clear()
         self._losses = deque(self._losses, run.average_loss)
         with listening(run, self._requests), closing(Progress(run, self.iteration, last, run.progress)) as progress:
@@ -149,7 +154,7 @@ class Solver(Stepper):
             """What any rank asks for, with a snapshot seen to."""
             requests = self._requests.union(own)
             self._requests -= requests & {"snapshot"}
-            requests = self._team.agree(requests) if self._team else requests
+            requests = self._agree(requests)
             for go_back in bookmarks if "stop" in requests else ():  # a resumed run starts with these tests
                 go_back()
             if requests & {"stop", "snapshot"}:
@@ -235,12 +240,20 @@ class Solver(Stepper):
             snapshots.restore(self, self._runs(), found)
             return os.fspath(found)
 
-        found = self._team.from_root(read) if self._team else read()
+        found = self._from_root(read)
         self._follow_root()
         return found
 
     def _runs(self) -> snapshots.Runs:
         return [*((net, self.scope) for net in self._nets), *((test.net, test.scope) for test in self.tests)]
+
+
+def _prepare_snapshots(run: Settings) -> None:
+    """To fail now, and not hours later."""
+    if run.snapshot_prefix is not None and (run.snapshot or run.snapshot_after_train):
+        snapshots.make_folder(run.snapshot_prefix)
+        if run.snapshot_format == "HDF5":
+            need("h5py", "data", "snapshot_format HDF5")
 
 
 def _epochs(batches: Iterable[Batch], first: int) -> Iterator[Batch]:

@@ -57,6 +57,7 @@ class Stepper:
         self._team: Team | None = None
         self._reducer: Reducer | None = None
         self._reducers: dict[frozenset[str], Reducer] = {}  # by what is frozen
+        self._steered: tuple[float, int] | None = None  # lr and the scope's version, as the other ranks last heard
         self.iteration = 0
 
     def _join(self, group: Any) -> None:
@@ -64,9 +65,13 @@ class Stepper:
         if group is None:
             return
         self._team = team = Team(group, self._scope.device)
-        parameters = [(item.slot, item.shape, item.lr_mult) for item in self._state.parameters]
-        setup = parameters, self._scope.dtype, type(self._rule).__name__, self._iter_size
-        team.require_same("their parameters, dtype, update rule or iter_size", setup)
+        team.require_reach(
+            [self._scope.device, *(blob.block.data.device for blob in self._state.binding.blobs.values())]
+        )
+        parameters = [(item.slot, item.shape, item.lr_mult, item.decay_mult) for item in self._state.parameters]
+        team.require_same("their parameters or dtype", (parameters, self._scope.dtype))
+        update = repr(replace(self._rule, schedule=None)), self._iter_size, self._clip  # a function cannot be compared
+        team.require_same("their update rule, its settings, iter_size or clip_gradients", update)
         for cursor in self._cursors():
             cursor.rank, cursor.ranks = team.rank, team.size
         self._follow_root()
@@ -87,6 +92,25 @@ class Stepper:
             cursor.calls = count
         with family.lock:
             team.broadcast(self._state.tensors())
+        self._steer(team)
+
+    def _agree(self, requests: set[str]) -> set[str]:
+        """What any rank asks for. Callbacks run on the root alone, so the others also hear how they have steered it."""
+        if (team := self._team) is None:
+            return requests
+        has_news = team.rank == 0 and self._steered != (self.lr, self._scope._family.version)
+        if "steer" in (requests := team.agree(requests | {"steer"} if has_news else requests)):
+            self._steer(team)
+        return requests
+
+    def _steer(self, team: Team) -> None:
+        """Take the root's `lr`, and freeze what it has frozen."""
+        scope = self._scope
+        slots = [slot for net in self._nets for slot in net._graph.slots]
+        self.lr, frozen = team.from_root(lambda: (self.lr, set(filter(scope._is_frozen, slots))))
+        for slot in (slot for slot in slots if scope._is_frozen(slot) != (slot in frozen)):
+            scope._set_frozen(*slot, slot in frozen)
+        self._steered = self.lr, scope._family.version
 
     @property
     def net(self) -> Net:

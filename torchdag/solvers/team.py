@@ -14,7 +14,7 @@ from torchdag.errors import DefinitionError, Error, RunError
 from torchdag.scope import plain_tensors
 
 T = TypeVar("T")
-_REQUESTS = ("stop", "snapshot", "end")
+_REQUESTS = ("stop", "snapshot", "end", "steer")
 
 
 class Team:
@@ -28,7 +28,16 @@ class Team:
             )
         self._group, self._root = group, dist.get_global_rank(group, 0)
         self.rank, self.size = dist.get_rank(group), dist.get_world_size(group)
-        self._device = device if dist.get_backend(group) == "nccl" else torch.device("cpu")
+        # As in "cpu:gloo,cuda:nccl". A group that was made without naming a backend may serve GPUs alone.
+        self._backends = dict(pair.split(":") for pair in dist.get_backend_config(group).split(","))
+        self._device = torch.device("cpu") if "cpu" in self._backends else device
+
+    def require_reach(self, devices: Iterable[torch.device]) -> None:
+        for device in (device for device in devices if device.type not in self._backends):
+            raise DefinitionError(
+                f"The solver has tensors on {device}, but its group has only the backends {self._backends}. Move the "
+                'scope, or give init_process_group a backend for that device, such as "gloo" or "cpu:gloo,cuda:nccl".'
+            )
 
     @contextmanager
     def _talking(self) -> Iterator[None]:

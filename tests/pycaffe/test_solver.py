@@ -87,8 +87,9 @@ def test_the_log_and_its_silencing(capsys, monkeypatch):
     solver.test_nets[0].blobs["t"].data[...] = 3
     solver.step(3)
     lines = capsys.readouterr().err.splitlines()
-    assert lines[:2] == ["Iteration 0, Testing net (#0)", "    Test net output #0: loss = 4.5"]
-    assert lines[4] == f"Iteration 2, loss = {solver.net.blobs['loss'].data:.6g}, lr = 0.125"
+    assert lines[:3] == ["Iteration 0, Testing net (#0)", "    Test loss: 4.5", "    Test net output #0: loss = 4.5"]
+    assert lines[5].startswith("Iteration 2 (")
+    assert lines[5].endswith(f" iter/s), loss = {solver.net.blobs['loss'].data:.6g}, lr = 0.125")
     monkeypatch.setenv("GLOG_minloglevel", "2")
     solver.step(3)
     assert capsys.readouterr().err == ""

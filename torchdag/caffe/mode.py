@@ -66,8 +66,12 @@ def init_log(level: int | None = None, stderr: bool = True) -> None:
     _log_level = level
 
 
+def is_logging() -> bool:
+    return str(os.environ.get("GLOG_minloglevel", 0) if _log_level is None else _log_level) == "0"  # noqa: SIM112
+
+
 def log(message: str) -> None:
-    if str(os.environ.get("GLOG_minloglevel", 0) if _log_level is None else _log_level) == "0":  # noqa: SIM112
+    if is_logging():
         print(message, file=sys.stderr)
 
 

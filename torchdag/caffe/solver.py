@@ -1,28 +1,23 @@
-"""pycaffe's solvers. Forward and backward go through `solver.net`, so that its blobs feed and show each iteration."""
+"""pycaffe's solvers."""
 
 from __future__ import annotations
 
 import warnings
-from collections import deque
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from dataclasses import replace
 from typing import ClassVar
-
-import torch
-from torch import Tensor
 
 import torchdag as td
 from torchdag.caffe.consent import require_consent
 from torchdag.caffe.mode import log, new_scope
 from torchdag.caffe.net import Net
 from torchdag.caffe.param_blobs import in_step
+from torchdag.caffe.training import BlobSolver, forward
 from torchdag.errors import DefinitionError, RunError
 from torchdag.formats.files import FilePath
 from torchdag.formats.solvers import SolverDef, locate, read_solver
 from torchdag.layers.options import whole_number
-from torchdag.scope import plain_tensors
 from torchdag.solvers.loading import rule_of, settings_of
-from torchdag.solvers.progress import output_lines
 
 
 class SolverParameter:
@@ -60,13 +55,11 @@ class Solver:
         tests = [(td.Net(net), count) for net, count in definition.tests]
         try:
             rule, settings = rule_of(definition), settings_of(definition, path)
-            self._solver = td.Solver(self.net._net, self.net._scope, rule, tests=tests, **settings)
+            self._solver = BlobSolver(self.net, rule, tests=tests, **settings)
         except DefinitionError as error:
             raise DefinitionError(f"{path}: {error}") from None
-        self.test_nets = [Net._around(test.net, test.scope) for test in self._solver.tests]
+        self.test_nets = [test.shown for test in self._solver.tests]
         self.param = SolverParameter(definition, self._solver)
-        self._test_iters, self._iter_size = [count for _, count in tests], definition.fields["iter_size"]
-        self._callbacks: list[tuple[Callable[[], object], Callable[[], object]]] = []
         self._load([locate(name, path, "weights file") for name in definition.weights])
 
     def _with_own_type(self, definition: SolverDef, path: FilePath) -> SolverDef:
@@ -98,82 +91,34 @@ class Solver:
         return self._solver.rate
 
     def add_callback(self, on_start: Callable[[], object], on_gradients_ready: Callable[[], object]) -> None:
-        self._callbacks.append((on_start, on_gradients_ready))
+        self._solver.hooks.append((on_start, on_gradients_ready))
 
     def share_weights(self, net: Net) -> None:
         net.share_with(self.net)
 
     def step(self, iterations: int) -> None:
         """With the tests and snapshots that fall due."""
-        settings, net, top = self._solver.settings, self.net, len(self.net.layers) - 1
-        losses: deque[float] = deque(maxlen=settings.average_loss)
-        for left in reversed(range(whole_number("The number of iterations", iterations, least=0))):
-            net.clear_param_diffs()
-            if self._is_due(settings.test_interval) and (self.iter or settings.test_initialization):
-                self._test()
-            for on_start, _ in self._callbacks:
-                on_start()
-            loss = 0.0
-            for _ in range(self._iter_size):
-                loss += net._forward(0, top) / self._iter_size
-                net._backward(top, 0)
-            losses.append(loss)
-            if self._is_due(settings.display):
-                title = f"Iteration {self.iter}, loss = {sum(losses) / len(losses):.6g}, lr = {self.lr:.6g}"
-                _log_outputs(title, "Train", _outputs(net))
-            for _, on_gradients_ready in self._callbacks:
-                on_gradients_ready()
-            self._update(show=not left or bool(self._callbacks))
-            if self._is_due(settings.snapshot):
-                self.snapshot()
+        last = self.iter + whole_number("The number of iterations", iterations, least=0)
+        self._solver.train_to(last, snapshot_after_train=False)
 
     def solve(self, resume_file: FilePath | None = None) -> None:
-        settings = self._solver.settings
+        solver, settings = self._solver, self._solver.settings
         if settings.max_iter is None:
             raise RunError("solve needs a max_iter in the solver's file. Add one, or call step.")
         if resume_file is not None:
             self.restore(resume_file)
-        self.step(max(settings.max_iter - self.iter, 0))
-        if settings.snapshot_after_train and not self._is_due(settings.snapshot):
-            self.snapshot()
-        if self._is_due(settings.display):
-            log(f"Iteration {self.iter}, loss = {self.net._forward(0, len(self.net.layers) - 1):.6g}")
-        if self._is_due(settings.test_interval):
-            self._test()
+        solver.train_to(settings.max_iter, snapshot_after_train=settings.snapshot_after_train)
+        if solver._is_due(settings.display):
+            log(f"Iteration {self.iter}, loss = {forward(self.net):.6g}")
+        if solver._is_due(settings.test_interval):
+            solver._report_tests(solver.progress())
 
     def apply_update(self) -> None:
         """After forward and backward calls of your own. It does not clear the diffs."""
-        self._update(show=True)
-
-    def _update(self, *, show: bool) -> None:
-        """With `show`, each diff ends as the step that was subtracted, as in Caffe."""
-        with in_step(self.net._params.copies), plain_tensors():
-            blobs = self.net._net._runner.bind(self.net._scope)[0].blobs if show else {}
-            blocks = {blob.block for parameter, blob in blobs.items() if parameter.learned}
-            before = {block: block.data.clone() for block in blocks}
-            self._solver.update()
-            for block, data in before.items():
-                torch.sub(data, block.data, out=block.make_diff())
-
-    def _is_due(self, interval: int) -> bool:
-        return interval > 0 and self.iter % interval == 0
-
-    def _test(self) -> None:
-        for index, (net, count) in enumerate(zip(self.test_nets, self._test_iters, strict=True)):
-            means: dict[str, Tensor] = {}
-            for _ in range(count):
-                net._forward(0, len(net.layers) - 1)
-                for name, values in _outputs(net).items():
-                    total = means.get(name, values.new_zeros(values.shape))
-                    # Outputs whose shapes vary have only an overall mean.
-                    means[name] = (
-                        total + values / count if total.shape == values.shape else total.mean() + values.mean() / count
-                    )
-            _log_outputs(f"Iteration {self.iter}, Testing net (#{index})", "Test", means)
+        self._solver.apply_update(show=True)
 
     def snapshot(self) -> None:
-        with in_step(self.net._params.copies):
-            log(f"Snapshot: {self._solver.snapshot()}")
+        log(f"Snapshot: {self._solver.snapshot()}")
 
     def restore(self, path: FilePath) -> None:
         with in_step(self.net._params.copies):
@@ -218,15 +163,3 @@ def get_solver(path: FilePath, *, allow_python: bool = False) -> Solver:
 
 def _type_of(definition: SolverDef) -> str:
     return definition.fields["solver_type" if "solver_type" in definition.given else "type"]
-
-
-def _outputs(net: Net) -> dict[str, Tensor]:
-    return {name: torch.from_numpy(net.blobs[name].data) for name in net.outputs}
-
-
-def _log_outputs(title: str, phase: str, outputs: Mapping[str, Tensor]) -> None:
-    log(
-        "\n".join(
-            [title, *(f"    {phase} net output #{index}: {line}" for index, line in enumerate(output_lines(outputs)))]
-        )
-    )

@@ -26,13 +26,13 @@ def output_lines(outputs: Mapping[str, Tensor]) -> list[str]:
 class Progress:
     """A log that fails must not end the run: Ctrl-C kills `tee` too, and SIGHUP means that the terminal is gone."""
 
-    def __init__(self, settings: Settings, first: int, last: int | None, visible: bool) -> None:
+    def __init__(self, settings: Settings, first: int, last: int | None, visible: bool, *, bar: bool = True) -> None:
         from tqdm.auto import tqdm  # it looks for a notebook, which takes a while
 
         self._display, self._visible, self._first, self._last = settings.display, visible, first, last
         self._start, self._described = time.monotonic(), 0.0
         # Where stderr is a log file, the lines say all that the bar would.
-        hidden = True if not visible else None if settings.display else False
+        hidden = True if not (visible and bar) else None if settings.display else False
         self._bar = tqdm(initial=first, total=last, disable=hidden, mininterval=0.5, dynamic_ncols=True)
 
     def __call__(self, report: Report) -> None:

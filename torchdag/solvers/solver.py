@@ -128,7 +128,7 @@ class Solver(Stepper):
         with listening(run, self._requests), closing(Progress(run, self.iteration, last, run.progress)) as progress:
             self._loop(run, stream, progress)
 
-    def _loop(self, run: Settings, stream: Iterator[Batch], progress: Progress) -> None:
+    def _loop(self, run: Settings, stream: Iterator[Batch], progress: Progress, *, last_test: bool = True) -> None:
         saved = None
 
         def tell(report: Report) -> None:
@@ -136,19 +136,11 @@ class Solver(Stepper):
             for callback in run.callbacks:
                 callback(report)
 
-        def test() -> None:
-            for index, scorer in enumerate(self.tests if self._is_root else ()):
-                if (means := scorer.score(lambda: "stop" in self._requests)) is not None:
-                    tell(Report("test", self.iteration, scorer.loss, self.rate, means, index))
-
         def save() -> None:
             nonlocal saved
             if run.snapshot_prefix is not None and saved != self.iteration:
                 progress.say(f"Snapshot: {self.snapshot(run.snapshot_prefix, run.snapshot_format)}")
             saved = self.iteration
-
-        def is_due(interval: int) -> bool:
-            return interval > 0 and self.iteration % interval == 0
 
         def agreed(*own: str, bookmarks: Iterable[Callable[[], None]] = ()) -> set[str]:
             """What any rank asks for, with a snapshot seen to."""
@@ -166,24 +158,33 @@ class Solver(Stepper):
             batches = list(islice(stream, self._iter_size)) if has_more and "stop" not in self._requests else []
             if (requests := agreed() if len(batches) == self._iter_size else agreed("end")) & {"stop", "end"}:
                 break
-            if is_due(run.test_interval) and (self.iteration or run.test_initialization):
+            if self._is_due(run.test_interval) and (self.iteration or run.test_initialization):
                 bookmarks = [scorer.bookmark() for scorer in self.tests]
-                test()
+                self._report_tests(tell)
                 if "stop" in (requests := agreed(bookmarks=bookmarks)):
                     break
             iteration, rate = self.iteration, self.rate
-            outputs, loss = self._step_with_loss(batches, debug=run.debug_info and is_due(run.display))
+            outputs, loss = self._step_with_loss(batches, debug=run.debug_info and self._is_due(run.display))
             self._losses.append(loss)
             tell(Report("train", iteration, sum(self._losses) / len(self._losses), rate, outputs))
-            if is_due(run.snapshot):
+            if self._is_due(run.snapshot):
                 save()
         if "stop" in requests:
             progress.say(f"Stopped at iteration {self.iteration}.")
         else:
             if run.snapshot_after_train:
                 save()
-            test()
+            if last_test:
+                self._report_tests(tell)
         agreed()  # no rank leaves before the root's files are whole
+
+    def _is_due(self, interval: int) -> bool:
+        return interval > 0 and self.iteration % interval == 0
+
+    def _report_tests(self, tell: Callable[[Report], None]) -> None:
+        for index, scorer in enumerate(self.tests if self._is_root else ()):
+            if (means := scorer.score(lambda: "stop" in self._requests)) is not None:
+                tell(Report("test", self.iteration, scorer.loss, self.rate, means, index))
 
     def _stream(self, batches: Iterable[Batch] | None, max_iter: int | None) -> tuple[Iterator[Batch], int | None]:
         """The batches, and the iteration at which they end if that is known."""

@@ -9,6 +9,7 @@ import torch
 from module_twins import assert_alike, draw, forked_net, forked_pair, grads, inputs, loss_of
 from nets import batch, leaves, ready, residual_net, residual_twin
 from torch import nn
+from torch.nn.utils import prune
 from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
@@ -358,3 +359,30 @@ def test_memory_is_flat_without_the_collector(backward):
     finally:
         gc.enable()
     assert sum(event.nbytes() for event in profile.profiler.kineto_results.events()) < 512 * 5 * 8
+
+
+def small_module():
+    return td.as_module(td.cells.rnn(3, 4), td.Scope())
+
+
+@pytest.mark.filterwarnings("ignore")  # torch deprecates TorchScript, which forward mode uses too
+def test_what_would_give_no_derivative_or_a_fixed_trace_is_refused():
+    module, x, h = small_module(), torch.ones(2, 3), torch.ones(2, 4)
+    with torch.autograd.forward_ad.dual_level():
+        module(x, h)
+        with pytest.raises(td.Error, match="forward-mode"):
+            module(torch.autograd.forward_ad.make_dual(x, x), h)
+    with pytest.raises(td.Error, match="export_onnx"):
+        torch.jit.trace(module, (x, h))
+    with pytest.raises(td.Error, match="vectorize"):
+        torch.autograd.functional.jacobian(module, (x, h), vectorize=True)
+
+
+def test_a_pruned_weight_trains():
+    module, x, h = small_module(), torch.ones(2, 3), torch.zeros(2, 4)
+    layer = prune.l1_unstructured(getattr(module, "rnn/x"), "weight", 0.5)
+    optimizer = torch.optim.SGD(module.parameters(), lr=0.1)
+    for _ in range(2):
+        module(x, h).sum().backward()
+        optimizer.step()
+    torch.testing.assert_close(module(x, h), torch.tanh(x @ (layer.weight_orig * layer.weight_mask).t() + layer.bias))

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.autograd import forward_ad
 from torch.utils.dlpack import from_dlpack
 
 from torchdag.errors import RunError, suggest
@@ -63,13 +64,15 @@ class NetModule(nn.Module):
     def forward(self, /, *inputs: Any, **named: Any) -> Any:
         if torch.compiler.is_compiling():  # there is nothing to trace; the decorator would import the compiler
             return torch.compiler.disable(self.forward)(*inputs, **named)
-        if torch._C._are_functorch_transforms_active():
-            raise RunError("torch.func's grad, vmap and jvp cannot enter a torchdag net. Use torch.autograd.grad.")
         name = "train" if self.training else "test"
         if (phase := self._layout.phases.get(name)) is None:
             raise RunError(self._layout.refusals[name])
         feeds = self._feeds(phase, inputs, named)
+        for layer in self.children():  # torch's pruning and spectral_norm compute the weight in such a hook
+            for hook in layer._forward_pre_hooks.values():
+                hook(layer, ())
         params = [tensor.contiguous() for tensor in self._tensors()]
+        _refuse_transforms((*feeds.values(), *params))
         tracking = torch.is_grad_enabled()
         wants = [tracking and isinstance(it, Tensor) and it.requires_grad for it in (*feeds.values(), *params)]
         call = self._planner(params).prepare(phase, feeds, params, wants)
@@ -183,6 +186,8 @@ class NetFunction(torch.autograd.Function):
                 "A torchdag net has no double backward, so a gradient through it cannot be taken with "
                 "create_graph=True. Leave that out, or write this part of the model in torch."
             )
+        if any(diff is not None and torch._C._functorch.is_legacy_batchedtensor(diff) for diff in output_diffs):
+            raise RunError("A torchdag net takes one gradient at a time. Leave out vectorize and is_grads_batched.")
         saved, count = ctx.saved_tensors, len(ctx.names)
         params = {name: tensor.contiguous() for name, tensor in zip(ctx.names, saved, strict=False)} | ctx.statistics
         result = Result(ctx.result.plan, [*ctx.result.bases, *saved[count:]], ctx.result.session)
@@ -190,6 +195,17 @@ class NetFunction(torch.autograd.Function):
         return None, *(
             diff if diff is None else diff.to(device) for diff, device in zip(diffs, ctx.devices, strict=True)
         )
+
+
+def _refuse_transforms(tensors: Iterable[Any]) -> None:
+    if torch._C._are_functorch_transforms_active():
+        raise RunError("torch.func's grad, vmap and jvp cannot enter a torchdag net. Use torch.autograd.grad.")
+    if torch._C._is_tracing():
+        raise RunError("A torchdag net cannot be traced. For ONNX, use torchdag.export_onnx.")
+    if forward_ad._current_level >= 0 and any(
+        isinstance(tensor, Tensor) and forward_ad.unpack_dual(tensor).tangent is not None for tensor in tensors
+    ):
+        raise RunError("A torchdag net has no forward-mode derivative, but got a dual tensor. Use torch.autograd.grad.")
 
 
 def _blob(scope: Scope, slot: tuple[str, int]) -> ParamBlob:

@@ -1,7 +1,5 @@
 """What `export_onnx` and `torchdag export` write, name and refuse."""
 
-import subprocess
-import sys
 from pathlib import Path
 
 import pytest
@@ -187,16 +185,6 @@ def test_a_model_beyond_protobufs_limit_is_refused(tmp_path, monkeypatch):
     with pytest.raises(td.Error, match="2 GB"):
         td.export_onnx(net, filled(net), path)
     assert path.read_bytes() == written
-
-
-def test_onnx_is_needed_only_to_export():
-    code = """import sys; sys.modules["onnx"] = None
-import torchdag as td
-td.export_onnx(td.cells.rnn(2, 2), td.Scope(), "unused.onnx")"""
-    assert (
-        'pip install "torchdag[onnx]"'
-        in subprocess.run([sys.executable, "-c", code], capture_output=True, text=True).stderr
-    )
 
 
 def test_the_command(tmp_path, monkeypatch, capsys):

@@ -16,6 +16,7 @@ lint: $(INSTALLED)
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+	$(BIN)/lint-imports --no-cache
 
 # Compiles the CUDA sources without running them. It needs nvcc, but no GPU and no CUDA build of torch.
 CUDA_HOME ?= $(shell $(BIN)/python -c 'from torchdag.kernels.build import cuda_toolkit; print(cuda_toolkit())')

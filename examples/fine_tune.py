@@ -59,8 +59,8 @@ def main() -> None:
     before = {layer: blobs[0].data.clone() for layer, blobs in net.params(scope).items()}
 
     train, test = digits(5)
-    rule = td.SGD(lr=0.02, momentum=0.9, schedule=td.schedules.Poly(power=1, max_iter=300))
-    solver = td.Solver(net, scope, rule, tests=[(net.with_state(phase="test"), test)])
+    optimizer = td.SGD(lr=0.02, momentum=0.9, schedule=td.schedules.Poly(power=1, max_iter=300))
+    solver = td.Solver(net, scope, optimizer, tests=[(net.with_state(phase="test"), test)])
     solver.solve(train, max_iter=300)
     print("changed:", *(layer for layer, blobs in net.params(scope).items() if not blobs[0].data.equal(before[layer])))
     print(f"test accuracy: {solver.test()[0]['accuracy']:.4f}")

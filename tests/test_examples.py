@@ -117,6 +117,12 @@ def test_classify_names_classes_or_boxes(run_example, tmp_path):
         assert run_example("classify.py", *paths, "--scale", 1 / 255, "--labels", tmp_path / "labels")[0] == first
 
 
+def test_every_example_is_run_by_a_test_or_imported_by_another():
+    texts = [path.read_text("utf-8") for folder in ("tests", "examples") for path in (ROOT / folder).rglob("*.py")]
+    for example in ROOT.glob("examples/*.py"):
+        assert any(f'"{example.name}"' in text or f"from {example.stem} import" in text for text in texts), example
+
+
 @pytest.mark.parametrize("page", [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))], ids=lambda page: page.name)
 def test_the_code_in_the_docs_runs(page, tmp_path, monkeypatch):
     """A page's blocks build on each other. Its links must lead somewhere, too."""

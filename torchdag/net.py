@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property
 from types import MappingProxyType
@@ -13,7 +14,7 @@ from torch import Tensor
 from typing_extensions import Unpack
 
 from torchdag import weights
-from torchdag.errors import DefinitionError, RunError, suggest
+from torchdag.errors import DefinitionError, Error, RunError, suggest
 from torchdag.formats.binary_nets import suspecting_a_swap
 from torchdag.formats.prototxt import format_net, parse_net, read_net, write_net
 from torchdag.graph.build import build_graph
@@ -22,6 +23,7 @@ from torchdag.graph.summary import LayerInfo, format_table, list_layers
 from torchdag.layers import Shape
 from torchdag.layers.definition import NetDef, State
 from torchdag.layers.options import whole_number
+from torchdag.pictures import picture_of, render
 from torchdag.runtime import op as names
 from torchdag.runtime.executors import find_executor
 from torchdag.runtime.feeds import Feeds, name_list
@@ -118,10 +120,11 @@ class Net:
         return f"Net({self.name!r}, phase={self.phase!r}, inputs={self.inputs}, outputs={self.outputs})"
 
     def _repr_mimebundle_(self, **_: Any) -> dict[str, str]:
-        """What a notebook shows."""
-        from torchdag.interop.drawing import notebook_view  # which imports this module
-
-        return notebook_view(self)
+        """What a notebook shows: the table of layers, and the picture if Graphviz can make it."""
+        views = {"text/plain": str(self)}
+        with suppress(Error):
+            views["image/svg+xml"] = render(picture_of(self._graph, self.phase), "svg").decode()
+        return views
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Net, (self._definition,)

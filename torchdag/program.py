@@ -26,7 +26,7 @@ from torchdag.runtime.resume import resume
 from torchdag.runtime.runner import enter
 from torchdag.runtime.runs import Run
 from torchdag.scope import Scope, plain_tensors
-from torchdag.solvers.rules import UpdateRule
+from torchdag.solvers.optimizers import Optimizer
 from torchdag.solvers.update import RATE, SolverState, history, update_ops
 
 PYTHON = "Python"  # the type of a user's op
@@ -41,24 +41,26 @@ class _Training:
 
 
 class Program(Sequence[Op]):
-    """The net's forward ops, then its backward ops if it has a loss, then the update if there is a `rule`.
+    """The net's forward ops, then its backward ops if it has a loss, then the update if there is an `optimizer`.
 
     Each op has a `kind`, `name` and `type`, and the names of what it `reads`, `writes` anew and `updates` in place.
     """
 
-    def __init__(self, net: Net, rule: UpdateRule | None = None) -> None:
-        if not isinstance(net, Net) or not isinstance(rule, UpdateRule | None):
-            raise DefinitionError("A Program takes a Net, and perhaps an update rule such as torchdag.SGD(lr=0.01).")
-        self._net, self._rule = net, rule
+    def __init__(self, net: Net, optimizer: Optimizer | None = None) -> None:
+        if not isinstance(net, Net) or not isinstance(optimizer, Optimizer | None):
+            raise DefinitionError("A Program takes a Net, and perhaps an optimizer such as torchdag.SGD(lr=0.01).")
+        self._net, self._optimizer = net, optimizer
         graph, cut = net._graph, whole(net._graph)
         self._ops = [*feed_ops(graph, graph.required_inputs.values(), copy=True), *forward_ops(graph, cut, saving=True)]
         self._ops.append(loss_op(cut.loss_weights))
         self._ops += backward_ops(graph, cut, diff_flow(graph, cut, (), (), default_parameters(graph)), ())
-        if rule is not None:
-            self._ops += update_ops(rule, [parameter for parameter in graph.parameters if parameter.lr_mult], 1, None)
+        if optimizer is not None:
+            self._ops += update_ops(
+                optimizer, [parameter for parameter in graph.parameters if parameter.lr_mult], 1, None
+            )
         self._owners: dict[str, str] = {}  # of all that the scope holds: the name of its parameter
         for parameter in graph.parameters:
-            name, slots = names.param(parameter.slot), rule.history_size if rule and parameter.lr_mult else 0
+            name, slots = names.param(parameter.slot), optimizer._history_size if optimizer and parameter.lr_mult else 0
             self._owners |= dict.fromkeys(
                 [name, names.diff(name), *(history(parameter, i) for i in range(slots))], name
             )
@@ -178,14 +180,14 @@ class Program(Sequence[Op]):
             scope._bindings = weakref.WeakKeyDictionary()
         if (training := scope._bindings.get(self)) is None:
             training = scope._bindings[self] = _Training(
-                SolverState(binding, scope, self._rule) if self._rule else binding
+                SolverState(binding, scope, self._optimizer) if self._optimizer else binding
             )
         plans = scope._family.plans.setdefault(self, PlanCache())
         frozen = frozenset(name for name, owner in self._owners.items() if owner in binding.frozen)
 
         for planned, own in _segments(ops):
-            if self._rule:
-                training.stored.rate[0] = self._rule.step_size(training.iteration)
+            if self._optimizer:
+                training.stored.rate[0] = self._optimizer._step_size(training.iteration)
             written = {name for op in planned for name in op.writes}
             present = written.union(name for name in values if name != names.fed(name[4:-1]))
             returns = {} if own else {name: name for name in graph.outputs if name in present}
@@ -207,7 +209,7 @@ class Program(Sequence[Op]):
         return index + len(self) * (index < 0)
 
     def _outside(self) -> set[str]:
-        return {*self._owners, names.RANDOM_KEY, names.SESSION, *([RATE] if self._rule else ())}
+        return {*self._owners, names.RANDOM_KEY, names.SESSION, *([RATE] if self._optimizer else ())}
 
 
 def _segments(ops: Iterable[Op]) -> Iterator[tuple[list[Op], Op | None]]:

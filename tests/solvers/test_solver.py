@@ -34,13 +34,13 @@ def adam(gradient, state, rate, step):
 @pytest.mark.parametrize("by_hand", [False, True])
 @pytest.mark.parametrize(("iter_size", "clip"), [(1, None), (3, None), (2, 0.5)])
 @pytest.mark.parametrize(
-    ("rule", "formula"),
+    ("optimizer", "formula"),
     [
         (td.SGD(lr=0.1, momentum=0.9, weight_decay=0.01), sgd),
         (td.Adam(lr=0.1, momentum=0.8, momentum2=0.9, delta=0.01, weight_decay=0.01), adam),
     ],
 )
-def test_training_follows_caffes_formulas(rule, formula, iter_size, clip, by_hand, device):
+def test_training_follows_caffes_formulas(optimizer, formula, iter_size, clip, by_hand, device):
     net = net_with_multipliers()
     scope = ready(net, device)
     params, states = leaves(net, scope), {}
@@ -50,7 +50,7 @@ def test_training_follows_caffes_formulas(rule, formula, iter_size, clip, by_han
         for index, leaf in enumerate(params[name])
     }
     learned = [leaf for leaf, (lr_mult, _) in multipliers.items() if lr_mult]
-    solver = td.Solver(net, scope, rule, iter_size=iter_size, clip_gradients=clip)
+    solver = td.Solver(net, scope, optimizer, iter_size=iter_size, clip_gradients=clip)
     for step in range(1, 6):
         solver.lr = 0.1 / step
         batches = [batch(seed=step * 10 + index) for index in range(iter_size)]
@@ -131,7 +131,7 @@ def without_loss():
     [
         (lambda: td.SGD(lr=-1), "lr"),
         (lambda: td.Adam(momentum2=1), "momentum2"),
-        (lambda: td.Solver(residual_net(), td.Scope(), "sgd"), "update rule"),
+        (lambda: td.Solver(residual_net(), td.Scope(), "sgd"), "optimizer"),
         (lambda: td.Solver(residual_net(), td.Scope(), td.Adam()).step(*batch().values()), "A batch is one argument"),
         (lambda: td.Solver(residual_net(), td.Scope(), td.Adam()).step([batch()["x"]]), "needs 2 value"),
         (lambda: td.Solver(without_loss(), td.Scope(), td.Adam()).step(batch()), "no loss"),

@@ -46,7 +46,7 @@ def test_a_file_from_windows_reads_like_a_clean_one(solver_file):
     clean = td.Solver.load(path)
     path.write_bytes(b"\xef\xbb\xbf" + path.read_bytes().replace(b"\n", b"\r\n").replace(b"caf", b"caf\xe9"))
     loaded = td.Solver.load(path)
-    assert (loaded.rule, loaded.settings) == (td.SGD(lr=0.1, momentum=0.9), clean.settings)
+    assert (loaded.optimizer, loaded.settings) == (td.SGD(lr=0.1, momentum=0.9), clean.settings)
 
 
 def test_the_seed_decides_the_run(solver_file):

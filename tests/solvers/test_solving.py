@@ -143,7 +143,12 @@ def test_a_schedule_scales_the_rate(schedule, factors):
         (lambda: new_solver(tests=[(residual_net(), iter([]))]).test(), "generator"),
         (lambda: td.SGD(0.1, schedule=0.5), "A schedule is a function"),
         (lambda: td.schedules.Exp(-1), "gamma"),
-        (lambda: td.SGD(0.1, schedule=td.schedules.Exp(10)).rate(400), "overflows at iteration 400"),
+        (
+            lambda: td.Solver(residual_net(), td.Scope(), td.SGD(0, schedule=td.schedules.Exp(1e200))).solve(
+                [batch()] * 3
+            ),
+            "overflows at iteration 2",
+        ),
     ],
 )
 def test_mistakes_are_named(call, message):

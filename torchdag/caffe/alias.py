@@ -1,39 +1,14 @@
-"""Makes `import caffe` find this package."""
+"""The opt-in alias, for scripts that are to run unchanged."""
 
 from __future__ import annotations
 
-import importlib
-import pkgutil
 import sys
-from collections.abc import Iterator
-from contextlib import contextmanager
-from types import ModuleType
 
 from torchdag.caffe import consent
-
-
-def _modules() -> dict[str, ModuleType]:
-    package = importlib.import_module("torchdag.caffe")
-    found = [module.name for module in pkgutil.walk_packages(package.__path__, "torchdag.caffe.")]
-    names = ["torchdag.caffe", *(name for name in found if not name.endswith("__main__"))]
-    return {name.removeprefix("torchdag."): importlib.import_module(name) for name in names}
+from torchdag.interop.caffe_alias import caffe_modules
 
 
 def install(*, allow_python: bool = False) -> None:
     """From now on, `import caffe` gives this package. `allow_python` lets every net import its Python layers."""
-    sys.modules.update(_modules())
+    sys.modules.update(caffe_modules())
     consent.is_given = allow_python or consent.is_given
-
-
-@contextmanager
-def importing_as_caffe() -> Iterator[None]:
-    """For the module of a Python layer, whose class must extend our Layer even where real Caffe is installed."""
-    modules = _modules()
-    hidden = {name: sys.modules[name] for name in modules if name in sys.modules}
-    sys.modules.update(modules)
-    try:
-        yield
-    finally:
-        for name in modules:
-            del sys.modules[name]
-        sys.modules.update(hidden)

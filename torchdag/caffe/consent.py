@@ -5,10 +5,10 @@ from __future__ import annotations
 import os
 import sys
 
-from torchdag.caffe.layer import Layer
 from torchdag.errors import DefinitionError
 from torchdag.graph.filtering import filter_layers
 from torchdag.graph.node import describe
+from torchdag.interop.python_base import Layer
 from torchdag.interop.python_layer import Python
 from torchdag.layers.definition import NetDef
 

@@ -15,7 +15,6 @@ import torchdag as td
 from torchdag import weights as weight_files
 from torchdag.caffe.consent import require_consent
 from torchdag.caffe.lacking import refuse
-from torchdag.caffe.layer import TEST, TRAIN, Layer
 from torchdag.caffe.mode import new_scope
 from torchdag.caffe.param_blobs import ParamBlobs, in_step
 from torchdag.caffe.passes import UNNAMED, Passes
@@ -25,6 +24,7 @@ from torchdag.formats.binary_nets import suspecting_a_swap
 from torchdag.formats.files import FilePath
 from torchdag.formats.prototxt import read_net
 from torchdag.interop.array_blobs import BlobList
+from torchdag.interop.python_base import TEST, TRAIN, Layer
 from torchdag.interop.python_layer import Python
 from torchdag.layers.definition import State
 from torchdag.runtime.feeds import name_list

@@ -17,7 +17,7 @@ from torchdag.errors import DefinitionError, RunError
 from torchdag.formats.files import FilePath
 from torchdag.formats.solvers import SolverDef, locate, read_solver
 from torchdag.layers.options import whole_number
-from torchdag.solvers.loading import rule_of, settings_of
+from torchdag.solvers.loading import optimizer_of, settings_of
 
 
 class SolverParameter:
@@ -54,8 +54,8 @@ class Solver:
         self.net._is_trained = True
         tests = [(td.Net(net), count) for net, count in definition.tests]
         try:
-            rule, settings = rule_of(definition), settings_of(definition, path)
-            self._solver = BlobSolver(self.net, rule, tests=tests, **settings)
+            optimizer, settings = optimizer_of(definition), settings_of(definition, path)
+            self._solver = BlobSolver(self.net, optimizer, tests=tests, **settings)
         except DefinitionError as error:
             raise DefinitionError(f"{path}: {error}") from None
         self.test_nets = [test.shown for test in self._solver.tests]

@@ -16,8 +16,8 @@ from torchdag.caffe.net import Net
 from torchdag.caffe.param_blobs import in_step
 from torchdag.scope import plain_tensors
 from torchdag.solvers import Solver
+from torchdag.solvers.optimizers import Optimizer
 from torchdag.solvers.progress import Progress
-from torchdag.solvers.rules import UpdateRule
 from torchdag.solvers.scoring import Scorer
 from torchdag.solvers.stepper import Batch
 
@@ -35,8 +35,8 @@ class BlobScorer(Scorer):
 class BlobSolver(Solver):
     tests: tuple[BlobScorer, ...]
 
-    def __init__(self, shown: Net, rule: UpdateRule, **options: Any) -> None:
-        super().__init__(shown._net, shown._scope, rule, **options)
+    def __init__(self, shown: Net, optimizer: Optimizer, **options: Any) -> None:
+        super().__init__(shown._net, shown._scope, optimizer, **options)
         self.shown, self.tests = shown, tuple(map(BlobScorer, self.tests))
         self.hooks: list[tuple[Callable[[], object], Callable[[], object]]] = []
         self._last = 0

@@ -34,6 +34,7 @@ def decode_image(data: bytes, name: str, channels: int) -> np.ndarray:
                 image.draft("L", None)  # a JPEG's own grey, without a detour through RGB
             if channels:
                 need("PIL.ImageOps", "data", "Decoding an image").exif_transpose(image, in_place=True)
+            image.load()  # numpy before 1.23 would hide its errors
             pixels = _pixels(pillow, image, channels)
     except pillow.UnidentifiedImageError:
         raise FileError(f"{name} is not an image in a known format. Save it as JPEG or PNG.") from None

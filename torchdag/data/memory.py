@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -15,11 +15,9 @@ from torchdag.errors import RunError
 from torchdag.layers.base import Context, Shape
 from torchdag.layers.options import check_ints
 from torchdag.layers.registry import register_layer
+from torchdag.net import Net
 from torchdag.runtime.feeds import by_name, take_feeds
 from torchdag.scope import Scope, plain_tensors
-
-if TYPE_CHECKING:
-    from torchdag.net import Net
 
 
 class _Arrays(NamedTuple):

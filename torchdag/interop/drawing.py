@@ -1,33 +1,17 @@
-"""Pictures of a net, through Graphviz: layers are boxes, blobs are arrows, and a loop's step is a frame around both."""
+"""A net's picture, for the caller or for a file."""
 
 from __future__ import annotations
 
-import itertools
-import math
 import os
-import subprocess
-from collections.abc import Iterable, Mapping
 from typing import Any
 
-from torchdag.errors import Error, FileError, RunError
+from torchdag.errors import FileError, RunError
 from torchdag.formats.files import FilePath, replacing
-from torchdag.graph.backward import default_parameters, diff_flow
-from torchdag.graph.cut import whole
-from torchdag.graph.graph import Graph
-from torchdag.graph.node import Node, Step
-from torchdag.layers import Split
 from torchdag.net import Net
-from torchdag.optional import need
-from torchdag.runtime.loop_ops import LoopBackward
-from torchdag.runtime.op import Op
-from torchdag.runtime.programs import backward_ops
+from torchdag.pictures import picture_of, render
 
 DIRECTIONS = ("TB", "LR", "BT", "RL")
 _SOURCES, _IMAGES = ("dot", "gv"), ("svg", "png", "pdf", "jpg", "jpeg", "eps")
-_BACKWARD, _FORWARD_ONLY, _BLOB = "#b9d7f5", "#eeeeee", "#fff3c4"
-_ROLES = {"sequence": "each frame", "static": "static", "state": "state"}
-
-Running = Mapping[str, Any]  # the layers that run backward, each with the same for its step
 
 
 def draw(net: Net, path: FilePath | None = None, *, rankdir: str = "TB") -> Any:
@@ -36,144 +20,10 @@ def draw(net: Net, path: FilePath | None = None, *, rankdir: str = "TB") -> Any:
         raise RunError(f"draw takes a torchdag.Net, not a {type(net).__name__}. Load a file with Net.load first.")
     if rankdir not in DIRECTIONS:
         raise RunError(f"rankdir is one of {', '.join(DIRECTIONS)}, not {rankdir!r}.")
-    graph, font = net._graph, {"fontname": "Helvetica", "fontsize": "11"}
-    seeded = graph.outputs if graph.force_backward else ()
-    flow = diff_flow(graph, cut := whole(graph), seeded, (), default_parameters(graph))
-    running = _running(backward_ops(graph, cut, flow, seeded))
-
-    title = f"{net.name}, {net.phase} phase" if net.name else f"{net.phase} phase"
-    legend = "Blue layers run backward" if running else "No layer runs backward"
-    picture = _graphviz().Digraph(
-        "net",
-        graph_attr={"rankdir": rankdir, "ranksep": "0.25", "label": _text(title, legend), "labelloc": "t", **font},
-        node_attr={"shape": "box", "style": "filled,rounded", "height": "0.3", "margin": "0.1,0.04", **font},
-        edge_attr={**font, "fontsize": "9", "arrowsize": "0.6"},
-    )
-    sketch = _Sketch(picture)
-    sources = sketch.layers(picture, graph, running, {})
-    for value, (top, weight) in _ends(graph).items():
-        end = sketch.blob(picture, _name(graph, value), _shape(graph, value), f"loss weight {weight:g}" * bool(weight))
-        picture.edge(sources[top], end)
+    picture = picture_of(net._graph, net.phase, rankdir)
     if path is not None:
         _save(picture, path)
     return picture
-
-
-def notebook_view(net: Net) -> dict[str, str]:
-    """By MIME type: the table of layers, and the picture if Graphviz can make it."""
-    try:
-        return {"text/plain": str(net), "image/svg+xml": _render(draw(net), "svg").decode()}
-    except Error:
-        return {"text/plain": str(net)}
-
-
-class _Sketch:
-    """Nodes go by numbers, so that names appear in labels alone."""
-
-    def __init__(self, picture: Any) -> None:
-        self._picture, self._numbers = picture, map(str, itertools.count())
-
-    def blob(self, canvas: Any, *lines: str) -> str:
-        canvas.node(number := next(self._numbers), _text(*lines), shape="ellipse", fillcolor=_BLOB, margin="0.02")
-        return number
-
-    def layers(self, canvas: Any, graph: Graph, running: Running, roles: Mapping[str, str]) -> dict[str, str]:
-        """Returns the node that each value comes from."""
-        sources: dict[str, str] = {}
-        labels: dict[str, str] = {}  # an input's ellipse and a Split's bottom have said it all
-        for node in graph.nodes:
-            if node.is_input:
-                for top in node.tops:
-                    sources[top] = self.blob(canvas, _name(graph, top), _shape(graph, top), roles.get(top, ""))
-                continue
-            if node.step is None:
-                box = self._box(canvas, graph, node, _BACKWARD if node.name in running else _FORWARD_ONLY)
-                heads, tails = [box] * len(node.bottoms), [box] * len(node.tops)
-            else:
-                heads, tails = self._loop(canvas, node, node.step, running.get(node.name, {}))
-            for bottom, head in zip(node.bottoms, heads, strict=True):
-                self._picture.edge(sources[bottom], head, labels.get(bottom))
-            sources.update(zip(node.tops, tails, strict=True))
-            for top in () if _is_inserted(graph, node) else node.tops:
-                name = _name(graph, top)
-                labels[top] = _text(f" {name}" * (name != node.name), f" {_shape(graph, top)}")
-        return sources
-
-    def _box(self, canvas: Any, graph: Graph, node: Node, color: str) -> str:
-        number = next(self._numbers)
-        if _is_inserted(graph, node):
-            canvas.node(number, "Split", shape="diamond", style="filled", fillcolor=color, fontsize="9", margin="0")
-        else:
-            count = sum(math.prod(use.param.shape) for use in graph.uses[node.name])
-            label = _text(node.name, node.layer.type, f"{count:,} parameters" * bool(count))
-            canvas.node(number, label, fillcolor=color)
-        return number
-
-    def _loop(self, canvas: Any, node: Node, step: Step, running: Running) -> tuple[list[str], list[str]]:
-        """Returns where the layer's bottoms end, and where its tops start."""
-        roles = dict.fromkeys(step.states, "state") | {inlet.value: _ROLES[inlet.kind] for inlet in step.inlets}
-        title = _text(f"{node.name} ({node.layer.type}{', last frame first' * step.reverse})")
-        with canvas.subgraph(name=f"cluster{next(self._numbers)}") as frame:
-            frame.attr(label=title, labeljust="l", style="rounded", color="#777777")
-            sources = self.layers(frame, step.graph, running, roles)
-        for earlier, later in step.states.items():  # turned round, since dot lays out a DAG best
-            self._picture.edge(sources[earlier], sources[later], " next frame", style="dashed", dir="back")
-        tails = [step.states[outlet.value] if outlet.kind == "final" else outlet.value for outlet in step.outlets]
-        return [sources[inlet.value] for inlet in step.inlets], [sources[value] for value in tails]
-
-
-def _running(ops: Iterable[Op]) -> Running:
-    return {
-        op.name: _running(op.run.backward_ops) if isinstance(op.run, LoopBackward) else {}
-        for op in ops
-        if op.type != "Seed"
-    }
-
-
-def _ends(graph: Graph) -> dict[str, tuple[str, float]]:
-    """The outputs and the losses, each with the top that carries it, which may be a Split's, and its loss weight."""
-    ends = {name: (name, 0.0) for name in graph.outputs}
-    for node in graph.nodes:
-        for top, weight in zip(node.tops, node.loss_weights, strict=True):
-            if weight:
-                ends[node.bottoms[0] if _is_inserted(graph, node) else top] = top, weight
-    return ends
-
-
-def _is_inserted(graph: Graph, node: Node) -> bool:
-    return isinstance(node.layer, Split) and node.tops[0] not in graph.blob_names
-
-
-def _name(graph: Graph, value: str) -> str:
-    return graph.blob_names.get(value) or value.lstrip("@")  # a loss without a top goes by its layer's name
-
-
-def _shape(graph: Graph, value: str) -> str:
-    return "\N{MULTIPLICATION SIGN}".join(map(str, graph.shapes[value])) or "scalar"
-
-
-def _text(*lines: str) -> str:
-    """A label in which nothing is markup. Characters that cannot be shown are spelt as Python spells them."""
-    graphviz = _graphviz()
-    shown = ("".join(char if char.isprintable() else repr(char)[1:-1] for char in line) for line in lines if line)
-    return graphviz.nohtml("\\n".join(graphviz.escape(line.replace("&", "&amp;")) for line in shown))
-
-
-def _graphviz() -> Any:
-    return need("graphviz", "draw", "Drawing a net")
-
-
-def _render(picture: Any, format: str) -> bytes:
-    try:
-        return picture.pipe(format, quiet=True)
-    except _graphviz().ExecutableNotFound:
-        raise Error(
-            "Drawing an image needs Graphviz's program dot, which is not on PATH. Install it with `apt install "
-            "graphviz`, `brew install graphviz` or `conda install graphviz`, or save a .dot file, which needs none."
-        ) from None
-    except (subprocess.CalledProcessError, OSError) as error:
-        reason = (getattr(error, "stderr", None) or b"").decode(errors="replace").strip() or error
-        raise Error(f"Graphviz's dot could not draw the net as {format}: {reason}. Try .svg or .dot.") from None
 
 
 def _save(picture: Any, path: FilePath) -> None:
@@ -181,4 +31,4 @@ def _save(picture: Any, path: FilePath) -> None:
     if format not in (*_IMAGES, *_SOURCES):
         raise FileError(f"{path}: the suffix picks the format. End the name in .{', .'.join((*_IMAGES, *_SOURCES))}.")
     with replacing(path) as file:
-        file.write(picture.source.encode() if format in _SOURCES else _render(picture, format))
+        file.write(picture.source.encode() if format in _SOURCES else render(picture, format))

@@ -14,7 +14,9 @@ import torch
 from torch import Tensor
 
 from torchdag.errors import DefinitionError, RunError
+from torchdag.interop import python_base
 from torchdag.interop.array_blobs import ArrayBlob, BlobList
+from torchdag.interop.caffe_alias import importing_as_caffe
 from torchdag.layers.base import Context, Layer, Param, Shape, require
 from torchdag.layers.fillers import Filler
 from torchdag.layers.registry import register_layer
@@ -35,15 +37,13 @@ class Instance:
     """One object of the user's class, and the blobs that it works on."""
 
     def __init__(self, python: Python, shapes: Sequence[Shape], dtype: Any) -> None:
-        from torchdag.caffe import alias, layer
-
-        with alias.importing_as_caffe():
+        with importing_as_caffe():
             cls = getattr(importlib.import_module(python.module), python.layer)
         self.dtype, self.forwards, place = dtype, 0, python.place
         self.mirrors_params = False  # whether its blobs are kept equal to the parameters from outside, diffs and all
-        self.layer = cls(None) if issubclass(cls, layer.Layer) else cls()
+        self.layer = cls(None) if issubclass(cls, python_base.Layer) else cls()
         self.layer.blobs, self.layer.param_str = BlobList(dtype), python.param_str
-        self.layer.phase = layer.TRAIN if place.training else layer.TEST
+        self.layer.phase = python_base.TRAIN if place.training else python_base.TEST
         self.bottoms = [ArrayBlob(shape, dtype) for shape in shapes]
         self.tops = [self.bottoms[i] if same else ArrayBlob((), dtype) for i, same in enumerate(place.in_place)]
         self.layer.setup(self.bottoms, self.tops)

@@ -1,7 +1,7 @@
-"""Training: update rules, their schedules, and the solver that applies them."""
+"""Training: optimizers, their schedules, and the solver that applies them."""
 
 from torchdag.solvers import schedules
-from torchdag.solvers.rules import SGD, AdaDelta, AdaGrad, Adam, Nesterov, RMSProp
+from torchdag.solvers.optimizers import SGD, AdaDelta, AdaGrad, Adam, Nesterov, RMSProp
 from torchdag.solvers.solver import Solver
 
 __all__ = ["SGD", "AdaDelta", "AdaGrad", "Adam", "Nesterov", "RMSProp", "Solver", "schedules"]

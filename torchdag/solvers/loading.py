@@ -1,4 +1,4 @@
-"""The update rule, the settings and the device that a solver file's fields stand for."""
+"""The optimizer, the settings and the device that a solver file's fields stand for."""
 
 from __future__ import annotations
 
@@ -14,28 +14,30 @@ from torchdag.errors import DefinitionError, suggest
 from torchdag.formats.files import FilePath
 from torchdag.formats.solvers import SolverDef
 from torchdag.solvers import schedules
-from torchdag.solvers.rules import RULES, UpdateRule
+from torchdag.solvers.optimizers import OPTIMIZERS, Optimizer
 from torchdag.solvers.settings import Settings
 
 _POLICIES: dict[str, Any] = {"fixed": None} | {name.lower(): getattr(schedules, name) for name in schedules.__all__}
 
 
-def rule_of(solver: SolverDef) -> UpdateRule:
+def optimizer_of(solver: SolverDef) -> Optimizer:
     values, name = solver.fields, solver.fields["type"]
     if "solver_type" in solver.given:
         if "type" in solver.given:
             raise DefinitionError("it has both type and the older solver_type. Keep one.")
-        name = {name.upper(): name for name in RULES}[values["solver_type"]]
-    for what, choice, known in (("type", name, RULES), ("lr_policy", values["lr_policy"], _POLICIES)):
+        name = {name.upper(): name for name in OPTIMIZERS}[values["solver_type"]]
+    for what, choice, known in (("type", name, OPTIMIZERS), ("lr_policy", values["lr_policy"], _POLICIES)):
         if choice not in known:
             problem = f'its {what} is "{choice}"' if choice else f"it has no {what}"
             raise DefinitionError(f"{problem}; use one of {', '.join(known)}.{suggest(choice, known)}")
     if "base_lr" not in solver.given:
         raise DefinitionError("it has no base_lr, so it would learn nothing. Add one, such as base_lr: 0.01.")
-    rule, policy = RULES[name], _POLICIES[values["lr_policy"]]
-    if values["momentum"] and "momentum" not in _taken(rule, solver):
+    optimizer, policy = OPTIMIZERS[name], _POLICIES[values["lr_policy"]]
+    if values["momentum"] and "momentum" not in _taken(optimizer, solver):
         raise DefinitionError(f"{name} has no momentum, but it is set to {values['momentum']}. Remove it.")
-    return rule(lr=values["base_lr"], schedule=policy and policy(**_taken(policy, solver)), **_taken(rule, solver))
+    return optimizer(
+        lr=values["base_lr"], schedule=policy and policy(**_taken(policy, solver)), **_taken(optimizer, solver)
+    )
 
 
 def settings_of(solver: SolverDef, path: FilePath) -> dict[str, Any]:

@@ -57,7 +57,7 @@ def save(solver: Stepper, runs: Runs, prefix: FilePath, hdf5: bool) -> str:
             (torch.zeros(parameter.shape, dtype=dtype, device="cpu") if tensor is None else tensor.cpu()).numpy()
             for parameter, tensor in _history(solver)
         ]
-    steps = getattr(solver.rule.schedule, "steps", None)
+    steps = getattr(solver.optimizer.schedule, "steps", None)
     current_step = steps(solver.iteration - 1) if steps and solver.iteration else 0
     progress = {
         "version": 1,
@@ -85,8 +85,8 @@ def restore(solver: Stepper, runs: Runs, path: FilePath) -> None:
     if len(state.history) != len(slots) or state.iteration < 0:
         raise FileError(
             f"{path} holds {len(state.history)} history blobs at iteration {state.iteration}, but "
-            f"{type(solver.rule).__name__} needs {len(slots)} for this net. Resume with the solver type and the net "
-            "that wrote it, or start from its weights alone."
+            f"{type(solver.optimizer).__name__} needs {len(slots)} for this net. Resume with the solver type and the "
+            "net that wrote it, or start from its weights alone."
         )
     for array, (parameter, _) in zip(state.history, slots, strict=True):
         if not fits(array.shape, parameter.shape):
@@ -123,7 +123,7 @@ def _all_holders(solver: Stepper) -> Graph:
 
 def _history(solver: Stepper) -> Iterator[tuple[Parameter, Tensor | None]]:
     """In Caffe's order, which has a place even for what is never updated."""
-    for index in range(solver.rule.history_size):
+    for index in range(solver.optimizer._history_size):
         for parameter in solver._state.parameters:
             yield parameter, solver._state.get(history(parameter, index))
 

@@ -22,8 +22,8 @@ from torchdag.optional import need
 from torchdag.runtime.feeds import name_list
 from torchdag.scope import Scope
 from torchdag.solvers import loading, snapshots
+from torchdag.solvers.optimizers import Optimizer
 from torchdag.solvers.progress import Progress
-from torchdag.solvers.rules import UpdateRule
 from torchdag.solvers.scoring import Scorer
 from torchdag.solvers.settings import Report, Settings, SnapshotFormat
 from torchdag.solvers.signals import listening
@@ -44,7 +44,7 @@ class Solver(Stepper):
         self,
         net: Net | Sequence[Net],
         scope: Scope,
-        rule: UpdateRule,
+        optimizer: Optimizer,
         *,
         iter_size: int = 1,
         clip_gradients: float | None = None,
@@ -53,7 +53,7 @@ class Solver(Stepper):
         **settings: Any,
     ) -> None:
         self.settings = Settings().changed(settings)
-        super().__init__(net, scope, rule, iter_size, clip_gradients)
+        super().__init__(net, scope, optimizer, iter_size, clip_gradients)
         self.tests = tuple(Scorer(test, scope) for test in tests)
         self._requests: set[str] = set()
         self._join(group)
@@ -90,7 +90,7 @@ class Solver(Stepper):
         net.init(scope, seed := max(definition.fields["random_seed"], 0))
         try:
             arguments = {"tests": tests, **loading.settings_of(definition, path), **options}
-            solver = cls(net, scope, loading.rule_of(definition), **arguments)
+            solver = cls(net, scope, loading.optimizer_of(definition), **arguments)
         except DefinitionError as error:
             raise DefinitionError(f"{path}: {error}") from None
         if weights is None:

@@ -27,7 +27,7 @@ from torchdag.runtime.runs import Run
 from torchdag.runtime.stages import new_plan
 from torchdag.scope import Cursor, Scope, plain_tensors
 from torchdag.solvers.buckets import Reducer
-from torchdag.solvers.rules import UpdateRule
+from torchdag.solvers.optimizers import Optimizer
 from torchdag.solvers.team import Team
 from torchdag.solvers.update import SolverState, update_ops, zero_op
 
@@ -36,21 +36,26 @@ Batch = Feeds | Sequence[Any]
 
 class Stepper:
     def __init__(
-        self, net: Net | Sequence[Net], scope: Scope, rule: UpdateRule, iter_size: int, clip_gradients: float | None
+        self, net: Net | Sequence[Net], scope: Scope, optimizer: Optimizer, iter_size: int, clip_gradients: float | None
     ) -> None:
         self._nets = list(net) if isinstance(net, Sequence) else [net]
         if not self._nets or not all(isinstance(item, Net) for item in self._nets):
             raise DefinitionError(f"A Solver takes a Net, or a list of them, not {net!r}.")
-        if not isinstance(rule, UpdateRule):
-            raise DefinitionError(f"A Solver takes an update rule such as torchdag.SGD(lr=0.01), not {rule!r}.")
+        if not isinstance(optimizer, Optimizer):
+            raise DefinitionError(f"A Solver takes an optimizer such as torchdag.SGD(lr=0.01), not {optimizer!r}.")
         if not (isinstance(iter_size, int) and iter_size > 0):
             raise DefinitionError(f"iter_size must be a whole number of 1 or more, not {iter_size!r}.")
         if clip_gradients is not None and not clip_gradients > 0:
             raise DefinitionError(f"clip_gradients must be above 0, or None for no clipping, not {clip_gradients!r}.")
-        self._scope, self._rule, self._iter_size, self._clip = require_scope(scope), rule, iter_size, clip_gradients
+        self._scope, self._optimizer, self._iter_size, self._clip = (
+            require_scope(scope),
+            optimizer,
+            iter_size,
+            clip_gradients,
+        )
         for item in self._nets:
             item.init(scope)
-        self._state = SolverState(Binding([item._graph for item in self._nets], scope), scope, rule)
+        self._state = SolverState(Binding([item._graph for item in self._nets], scope), scope, optimizer)
         self._plans = PlanCache()
         self._version, self._frozen = -1, frozenset[str]()
         self._losses: deque[float] = deque()  # those that `solve` averages
@@ -70,8 +75,12 @@ class Stepper:
         )
         parameters = [(item.slot, item.shape, item.lr_mult, item.decay_mult) for item in self._state.parameters]
         team.require_same("their parameters or dtype", (parameters, self._scope.dtype))
-        update = repr(replace(self._rule, schedule=None)), self._iter_size, self._clip  # a function cannot be compared
-        team.require_same("their update rule, its settings, iter_size or clip_gradients", update)
+        update = (
+            repr(replace(self._optimizer, schedule=None)),
+            self._iter_size,
+            self._clip,
+        )  # a function cannot be compared
+        team.require_same("their optimizer, its settings, iter_size or clip_gradients", update)
         for cursor in self._cursors():
             cursor.rank, cursor.ranks = team.rank, team.size
         self._follow_root()
@@ -122,22 +131,22 @@ class Stepper:
         return self._scope
 
     @property
-    def rule(self) -> UpdateRule:
-        return self._rule
+    def optimizer(self) -> Optimizer:
+        return self._optimizer
 
     @property
     def rate(self) -> float:
         """The learning rate of the next iteration: `lr` times the schedule's factor."""
-        return self._rule.rate(self.iteration)
+        return self._optimizer._rate(self.iteration)
 
     @property
     def lr(self) -> float:
         """The base learning rate. It may be set between iterations."""
-        return self._rule.lr
+        return self._optimizer.lr
 
     @lr.setter
     def lr(self, value: float) -> None:
-        self._rule = replace(self._rule, lr=value)
+        self._optimizer = replace(self._optimizer, lr=value)
 
     def step(self, *batches: Batch, outputs: Iterable[str] | None = None) -> dict[str, Tensor]:
         """One iteration from zero diffs: forward and backward for each batch, then the update.
@@ -190,7 +199,7 @@ class Stepper:
             self._scope._busy.release()
 
     def _prepare(self) -> None:
-        self._state.rate[0] = self._rule.step_size(self.iteration)
+        self._state.rate[0] = self._optimizer._step_size(self.iteration)
         if self._version != self._scope._family.version:
             binding = Binding([net._graph for net in self._nets], self._scope)
             self._version, self._frozen = binding.version, binding.frozen
@@ -243,7 +252,7 @@ class Stepper:
         if self._reducer is not None:
             ops = self._reducer.woven_into(ops)
         # The ranks' diffs come summed, and it is their mean that is clipped.
-        ops += update_ops(self._rule, self._trained(), self._iter_size * ranks, self._clip and self._clip * ranks)
+        ops += update_ops(self._optimizer, self._trained(), self._iter_size * ranks, self._clip and self._clip * ranks)
         if any(net._graph.force_backward for net in self._nets):  # which gives diffs even to those with lr_mult 0
             ops.append(zero_op([item for item in parameters if item.learned and not item.lr_mult]))
         return ops

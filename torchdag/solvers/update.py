@@ -14,7 +14,7 @@ from torchdag.runtime import op as names
 from torchdag.runtime.op import Op, Setting
 from torchdag.runtime.params import Binding
 from torchdag.scope import ParamBlock, Scope, plain_tensors
-from torchdag.solvers.rules import UpdateRule
+from torchdag.solvers.optimizers import Optimizer
 
 RATE = "rate()"  # a tensor, since a number would freeze into the plan
 DIFF_SCALE = "diff_scale()"
@@ -27,12 +27,12 @@ def history(parameter: Parameter, index: int) -> str:
 class SolverState(dict[str, Tensor]):
     """The rate and the history, by the names that ops use. Other names are the parameters'."""
 
-    def __init__(self, binding: Binding, scope: Scope, rule: UpdateRule) -> None:
+    def __init__(self, binding: Binding, scope: Scope, optimizer: Optimizer) -> None:
         self.binding = binding
         self.parameters = _distinct(binding)
         learned = [parameter for parameter in self.parameters if parameter.lr_mult]
         for device, group in _by_device([binding[names.param(item.slot)] for item in learned]).items():
-            slots = [(learned[position], index) for index in range(rule.history_size) for position in group]
+            slots = [(learned[position], index) for index in range(optimizer._history_size) for position in group]
             block = ParamBlock([parameter.shape for parameter, _ in slots], device, scope.dtype, wide=True)
             for (parameter, index), blob in zip(slots, block.blobs(), strict=True):
                 self[history(parameter, index)] = blob.within(block.data)
@@ -85,7 +85,7 @@ def zero_op(parameters: Sequence[Parameter]) -> Op:
     return Op("update", "zero_diffs", "Zero", zero, updates=diff_names(parameters))
 
 
-def update_ops(rule: UpdateRule, learned: Sequence[Parameter], iter_size: int, clip: float | None) -> list[Op]:
+def update_ops(optimizer: Optimizer, learned: Sequence[Parameter], iter_size: int, clip: float | None) -> list[Op]:
     """As in Caffe: clip the summed diffs, divide them by `iter_size`, decay, apply. The diffs end as zeros."""
     count, scaled = len(learned), clip is not None or iter_size > 1
 
@@ -103,16 +103,16 @@ def update_ops(rule: UpdateRule, learned: Sequence[Parameter], iter_size: int, c
                 [state[start + position] for position in group] for start in range(0, len(state), count)
             )
             torch.ops.torchdag.update(
-                type(rule).__name__,
+                type(optimizer).__name__,
                 data,
                 diffs,
                 [tensor for slot in slots for tensor in slot],
                 [learned[position].lr_mult for position in group],
-                [learned[position].decay_mult * rule.weight_decay for position in group],
+                [learned[position].decay_mult * optimizer.weight_decay for position in group],
                 rate,
                 None if diff_scale is None else diff_scale.to(device),
-                *rule.coefficients(),
-                rule.regularization_type == "L1",
+                *optimizer._coefficients(),
+                optimizer.regularization_type == "L1",
             )
         return []
 
@@ -121,9 +121,9 @@ def update_ops(rule: UpdateRule, learned: Sequence[Parameter], iter_size: int, c
     state = (
         *(names.param(parameter.slot) for parameter in learned),
         *diff_names(learned),
-        *(history(parameter, index) for index in range(rule.history_size) for parameter in learned),
+        *(history(parameter, index) for index in range(optimizer._history_size) for parameter in learned),
     )
-    update = Op("update", "update", type(rule).__name__, apply, (RATE, *[DIFF_SCALE] * scaled), updates=state)
+    update = Op("update", "update", type(optimizer).__name__, apply, (RATE, *[DIFF_SCALE] * scaled), updates=state)
     if not scaled:
         return [update]
     return [Op("update", "scale_diffs", "Clip", scale, diff_names(learned) if clip else (), (DIFF_SCALE,)), update]

@@ -1,4 +1,4 @@
-"""Update rules, with Caffe's formulas and Caffe's names for their settings."""
+"""Optimizers, with Caffe's formulas and Caffe's names for their settings."""
 
 from __future__ import annotations
 
@@ -15,13 +15,13 @@ Regularization = Literal["L2", "L1"]
 
 
 @dataclass(frozen=True)
-class UpdateRule:
-    """Each rule sees the gradient `g = diff + weight_decay * decay_mult * w`, with `sign(w)` for `w` under L1.
+class Optimizer:
+    """Each optimizer sees the gradient `g = diff + weight_decay * decay_mult * w`, with `sign(w)` for `w` under L1.
 
     Its rate is `lr * schedule(iteration) * lr_mult`.
     """
 
-    history_size: ClassVar[int] = 1  # tensors for each parameter
+    _history_size: ClassVar[int] = 1  # tensors for each parameter
 
     lr: float
     _: KW_ONLY
@@ -42,7 +42,7 @@ class UpdateRule:
                 f"torchdag.schedules.Step(gamma=0.1, stepsize=1000), not {self.schedule!r}."
             )
 
-    def rate(self, iteration: int) -> float:
+    def _rate(self, iteration: int) -> float:
         try:
             return self.lr if self.schedule is None else self.lr * self.schedule(iteration)
         except OverflowError:
@@ -50,39 +50,39 @@ class UpdateRule:
                 f"The learning rate overflows at iteration {iteration}. Change {self.schedule} so that it decays."
             ) from None
 
-    def step_size(self, iteration: int) -> float:
+    def _step_size(self, iteration: int) -> float:
         """The rate as the kernel takes it."""
-        return self.rate(iteration)
+        return self._rate(iteration)
 
-    def coefficients(self) -> tuple[float, ...]:
+    def _coefficients(self) -> tuple[float, ...]:
         """The kernel's momentum, momentum2 and delta."""
         momentum2 = getattr(self, "momentum2", getattr(self, "rms_decay", 0))
         return float(getattr(self, "momentum", 0)), float(momentum2), float(getattr(self, "delta", 0))
 
 
 @dataclass(frozen=True)
-class SGD(UpdateRule):
+class SGD(Optimizer):
     """`v = momentum * v + rate * g`, then `w -= v`."""
 
     momentum: float = 0.0
 
 
 @dataclass(frozen=True)
-class Nesterov(UpdateRule):
+class Nesterov(Optimizer):
     """`v = momentum * v + rate * g`, then `w -= momentum * v + rate * g`."""
 
     momentum: float = 0.9
 
 
 @dataclass(frozen=True)
-class AdaGrad(UpdateRule):
+class AdaGrad(Optimizer):
     """`w -= rate * g / (sqrt(s) + delta)`, where `s` is the sum of all `g**2` so far."""
 
     delta: float = 1e-8
 
 
 @dataclass(frozen=True)
-class RMSProp(UpdateRule):
+class RMSProp(Optimizer):
     """`w -= rate * g / (sqrt(s) + delta)`, where `s` is a running mean of `g**2`."""
 
     rms_decay: float = 0.99
@@ -90,10 +90,10 @@ class RMSProp(UpdateRule):
 
 
 @dataclass(frozen=True)
-class AdaDelta(UpdateRule):
+class AdaDelta(Optimizer):
     """`w -= rate * d` with `d = g * sqrt((u + delta) / (s + delta))`: `s` and `u` average `g**2` and `d**2`."""
 
-    history_size: ClassVar[int] = 2
+    _history_size: ClassVar[int] = 2
 
     lr: float = 1.0
     momentum: float = 0.95
@@ -101,19 +101,19 @@ class AdaDelta(UpdateRule):
 
 
 @dataclass(frozen=True)
-class Adam(UpdateRule):
+class Adam(Optimizer):
     """`momentum` and `momentum2` are the two betas. `delta` is added to the root of the uncorrected second moment."""
 
-    history_size: ClassVar[int] = 2
+    _history_size: ClassVar[int] = 2
 
     lr: float = 1e-3
     momentum: float = 0.9
     momentum2: float = 0.999
     delta: float = 1e-8
 
-    def step_size(self, iteration: int) -> float:
+    def _step_size(self, iteration: int) -> float:
         step = iteration + 1
-        return self.rate(iteration) * math.sqrt(1 - self.momentum2**step) / (1 - self.momentum**step)
+        return self._rate(iteration) * math.sqrt(1 - self.momentum2**step) / (1 - self.momentum**step)
 
 
-RULES = {rule.__name__: rule for rule in (SGD, Nesterov, AdaGrad, RMSProp, AdaDelta, Adam)}
+OPTIMIZERS = {optimizer.__name__: optimizer for optimizer in (SGD, Nesterov, AdaGrad, RMSProp, AdaDelta, Adam)}

@@ -7,7 +7,7 @@ from pathlib import Path
 import h5py
 import lmdb
 import numpy as np
-import plyvel
+import pytest
 from PIL import Image
 
 import torchdag as td
@@ -34,7 +34,7 @@ def write_database(path, values, backend="LMDB"):
         with lmdb.open(str(path), sync=False) as environment, environment.begin(write=True) as writer:
             writer.cursor().putmulti(records)
         return
-    database = plyvel.DB(str(path), create_if_missing=True)
+    database = pytest.importorskip("plyvel").DB(str(path), create_if_missing=True)
     for index, record in enumerate(records):
         if index == len(records) // 2:
             database.compact_range()  # half of them in a table, and half in the log

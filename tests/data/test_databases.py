@@ -4,7 +4,6 @@ from pathlib import Path
 
 import lmdb
 import numpy as np
-import plyvel
 import pytest
 from numpy.testing import assert_array_equal
 from sources import batches, datum, net_of, pictures, png, source, write_database
@@ -73,7 +72,7 @@ def test_many_readers_change_nothing_in_the_folder(kind):
 
 def test_a_leveldb_is_read_while_its_lock_is_held():
     layer = source("LEVELDB", IMAGES, batch_size=5)
-    holder = plyvel.DB("LEVELDB")
+    holder = pytest.importorskip("plyvel").DB("LEVELDB")
     assert_array_equal(batches(net_of(layer), 1)[0], IMAGES)
     holder.close()
 

@@ -10,6 +10,7 @@ from wire import field, layer, shape, varint
 import torchdag as td
 from torchdag.formats.stored import LayerWeights
 from torchdag.formats.weights import fits, read_weights, write_weights
+from torchdag.limits import Limit
 
 NET = """
 layer { name: "x" type: "Input" top: "x" input_param { shape { dim: 1 dim: 3 } } }
@@ -135,7 +136,7 @@ def test_more_than_2_gb_is_refused_before_anything_is_overwritten(path, monkeypa
     with pytest.raises(td.Error, match="2 GB.*safetensors"):
         write_weights(path, "net", [LayerWeights("fc", "InnerProduct", [torch.zeros(1).expand(2**29)])])
     # The numbers alone fit, but not with the names and shapes around them.
-    monkeypatch.setattr("torchdag.formats.blobs._MAX_BYTES", VALUES.nbytes)
+    monkeypatch.setattr("torchdag.limits.FILE", Limit(VALUES.nbytes, "bytes"))
     with pytest.raises(td.Error, match="2 GB"):
         write_weights(path, "net", [LayerWeights("fc", "InnerProduct", [torch.tensor(VALUES)])])
     assert path.read_bytes() == b"old"

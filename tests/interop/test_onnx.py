@@ -10,8 +10,8 @@ from interop.test_onnx_layers import Exported, filled, onnx, onnxruntime
 
 import torchdag as td
 from torchdag.cli import main
-from torchdag.formats import blobs
 from torchdag.layers import Add, Crop, Eltwise, InnerProduct, Permute, Pooling, ReLU, Reshape, Softmax, TanH
+from torchdag.limits import Limit
 
 pytestmark = pytest.mark.filterwarnings("error")
 
@@ -183,7 +183,7 @@ def test_a_model_beyond_protobufs_limit_is_refused(tmp_path, monkeypatch):
     net, path = chain((1, 100), InnerProduct(num_output=100)), tmp_path / "net.onnx"
     td.export_onnx(net, filled(net), path)
     written = path.read_bytes()
-    monkeypatch.setattr(blobs, "_MAX_BYTES", len(written) - 1)
+    monkeypatch.setattr("torchdag.limits.FILE", Limit(len(written) - 1, "bytes"))
     with pytest.raises(td.Error, match="2 GB"):
         td.export_onnx(net, filled(net), path)
     assert path.read_bytes() == written

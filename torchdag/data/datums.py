@@ -10,6 +10,7 @@ from typing import Any, Literal
 import numpy as np
 from google.protobuf.message import DecodeError
 
+from torchdag import limits
 from torchdag.data.base import Prefetching, check_paths
 from torchdag.data.databases import Database, open_leveldb, open_lmdb
 from torchdag.data.images import decode_image
@@ -44,6 +45,8 @@ class Data(Transforming, Prefetching):
         check_paths(self, "source")
         check_ints(self, "batch_size", least=1)
         check_ints(self, "rand_skip", "prefetch", least=0)
+        limits.RECORDS.check(self.batch_size, "batch_size")
+        limits.PREFETCH.check(self.prefetch, "prefetch")
         check_choice("backend", self.backend, Backend)
 
     @property

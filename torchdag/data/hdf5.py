@@ -14,12 +14,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from torchdag import limits
 from torchdag.data.base import DataLayer, Prefetching, check_paths
 from torchdag.data.lists import read_list
 from torchdag.data.prefetch import Batch, Read
 from torchdag.data.turn import Turn, shuffled
 from torchdag.errors import DefinitionError, Error, FileError, RunError
-from torchdag.formats.hdf5 import create_hdf5, open_hdf5
+from torchdag.formats.hdf5 import create_hdf5, open_hdf5, read_dataset
 from torchdag.layers.base import Context, Shape, require
 from torchdag.layers.options import check_ints
 from torchdag.layers.registry import register_layer
@@ -41,6 +42,7 @@ class HDF5Data(Prefetching):
     def __post_init__(self) -> None:
         check_paths(self, "source")
         check_ints(self, "batch_size", least=1)
+        limits.RECORDS.check(self.batch_size, "batch_size")
 
     def placed(self, bottoms: tuple[str, ...], tops: tuple[str, ...], training: bool) -> HDF5Data:
         layer = copy.copy(self)
@@ -63,7 +65,7 @@ class HDF5Data(Prefetching):
             if path not in loaded:
                 loaded.clear()  # before the next one takes its memory
                 with open_hdf5(path) as file:
-                    loaded[path] = [file[name][()] for name in self.datasets]
+                    loaded[path] = [read_dataset(file[name]) for name in self.datasets]
             return loaded[path]
 
         @functools.lru_cache(maxsize=2)
@@ -102,6 +104,7 @@ class HDF5Data(Prefetching):
                 if not getattr(file[name], "shape", None) or file[name].dtype.kind not in "biuf":
                     raise FileError(f'{path}: "{name}" is not an array of numbers. Store one with a row per record.')
                 shapes[name] = file[name].shape
+                limits.check_shape(shapes[name], f'{path}: "{name}"', FileError)
         if len({shape[0] for shape in shapes.values()}) > 1:
             raise FileError(f"{path}: the datasets have the shapes {shapes}. Give them the same number of rows.")
         return shapes[self.datasets[0]][0], [shape[1:] for shape in shapes.values()]

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from torchdag import limits
 from torchdag.data.base import Prefetching, check_paths
 from torchdag.data.images import read_image
 from torchdag.data.lists import read_list
@@ -50,6 +51,7 @@ class ImageData(Transforming, Prefetching):
         super().__post_init__()
         check_paths(self, "source", "root_folder")
         check_ints(self, "batch_size", least=1)
+        limits.RECORDS.check(self.batch_size, "batch_size")
         check_ints(self, "new_height", "new_width", "rand_skip", least=0)
         require(
             bool(self.new_height) == bool(self.new_width),

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import io
 import os
 import warnings
 from collections.abc import Callable, Sequence
@@ -15,7 +14,7 @@ from torchdag.data.base import DataLayer, check_paths
 from torchdag.data.turn import draw
 from torchdag.errors import DefinitionError, Error, FileError
 from torchdag.formats.blobs import read_blob
-from torchdag.formats.files import FilePath, read_bytes
+from torchdag.formats.files import FilePath
 from torchdag.layers.base import Shape, require
 from torchdag.layers.options import as_tuple, check_floats, check_ints, real_number
 
@@ -26,9 +25,12 @@ def read_mean(path: FilePath) -> np.ndarray:
     """A .binaryproto or .npy mean as float32 (channels, height, width), or (channels, 1, 1) if it has no pixels."""
     if os.fspath(path).lower().endswith(".npy"):
         try:
-            mean = np.lib.format.read_array(io.BytesIO(read_bytes(path))).astype(np.float32)
-        except (ValueError, TypeError) as error:
-            raise FileError(f"{path} is not a .npy file of numbers ({error}). Save it with numpy.save.") from None
+            # Mapped, so that a shape which the file is too short for allocates nothing.
+            mean = np.array(np.lib.format.open_memmap(path, "r"), np.float32)
+        except Exception as error:  # numpy evaluates the header as Python, and lets errors of many types through
+            raise FileError(
+                f"{path} cannot be read as a .npy file of numbers ({error}). Save it with numpy.save."
+            ) from None
     else:
         mean = read_blob(path).astype(np.float32)
     if not (mean.size and mean.ndim and mean.size == np.prod(mean.shape[-3:])):

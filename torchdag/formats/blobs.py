@@ -7,14 +7,14 @@ import math
 import numpy as np
 from google.protobuf.message import DecodeError
 
+from torchdag import limits
 from torchdag.errors import FileError
 from torchdag.formats import schema
-from torchdag.formats.files import FilePath, read_bytes, replacing
+from torchdag.formats.files import FilePath, holding, read_bytes, replacing
 from torchdag.formats.mistakes import is_binary, known_mistake
 from torchdag.formats.schema import Message
 from torchdag.layers.base import Shape
 
-_MAX_BYTES = 2**31 - 1  # protobuf's limit for one message
 _RAW_DTYPES = {0: "<f8", 1: "<f4", 2: "<f2"}
 _LEGACY_AXES = ("num", "channels", "height", "width")
 
@@ -28,7 +28,8 @@ def read_blob(path: FilePath) -> np.ndarray:
         raise FileError(f"{path} is text, not a blob. Give a .binaryproto file, such as compute_image_mean writes.")
     if data.startswith(b"\x0a"):  # field 1 as a string, where a blob has a number
         raise FileError(f"{path} looks like a caffemodel, not a single blob. Give the .binaryproto file.")
-    return decode_blob(data, str(path))
+    with holding(path):
+        return decode_blob(data, str(path))
 
 
 def write_blob(path: FilePath, array: np.ndarray) -> None:
@@ -43,6 +44,7 @@ def decode_blob(encoded: bytes, where: str) -> np.ndarray:
     try:
         blob = _message("Blob").FromString(encoded)
         shape = _shape(blob)
+        limits.check_shape(shape, where, FileError)
         values = _values(blob, where)
         if values.size != math.prod(shape):
             values = max(values, _unpacked_values(encoded), key=len)
@@ -72,7 +74,7 @@ def stored_bytes(array: np.ndarray) -> int:
 
 
 def require_room(path: FilePath, size: int, remedy: str) -> None:
-    if size > _MAX_BYTES:
+    if size > limits.FILE.most:
         raise FileError(
             f"{path}: it would take {size:,} bytes, and protobuf holds at most 2 GB. Nothing was written. {remedy}"
         )

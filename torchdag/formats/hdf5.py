@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
+import numpy as np
+
+from torchdag import limits
 from torchdag.errors import FileError
-from torchdag.formats.files import FilePath, read_bytes, replacing
+from torchdag.formats.files import FilePath, holding, read_bytes, replacing
 from torchdag.formats.mistakes import known_mistake
 from torchdag.optional import need
 
@@ -24,7 +27,7 @@ def open_hdf5(path: FilePath) -> Iterator[Any]:
     if not h5py.is_hdf5(path):
         raise FileError(f"{path} {known_mistake(head) or 'is not an HDF5 file. Check the path.'}")
     try:
-        with h5py.File(path, "r") as file:
+        with h5py.File(path, "r") as file, holding(path):
             yield file
     except (OSError, KeyError, RuntimeError, TypeError, ValueError) as error:
         raise FileError(
@@ -32,9 +35,15 @@ def open_hdf5(path: FilePath) -> Iterator[Any]:
         ) from error
 
 
+def read_dataset(dataset: Any) -> np.ndarray:
+    """A small file may declare a dataset of any size."""
+    limits.check_shape(dataset.shape, f'{dataset.file.filename}: "{dataset.name}"', FileError)
+    return np.asarray(dataset[()])
+
+
 @contextmanager
-def create_hdf5(path: FilePath) -> Iterator[Any]:
-    """A new h5py.File, which takes the place of `path` once the block ends well."""
+def create_hdf5(path: FilePath, first: Callable[[], None] | None = None) -> Iterator[Any]:
+    """A new h5py.File, which takes the place of `path` as in `replacing`."""
     h5py = need("h5py", "data", f"Writing {path} as HDF5")
-    with replacing(path) as draft, h5py.File(draft, "w") as file:
+    with replacing(path, first) as draft, h5py.File(draft, "w") as file:
         yield file

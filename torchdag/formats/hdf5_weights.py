@@ -11,7 +11,7 @@ import torch
 
 from torchdag.errors import FileError
 from torchdag.formats.files import FilePath
-from torchdag.formats.hdf5 import create_hdf5, open_hdf5
+from torchdag.formats.hdf5 import create_hdf5, open_hdf5, read_dataset
 from torchdag.formats.stored import LayerWeights, Stored, caffe_array, split_key
 
 # No name in HDF5 can hold a slash. Groups within groups would not do: "fc/0" is a layer's name as well as a blob's.
@@ -26,7 +26,7 @@ def read_hdf5_weights(path: FilePath) -> Stored:
         if not _is_group(item) and (slot := split_key(key)):
             if item.dtype.kind not in "fiu" or item.shape is None:
                 raise FileError(f'{path}: "/data/{key}" holds no numbers, but {item.dtype}. Save it as floats.')
-            array = np.asarray(item[()], np.float64 if item.dtype.itemsize > 4 else np.float32)
+            array = np.asarray(read_dataset(item), np.float64 if item.dtype.itemsize > 4 else np.float32)
             stored.setdefault(slot[0].replace(_SLASH, "/"), {})[slot[1]] = torch.from_numpy(array)
 
     with open_hdf5(path) as file:

@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import io
+import re
 
 from google.protobuf import text_format
 
+from torchdag import limits
 from torchdag.errors import DefinitionError, FileError
 from torchdag.formats import extensions
 from torchdag.formats.binary_nets import binary_to_text
@@ -15,6 +17,11 @@ from torchdag.formats.nets import net_from_message, net_to_message
 from torchdag.formats.parse_errors import explain
 from torchdag.formats.schema import Message
 from torchdag.layers.definition import NetDef
+
+# Comments and strings match too, closed or not, so that what is inside them does not.
+_STRUCTURE = re.compile(
+    r"""#.*|"(?:[^"\\\n]+|\\.)*"?|'(?:[^'\\\n]+|\\.)*'?|(?P<layer>\blayers?\b)|(?P<opens>[{<])|(?P<closes>[}>])"""
+)
 
 
 def parse_net(text: str, source: str = "", allow_python: bool = False) -> NetDef:
@@ -52,12 +59,24 @@ def decode(data: bytes) -> str:
     return io.TextIOWrapper(io.BytesIO(data), encoding="utf-8-sig", errors="replace").read()
 
 
+def check_size(text: str, source: str) -> None:
+    """Before protobuf's parser, which is slow and recurses."""
+    limits.PROTOTXT.check(len(text), source)
+    depth = deepest = layers = 0
+    for token in _STRUCTURE.finditer(text):
+        depth += bool(token["opens"]) - bool(token["closes"])
+        deepest, layers = max(deepest, depth), layers + bool(token["layer"])
+    limits.NESTING.check(deepest, source)
+    limits.LAYERS.check(layers, source)
+
+
 def _parse(text: str, source: str) -> Message:
     text = text.removeprefix("\N{BYTE ORDER MARK}")
+    check_size(text, source or "prototxt")
     message = extensions.messages()["NetParameter"]()
     try:
         text_format.Parse(text, message)
-    except (text_format.ParseError, ValueError, RecursionError) as error:
+    except (text_format.ParseError, ValueError) as error:
         raise DefinitionError(explain(error, text, message, source or "prototxt")) from None
     return message
 

@@ -10,13 +10,14 @@ from typing import Any
 
 from google.protobuf import text_format
 
+from torchdag import limits
 from torchdag.errors import DefinitionError, FileError
 from torchdag.formats import extensions, schema
 from torchdag.formats.files import FilePath, read_bytes
 from torchdag.formats.mistakes import is_binary, known_mistake
 from torchdag.formats.options import get
 from torchdag.formats.parse_errors import explain_solver
-from torchdag.formats.prototxt import decode, read_net_message, to_definition
+from torchdag.formats.prototxt import check_size, decode, read_net_message, to_definition
 from torchdag.formats.schema import Message
 from torchdag.layers.definition import NetDef
 
@@ -54,6 +55,7 @@ def read_solver(path: FilePath, allow_python: bool) -> SolverDef:
     tests, counts = [*message.test_net_param, *message.test_net], list(message.test_iter)
     if sources[0] in ("net", "net_param"):  # it serves each test_iter that has no test net of its own
         tests += [train] * (len(counts) - len(tests))
+    limits.TEST_NETS.check(len(tests), os.fspath(path))
     states = list(message.test_state) or [None] * len(tests)
     for name, values in (("test_iter", counts), ("test_state", states)):
         if len(values) != len(tests):
@@ -79,9 +81,10 @@ def read_solver_message(path: FilePath) -> Message:
         raise FileError(f"{path} {problem}")
     if is_binary(data):
         raise FileError(f"{path} is a binary file, not a solver's prototxt.")
+    check_size(text := decode(data), os.fspath(path))
     try:
-        text_format.Parse(decode(data), message)
-    except (text_format.ParseError, ValueError, RecursionError) as error:
+        text_format.Parse(text, message)
+    except (text_format.ParseError, ValueError) as error:
         raise DefinitionError(explain_solver(error, os.fspath(path))) from None
     return message
 

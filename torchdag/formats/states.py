@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 from google.protobuf.message import DecodeError
@@ -13,7 +13,7 @@ from torchdag.errors import FileError
 from torchdag.formats import schema
 from torchdag.formats.blobs import decode_blob, encode_blob, require_room, stored_bytes
 from torchdag.formats.files import FilePath, read_bytes, replacing
-from torchdag.formats.hdf5 import create_hdf5, is_hdf5, open_hdf5
+from torchdag.formats.hdf5 import create_hdf5, is_hdf5, open_hdf5, read_dataset
 from torchdag.formats.mistakes import is_binary, known_mistake
 
 _WEIGHTS = (
@@ -30,9 +30,10 @@ class SavedState(NamedTuple):
     progress: bytes  # ours alone: Caffe skips it
 
 
-def write_state(path: FilePath, state: SavedState) -> None:
+def write_state(path: FilePath, state: SavedState, write_weights: Callable[[], None]) -> None:
+    """Neither file replaces an old one until both are written. The weights go first, since the state names them."""
     if os.fspath(path).endswith(".h5"):
-        with create_hdf5(path) as file:
+        with create_hdf5(path, write_weights) as file:
             file["iter"], file["current_step"] = np.array([[state.iteration], [state.current_step]], np.int32)
             file["learned_net"] = _c_string(os.fsencode(state.learned_net))
             file["progress"] = _c_string(state.progress)
@@ -42,15 +43,13 @@ def write_state(path: FilePath, state: SavedState) -> None:
         return
     size = sum(stored_bytes(array) + 100 for array in state.history) + len(state.progress)
     require_room(path, size, "Set snapshot_format to HDF5.")
-    message = schema.messages("weights.proto")["State"](
-        iter=state.iteration,
-        learned_net=os.fsencode(state.learned_net),
-        current_step=state.current_step,
-        history=map(encode_blob, state.history),
-        progress=state.progress,
-    )
-    with replacing(path) as file:
-        file.write(message.SerializeToString())
+    message = schema.messages("weights.proto")["State"]
+    with replacing(path, write_weights) as file:
+        # Messages laid end to end read as one, so only one blob's copy is in memory at a time.
+        file.write(message(iter=state.iteration, learned_net=os.fsencode(state.learned_net)).SerializeToString())
+        for array in state.history:
+            file.write(message(history=[encode_blob(array)]).SerializeToString())
+        file.write(message(current_step=state.current_step, progress=state.progress).SerializeToString())
 
 
 def _c_string(text: bytes) -> np.ndarray:
@@ -75,12 +74,19 @@ def read_state(path: FilePath) -> SavedState:
     return SavedState(state.iter, os.fsdecode(state.learned_net), state.current_step, history, state.progress)
 
 
+def _text(file: Any, name: str) -> bytes:
+    text = read_dataset(file[name]).item() if name in file else b""
+    if not isinstance(text, bytes):
+        raise ValueError(f'"{name}" is not text')
+    return text
+
+
 def _read_hdf5(path: FilePath) -> SavedState:
     with open_hdf5(path) as file:
         if "history" not in file:
             raise FileError(f"{path} {_WEIGHTS}")
-        learned_net, progress = (bytes(file[name][()]) if name in file else b"" for name in ("learned_net", "progress"))
-        iteration, current_step = (int(file[name][...].item()) for name in ("iter", "current_step"))
-        history = [file["history"][str(index)][...] for index in range(len(file["history"]))]
+        learned_net, progress = (_text(file, name) for name in ("learned_net", "progress"))
+        iteration, current_step = (int(read_dataset(file[name]).item()) for name in ("iter", "current_step"))
+        history = [read_dataset(file["history"][str(index)]) for index in range(len(file["history"]))]
         history = [array.astype(np.float64 if array.itemsize == 8 else np.float32) for array in history]
         return SavedState(iteration, os.fsdecode(learned_net), current_step, history, progress)

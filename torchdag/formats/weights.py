@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from torchdag.formats.caffemodel import read_caffemodel, write_caffemodel
-from torchdag.formats.files import FilePath, read_bytes
+from torchdag.formats.files import FilePath, holding, read_bytes
 from torchdag.formats.hdf5 import is_hdf5
 from torchdag.formats.hdf5_weights import read_hdf5_weights, write_hdf5_weights
 from torchdag.formats.mistakes import SAFETENSORS
@@ -18,11 +18,12 @@ from torchdag.layers.base import Shape
 
 def read_weights(path: FilePath) -> Stored:
     head = read_bytes(path, 16)
-    if is_hdf5(head):
-        return read_hdf5_weights(path)
-    if re.match(SAFETENSORS, head):
-        return read_safetensors(path)
-    return read_caffemodel(path)
+    with holding(path):
+        if is_hdf5(head):
+            return read_hdf5_weights(path)
+        if re.match(SAFETENSORS, head):
+            return read_safetensors(path)
+        return read_caffemodel(path)
 
 
 def write_weights(path: FilePath, net_name: str, layers: Sequence[LayerWeights], *, hdf5: bool = False) -> None:

@@ -17,7 +17,7 @@ from torch import Tensor
 
 from torchdag import weights
 from torchdag.errors import FileError, RunError
-from torchdag.formats.files import FilePath
+from torchdag.formats.files import FilePath, holding
 from torchdag.formats.states import SavedState, read_state, write_state
 from torchdag.formats.weights import fits
 from torchdag.graph.graph import Graph
@@ -47,10 +47,8 @@ def last(prefix: FilePath | None) -> Path | None:
 
 
 def save(solver: Stepper, runs: Runs, prefix: FilePath, hdf5: bool) -> str:
-    """The weights go first, so that a state never names a file that is not there."""
     model, path = paths(prefix, solver.iteration, hdf5)
     make_folder(prefix)
-    weights.save_weights(_all_holders(solver), solver.scope, model, diffs=False)
     with plain_tensors():
         dtype = wide_dtype(solver.scope.dtype)
         arrays = [
@@ -65,7 +63,8 @@ def save(solver: Stepper, runs: Runs, prefix: FilePath, hdf5: bool) -> str:
         "losses": list(solver._losses),
         "nets": [_place(net, scope) for net, scope in runs],
     }
-    write_state(path, SavedState(solver.iteration, model, current_step, arrays, json.dumps(progress).encode()))
+    state = SavedState(solver.iteration, model, current_step, arrays, json.dumps(progress).encode())
+    write_state(path, state, lambda: weights.save_weights(_all_holders(solver), solver.scope, model, diffs=False))
     return path
 
 
@@ -81,7 +80,8 @@ def make_folder(prefix: FilePath) -> None:
 
 def restore(solver: Stepper, runs: Runs, path: FilePath) -> None:
     """All is read and checked before anything changes."""
-    state, slots = read_state(path), list(_history(solver))
+    with holding(path):
+        state, slots = read_state(path), list(_history(solver))
     if len(state.history) != len(slots) or state.iteration < 0:
         raise FileError(
             f"{path} holds {len(state.history)} history blobs at iteration {state.iteration}, but "

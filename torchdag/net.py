@@ -12,7 +12,7 @@ from typing import Any, TypedDict
 from torch import Tensor
 from typing_extensions import Unpack
 
-from torchdag import weights
+from torchdag import limits, weights
 from torchdag.errors import DefinitionError, RunError, suggest
 from torchdag.formats.binary_nets import suspecting_a_swap
 from torchdag.formats.prototxt import format_net, parse_net, read_net, write_net
@@ -235,10 +235,12 @@ def _configure(definition: NetDef, options: dict[str, Any]) -> NetDef:
         raise DefinitionError(f'There is no optimisation "{name}"; there are {", ".join(OPTIMIZATIONS)}.')
     executor = options.get("executor", definition.executor)
     find_executor(executor)
+    workers = whole_number("workers", options.get("workers", definition.workers), least=1)
+    limits.WORKERS.check(workers, "The net")
     return replace(
         definition,
         executor=executor,
-        workers=whole_number("workers", options.get("workers", definition.workers), least=1),
+        workers=workers,
         debug_info=bool(options.get("debug_info", definition.debug_info)),
         state=State(phase, options.get("level", state.level), name_list(options.get("stages", state.stages)) or ()),
         force_backward=options.get("force_backward", definition.force_backward),

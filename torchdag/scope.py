@@ -14,6 +14,7 @@ from weakref import WeakKeyDictionary
 import torch
 from torch import Tensor
 
+from torchdag import limits
 from torchdag.errors import RunError, suggest
 
 DTYPES = (torch.float32, torch.float64, torch.bfloat16, torch.float16)
@@ -22,9 +23,14 @@ ALIGNMENT = 64  # bytes: a cache line, and the widest vector
 
 @contextmanager
 def plain_tensors() -> Iterator[None]:
-    """Run torch calls with grad, inference mode and autocast off, whatever the caller has set."""
-    with torch.inference_mode(False), torch.no_grad(), torch._C._DisableAutocast():
-        yield
+    """Run torch calls with grad, inference mode and autocast off. Running out of memory is a RunError."""
+    try:
+        with torch.inference_mode(False), torch.no_grad(), torch._C._DisableAutocast():
+            yield
+    except (MemoryError, RuntimeError) as error:
+        if limits.is_out_of_memory(error):
+            raise RunError(limits.out_of_memory(error)) from error
+        raise
 
 
 class Blob:

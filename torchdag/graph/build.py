@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
+from torchdag import limits
 from torchdag.errors import DefinitionError
 from torchdag.graph.filtering import filter_layers, name_uniquely
 from torchdag.graph.graph import Graph
@@ -14,19 +15,29 @@ from torchdag.graph.shapes import explaining, node_shapes
 from torchdag.graph.splits import insert_splits
 from torchdag.graph.steps import build_step
 from torchdag.graph.wiring import wire
-from torchdag.layers import InitialState, Shape
+from torchdag.layers import InitialState, Shape, Unroll
 from torchdag.layers.definition import NetDef
 from torchdag.layers.looping import Looping
 
 
 def build_graph(net: NetDef) -> Graph:
     try:
+        _check_size(net)
         assembler = Assembler(net)
         graph = assembler.graph(*wire(name_uniquely(filter_layers(net.layers, net.state)), net))
         assembler.slots.update(share_parameters(graph.uses))
     except DefinitionError as error:
         raise DefinitionError(f"{net.source}: {error}" if net.source else str(error)) from None
     return graph
+
+
+def _check_size(net: NetDef) -> None:
+    count, pending = 0, [(net, 0)]
+    while pending:
+        inner, depth = pending.pop()
+        limits.LOOPS.check(depth, "The net")
+        limits.LAYERS.check(count := count + len(inner.layers), "The net")
+        pending += [(item.layer.step, depth + 1) for item in inner.layers if isinstance(item.layer, Unroll)]
 
 
 @dataclass(frozen=True)

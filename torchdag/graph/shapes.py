@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
+from torchdag import limits
 from torchdag.errors import DefinitionError
 from torchdag.graph.node import Node
 from torchdag.layers import Param, Shape
@@ -24,6 +25,10 @@ def node_shapes(node: Node, bottoms: Sequence[Shape]) -> tuple[list[Shape], list
     with explaining(node, bottoms):
         tops = [tuple(shape) for shape in node.layer.top_shapes(bottoms, len(node.tops))]
         params = [param._replace(shape=tuple(param.shape)) for param in node.layer.params(bottoms)]
+        for shape in tops:
+            limits.check_shape(shape, "a top")
+        for param in params:
+            limits.check_shape(param.shape, "a parameter")
     if len(tops) != len(node.tops):
         raise DefinitionError(f"{node}: top_shapes gave {len(tops)} shape(s) for {len(node.tops)} top(s).")
     return tops, params

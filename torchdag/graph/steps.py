@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 
+from torchdag import limits
 from torchdag.errors import DefinitionError, suggest
 from torchdag.graph.backward import index_readers, passes_gradient
 from torchdag.graph.filtering import filter_layers, name_uniquely
@@ -53,6 +54,8 @@ def build_step(
         graph, _inlets(loop, wiring, graph)[: len(bottoms)], outlets, wiring.states, loop.reverse, loop.recompute
     )
     tops = [(count,) * (outlet.kind == "stacked") + graph.shapes[outlet.value] for outlet in outlets]
+    for shape in tops:
+        limits.check_shape(shape, "a top")
     uses = [use for uses in graph.uses.values() for use in uses]
     if not layer.owns_params:
         require(not node.param_specs, "its parameters are those of its step's layers; give the param specs there.")
@@ -67,6 +70,7 @@ def frame_count(sequences: Sequence[Sequence[int]]) -> int:
     lengths = [shape[0] if shape else None for shape in sequences]
     if None in lengths or len(set(lengths)) > 1:
         raise DefinitionError(f"its sequences must all have the same length on their first axis, not {lengths}.")
+    limits.FRAMES.check(sequences[0][0], "each sequence")
     return sequences[0][0]
 
 

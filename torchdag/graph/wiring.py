@@ -7,6 +7,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
+from torchdag import limits
 from torchdag.errors import DefinitionError, suggest
 from torchdag.graph.node import Node, describe
 from torchdag.layers import Split
@@ -51,6 +52,7 @@ def make_node(layer: LayerDef, bottoms: tuple[str, ...], tops: tuple[str, ...], 
 def _check_counts(layer: LayerDef) -> None:
     who = describe(layer.name, layer.layer)
     bottoms, tops = len(layer.bottoms), len(layer.tops) or int(layer.layer.is_loss)
+    limits.BLOBS.check(bottoms + tops, who)
     for kind, count, (least, most) in (
         ("bottom", bottoms, layer.layer.bottom_count),
         ("top", tops, layer.layer.top_count),

@@ -72,6 +72,7 @@ class _Sliding(Layer):
     def _top_shape(self, shape: Shape, channels: int) -> Shape:
         axis, geometry = canonical_axis(self.axis, shape), self.geometry(shape)
         require(0 not in shape[axis:], "only the batch axes of the bottom may be empty.")
+        geometry.check_size(shape)
         sizes = map(self._top_size, shape[axis + 1 :], geometry.extent, geometry.stride, geometry.pad)
         return (*shape[:axis], channels, *sizes)
 

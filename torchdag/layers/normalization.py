@@ -10,6 +10,7 @@ from typing import Literal
 import torch
 from torch import Tensor
 
+from torchdag import limits
 from torchdag.layers.base import Context, Layer, Param, Shape, canonical_axis, require
 from torchdag.layers.fillers import Filler
 from torchdag.layers.options import check_choice, check_floats, check_ints
@@ -252,6 +253,7 @@ class LRN(Layer):
         check_choice("norm_region", self.norm_region, NormRegion)
         check_ints(self, "local_size", least=1)
         check_floats(self, "alpha", "beta", "k")
+        limits.WINDOW.check(self.local_size, "local_size")
         require(self.local_size % 2 == 1, f"local_size must be odd, not {self.local_size}.")
 
     def top_shapes(self, bottoms: Sequence[Shape], tops: int) -> Sequence[Shape]:

@@ -97,6 +97,7 @@ class Pooling(Layer):
         if self.global_pooling:
             return [(*shape[:2], 1, 1)] * tops
         kernel, stride, pad = self._window()
+        Geometry(kernel, stride, pad, (1, 1)).check_size(shape)
         ceil = self.round_mode == "CEIL" if self.ceil_mode is None else self.ceil_mode
         sizes = _window_counts(shape[2:], kernel, stride, pad, ceil, drop_outside=any(pad))
         require(min(sizes) >= 1, f"the kernel {kernel} does not fit the bottom; add pad or use global_pooling.")

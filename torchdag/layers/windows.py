@@ -8,6 +8,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from torchdag import limits
 from torchdag.layers.base import Shape
 from torchdag.layers.tensors import aten
 
@@ -24,6 +25,14 @@ class Geometry(NamedTuple):
     def extent(self) -> Shape:
         """What the dilated kernel spans."""
         return tuple(step * (size - 1) + 1 for size, step in zip(self.kernel, self.dilation, strict=True))
+
+    def check_size(self, bottom: Shape) -> None:
+        """A long stride keeps the top small, however far the padding and the kernel reach."""
+        first = len(bottom) - len(self.pad)
+        plane = (
+            max(size + 2 * pad, span) for size, pad, span in zip(bottom[first:], self.pad, self.extent, strict=True)
+        )
+        limits.check_shape((*bottom[:first], *plane), "the bottom with its padding and kernel")
 
 
 def padded(blob: Tensor, before: Sequence[int], after: Sequence[int], value: float = 0) -> Tensor:

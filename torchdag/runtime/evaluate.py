@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
+from torchdag import limits
 from torchdag.errors import Error, RunError
 from torchdag.runtime.debug import probe
 from torchdag.runtime.op import Op, Setting
@@ -45,6 +46,8 @@ def blaming(op: Op | None) -> Iterator[None]:
     except Exception as error:
         ours = isinstance(error, Error)
         message = str(error) if ours or isinstance(error, IndexError) else f"{type(error).__name__}: {error}"
+        if limits.is_out_of_memory(error):
+            message = limits.out_of_memory(error)
         if op is not None and not (ours and f'"{op.name}"' in message):
             message = f"{op}: {message}"
         raise RunError(message) from (error.__cause__ if ours else error)

@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from torchdag import limits
 from torchdag.errors import RunError
 from torchdag.scope import plain_tensors
 
@@ -37,6 +38,7 @@ def by_name(feeds: Feeds | None, tensors: list[Tensor]) -> dict[str, Tensor]:
     """The same tensors for planning, which is when the checks that the signature settles are made."""
     named = dict(zip(feeds or (), tensors, strict=False))
     for name, tensor in named.items():
+        limits.check_shape(tensor.shape, f'"{name}"', RunError)
         if tensor.is_complex() or tensor.is_meta or tensor.is_quantized:
             raise RunError(f'"{name}" must hold real numbers, but is a {tensor.dtype} tensor on {tensor.device}.')
     return named
@@ -50,9 +52,11 @@ def name_list(names: Iterable[str] | None) -> tuple[str, ...] | None:
 def _dense(name: str, value: Any) -> Tensor:
     with plain_tensors():
         if isinstance(value, Tensor):
+            limits.check_shape(value.shape, f'"{name}"', RunError)  # an expanded or sparse one may be of any size
             return value.detach().to_dense().resolve_neg().contiguous().as_subclass(Tensor)
         try:
             array = np.asarray(value)
+            limits.check_shape(array.shape, f'"{name}"', RunError)
             return torch.from_numpy(np.require(array, array.dtype.newbyteorder("="), ["C", "A", "W"]))
         except (TypeError, ValueError, RuntimeError) as error:
             raise RunError(

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from torchdag import limits
 from torchdag.errors import DefinitionError, RunError
 from torchdag.graph.backward import diff_flow
 from torchdag.graph.parameters import Parameter
@@ -45,6 +46,7 @@ class Stepper:
             raise DefinitionError(f"A Solver takes an update rule such as torchdag.SGD(lr=0.01), not {rule!r}.")
         if not (isinstance(iter_size, int) and iter_size > 0):
             raise DefinitionError(f"iter_size must be a whole number of 1 or more, not {iter_size!r}.")
+        limits.ITER_SIZE.check(iter_size, "iter_size")
         if clip_gradients is not None and not clip_gradients > 0:
             raise DefinitionError(f"clip_gradients must be above 0, or None for no clipping, not {clip_gradients!r}.")
         self._scope, self._rule, self._iter_size, self._clip = require_scope(scope), rule, iter_size, clip_gradients

@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 from torch.utils._python_dispatch import _disable_current_modes
 
+from torchdag import limits
 from torchdag.layers.base import Context, Layer, Shape, require
 from torchdag.layers.options import as_tuple, check_optional_ints, real_number
 from torchdag.layers.registry import register_layer
@@ -48,6 +49,7 @@ class PriorBox(Layer):
     def __post_init__(self) -> None:
         for name in (*_POSITIVE_LISTS, "offset_h", "offset_w"):
             object.__setattr__(self, name, tuple(real_number(name, value) for value in as_tuple(getattr(self, name))))
+            limits.PRIORS.check(len(getattr(self, name)), name)
         for name in ("step", "step_h", "step_w", "offset"):
             if getattr(self, name) is not None:
                 object.__setattr__(self, name, real_number(name, getattr(self, name)))

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from math import sqrt
+from math import inf, sqrt
 
 import numpy as np
 import torch
@@ -56,7 +56,7 @@ class PriorBox(Layer):
         check_optional_ints(self, "img_size", "img_h", "img_w", least=1)
         for name in (*_POSITIVE_LISTS, "step", "step_h", "step_w"):
             for value in self._values(name):
-                require(value > 0, f"{name} must be above 0, not {value}.")
+                require(0 < value < inf, f"{name} must be above 0 and finite, not {value}.")
 
         self._check_pair("img_h", "img_w", instead_of=["img_size"])
         self._check_pair("step_h", "step_w", instead_of=["step"])

@@ -59,10 +59,10 @@ class Data(Transforming, Prefetching):
         return 1 if self.force_gray else 3 if self.force_color or self.force_encoded_color else 0
 
     def top_shapes(self, bottoms: Sequence[Shape], tops: int) -> Sequence[Shape]:
-        def first() -> tuple[np.ndarray, str]:
+        def first() -> tuple[Shape, str]:
             with self._database() as database:
                 keys = database.keys_at(range(1))
-                return self._records(database, keys)[0][0], _name(database, keys[0])
+                return self._records(database, keys)[0][0].shape, _name(database, keys[0])
 
         shape = self.declared(self.resolve(self.source), first, (self._channels, 0, 0))
         return [(self.batch_size, *shape), (self.batch_size,)][:tops]

@@ -59,9 +59,10 @@ class ImageData(Transforming, Prefetching):
         )
 
     def top_shapes(self, bottoms: Sequence[Shape], tops: int) -> Sequence[Shape]:
-        def first() -> tuple[np.ndarray, str]:
+        def first() -> tuple[Shape, str]:
             entry = self._entries()[0]
-            return self._image(entry), entry.path
+            shape = self._image(entry, resized=False).shape  # the new size has yet to be checked against the limits
+            return implied if self.new_height else shape, entry.path
 
         implied = 3 if self.is_color else 1, self.new_height, self.new_width
         shape = self.declared(self.resolve(self.source), first, implied)
@@ -97,8 +98,8 @@ class ImageData(Transforming, Prefetching):
             entries.append(_Entry(number, root + parts[1], int(parts[2])))
         return entries
 
-    def _image(self, entry: _Entry) -> np.ndarray:
-        size = (self.new_height, self.new_width) if self.new_height else None
+    def _image(self, entry: _Entry, resized: bool = True) -> np.ndarray:
+        size = (self.new_height, self.new_width) if self.new_height and resized else None
         try:
             return read_image(self.resolve(entry.path), size, self.is_color)
         except FileError as error:

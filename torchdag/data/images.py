@@ -7,8 +7,9 @@ from typing import Any
 
 import numpy as np
 
+from torchdag import limits
 from torchdag.errors import FileError, RunError
-from torchdag.formats.files import FilePath, read_bytes
+from torchdag.formats.files import FilePath, holding, read_bytes
 from torchdag.optional import need
 
 _ONE = 2048  # OpenCV weighs pixels in fixed point
@@ -21,8 +22,10 @@ def read_image(path: FilePath, size: tuple[int, int] | None = None, color: bool 
     """
     if size is not None and not (np.shape(size) == (2,) and np.asarray(size).dtype.kind == "i" and min(size) > 0):
         raise RunError(f"size is a height and a width in pixels, such as (224, 224), not {size!r}.")
+    limits.check_shape(() if size is None else size, "The resized image", RunError)
     image = decode_image(read_bytes(path), str(path), 3 if color else 1)
-    return np.array(image if size is None else resize(image, *size), order="C")
+    with holding(path):
+        return np.array(image if size is None else resize(image, *size), order="C")
 
 
 def decode_image(data: bytes, name: str, channels: int) -> np.ndarray:

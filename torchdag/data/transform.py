@@ -14,7 +14,7 @@ from torchdag.data.base import DataLayer, check_paths
 from torchdag.data.turn import draw
 from torchdag.errors import DefinitionError, Error, FileError
 from torchdag.formats.blobs import read_blob
-from torchdag.formats.files import FilePath
+from torchdag.formats.files import FilePath, holding
 from torchdag.layers.base import Shape, require
 from torchdag.layers.options import as_tuple, check_floats, check_ints, real_number
 
@@ -68,16 +68,17 @@ class Transforming(DataLayer):
             mean = np.array(self.mean_value, dtype).reshape(-1, 1, 1)
         return Transform(self, mean, training, dtype)
 
-    def declared(self, source: str, first: Callable[[], tuple[np.ndarray, str]], implied: Shape) -> Shape:
-        """The shape of one transformed image, from the `first` and its name.
+    def declared(self, source: str, first: Callable[[], tuple[Shape, str]], implied: Shape) -> Shape:
+        """The shape of one transformed image, from the shape and the name of the `first`.
 
         Without the source, the net can still be looked at if `implied`, where 0 is unknown, and the options tell it.
         """
         if not os.path.exists(source):
             return self._implied(source, implied)
         try:
-            image, name = first()
-            return self.transform().top_shape(image.shape, name)
+            with holding(source):
+                shape, name = first()
+            return self.transform().top_shape(shape, name)
         except Error as error:
             raise DefinitionError(str(error)) from None
 

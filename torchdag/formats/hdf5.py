@@ -29,7 +29,7 @@ def open_hdf5(path: FilePath) -> Iterator[Any]:
     try:
         with h5py.File(path, "r") as file, holding(path):
             yield file
-    except (OSError, KeyError, RuntimeError, TypeError, ValueError) as error:
+    except (OSError, AttributeError, KeyError, OverflowError, RuntimeError, TypeError, ValueError) as error:
         raise FileError(
             f"{path}: cannot be read as HDF5: {error}. If it is cut short or damaged, download or save it again."
         ) from error

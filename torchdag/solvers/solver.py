@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence, Sized
 from contextlib import closing
 from dataclasses import replace
 from itertools import count, islice, repeat
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
@@ -28,6 +28,8 @@ from torchdag.solvers.scoring import Scorer
 from torchdag.solvers.settings import Report, Settings, SnapshotFormat
 from torchdag.solvers.signals import listening
 from torchdag.solvers.stepper import Batch, Stepper
+
+T = TypeVar("T")
 
 
 class Solver(Stepper):
@@ -59,6 +61,9 @@ class Solver(Stepper):
     @property
     def _is_root(self) -> bool:
         return self._team is None or self._team.rank == 0
+
+    def _from_root(self, make: Callable[[], T]) -> T:
+        return self._team.from_root(make) if self._team else make()
 
     @classmethod
     def load(
@@ -112,18 +117,18 @@ class Solver(Stepper):
         run = self.settings.changed(settings)
         self._follow_root()
         stream, last = self._stream(batches, run.max_iter)
+        self._from_root(lambda: _prepare_snapshots(run))
+        # The ranks vote after each test, so all must know when one is due.
+        interval, at_first = self._from_root(lambda: (run.test_interval, run.test_initialization))
+        run = replace(run, test_interval=interval, test_initialization=at_first)
         if not self._is_root:
             run = replace(run, progress=False, debug_info=False, callbacks=())
-        elif run.snapshot_prefix is not None and (run.snapshot or run.snapshot_after_train):
-            snapshots.make_folder(run.snapshot_prefix)  # to fail now, and not hours later
-            if run.snapshot_format == "HDF5":
-                need("h5py", "data", "snapshot_format HDF5")
         self._requests.clear()
         self._losses = deque(self._losses, run.average_loss)
         with listening(run, self._requests), closing(Progress(run, self.iteration, last, run.progress)) as progress:
             self._loop(run, stream, progress)
 
-    def _loop(self, run: Settings, stream: Iterator[Batch], progress: Progress) -> None:
+    def _loop(self, run: Settings, stream: Iterator[Batch], progress: Progress, *, last_test: bool = True) -> None:
         saved = None
 
         def tell(report: Report) -> None:
@@ -131,25 +136,17 @@ class Solver(Stepper):
             for callback in run.callbacks:
                 callback(report)
 
-        def test() -> None:
-            for index, scorer in enumerate(self.tests if self._is_root else ()):
-                if (means := scorer.score(lambda: "stop" in self._requests)) is not None:
-                    tell(Report("test", self.iteration, scorer.loss, self.rate, means, index))
-
         def save() -> None:
             nonlocal saved
             if run.snapshot_prefix is not None and saved != self.iteration:
                 progress.say(f"Snapshot: {self.snapshot(run.snapshot_prefix, run.snapshot_format)}")
             saved = self.iteration
 
-        def is_due(interval: int) -> bool:
-            return interval > 0 and self.iteration % interval == 0
-
         def agreed(*own: str, bookmarks: Iterable[Callable[[], None]] = ()) -> set[str]:
             """What any rank asks for, with a snapshot seen to."""
             requests = self._requests.union(own)
             self._requests -= requests & {"snapshot"}
-            requests = self._team.agree(requests) if self._team else requests
+            requests = self._agree(requests)
             for go_back in bookmarks if "stop" in requests else ():  # a resumed run starts with these tests
                 go_back()
             if requests & {"stop", "snapshot"}:
@@ -161,24 +158,33 @@ class Solver(Stepper):
             batches = list(islice(stream, self._iter_size)) if has_more and "stop" not in self._requests else []
             if (requests := agreed() if len(batches) == self._iter_size else agreed("end")) & {"stop", "end"}:
                 break
-            if is_due(run.test_interval) and (self.iteration or run.test_initialization):
+            if self._is_due(run.test_interval) and (self.iteration or run.test_initialization):
                 bookmarks = [scorer.bookmark() for scorer in self.tests]
-                test()
+                self._report_tests(tell)
                 if "stop" in (requests := agreed(bookmarks=bookmarks)):
                     break
             iteration, rate = self.iteration, self.rate
-            outputs, loss = self._step_with_loss(batches, debug=run.debug_info and is_due(run.display))
+            outputs, loss = self._step_with_loss(batches, debug=run.debug_info and self._is_due(run.display))
             self._losses.append(loss)
             tell(Report("train", iteration, sum(self._losses) / len(self._losses), rate, outputs))
-            if is_due(run.snapshot):
+            if self._is_due(run.snapshot):
                 save()
         if "stop" in requests:
             progress.say(f"Stopped at iteration {self.iteration}.")
         else:
             if run.snapshot_after_train:
                 save()
-            test()
+            if last_test:
+                self._report_tests(tell)
         agreed()  # no rank leaves before the root's files are whole
+
+    def _is_due(self, interval: int) -> bool:
+        return interval > 0 and self.iteration % interval == 0
+
+    def _report_tests(self, tell: Callable[[Report], None]) -> None:
+        for index, scorer in enumerate(self.tests if self._is_root else ()):
+            if (means := scorer.score(lambda: "stop" in self._requests)) is not None:
+                tell(Report("test", self.iteration, scorer.loss, self.rate, means, index))
 
     def _stream(self, batches: Iterable[Batch] | None, max_iter: int | None) -> tuple[Iterator[Batch], int | None]:
         """The batches, and the iteration at which they end if that is known."""
@@ -235,12 +241,20 @@ class Solver(Stepper):
             snapshots.restore(self, self._runs(), found)
             return os.fspath(found)
 
-        found = self._team.from_root(read) if self._team else read()
+        found = self._from_root(read)
         self._follow_root()
         return found
 
     def _runs(self) -> snapshots.Runs:
         return [*((net, self.scope) for net in self._nets), *((test.net, test.scope) for test in self.tests)]
+
+
+def _prepare_snapshots(run: Settings) -> None:
+    """To fail now, and not hours later."""
+    if run.snapshot_prefix is not None and (run.snapshot or run.snapshot_after_train):
+        snapshots.make_folder(run.snapshot_prefix)
+        if run.snapshot_format == "HDF5":
+            need("h5py", "data", "snapshot_format HDF5")
 
 
 def _epochs(batches: Iterable[Batch], first: int) -> Iterator[Batch]:

@@ -10,6 +10,7 @@ from typing import Any, Literal
 import numpy as np
 from google.protobuf.message import DecodeError
 
+from torchdag import limits
 from torchdag.data.base import Prefetching, check_paths
 from torchdag.data.databases import Database, open_leveldb, open_lmdb
 from torchdag.data.images import decode_image
@@ -44,6 +45,8 @@ class Data(Transforming, Prefetching):
         check_paths(self, "source")
         check_ints(self, "batch_size", least=1)
         check_ints(self, "rand_skip", "prefetch", least=0)
+        limits.RECORDS.check(self.batch_size, "batch_size")
+        limits.PREFETCH.check(self.prefetch, "prefetch")
         check_choice("backend", self.backend, Backend)
 
     @property
@@ -56,10 +59,10 @@ class Data(Transforming, Prefetching):
         return 1 if self.force_gray else 3 if self.force_color or self.force_encoded_color else 0
 
     def top_shapes(self, bottoms: Sequence[Shape], tops: int) -> Sequence[Shape]:
-        def first() -> tuple[np.ndarray, str]:
+        def first() -> tuple[Shape, str]:
             with self._database() as database:
                 keys = database.keys_at(range(1))
-                return self._records(database, keys)[0][0], _name(database, keys[0])
+                return self._records(database, keys)[0][0].shape, _name(database, keys[0])
 
         shape = self.declared(self.resolve(self.source), first, (self._channels, 0, 0))
         return [(self.batch_size, *shape), (self.batch_size,)][:tops]

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from math import sqrt
+from math import inf, sqrt
 
 import numpy as np
 import torch
@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 from torch.utils._python_dispatch import _disable_current_modes
 
+from torchdag import limits
 from torchdag.layers.base import Context, Layer, Shape, require
 from torchdag.layers.options import as_tuple, check_optional_ints, real_number
 from torchdag.layers.registry import register_layer
@@ -48,13 +49,14 @@ class PriorBox(Layer):
     def __post_init__(self) -> None:
         for name in (*_POSITIVE_LISTS, "offset_h", "offset_w"):
             object.__setattr__(self, name, tuple(real_number(name, value) for value in as_tuple(getattr(self, name))))
+            limits.PRIORS.check(len(getattr(self, name)), name)
         for name in ("step", "step_h", "step_w", "offset"):
             if getattr(self, name) is not None:
                 object.__setattr__(self, name, real_number(name, getattr(self, name)))
         check_optional_ints(self, "img_size", "img_h", "img_w", least=1)
         for name in (*_POSITIVE_LISTS, "step", "step_h", "step_w"):
             for value in self._values(name):
-                require(value > 0, f"{name} must be above 0, not {value}.")
+                require(0 < value < inf, f"{name} must be above 0 and finite, not {value}.")
 
         self._check_pair("img_h", "img_w", instead_of=["img_size"])
         self._check_pair("step_h", "step_w", instead_of=["step"])

@@ -11,7 +11,7 @@ import torch
 
 import torchdag as td
 from torchdag.data import read_mean
-from torchdag.formats.blobs import write_blob
+from torchdag.formats.blobs import encode_blob
 
 CONFORMANCE = Path(__file__).parent / "conformance"
 NUMBERS = [b"0", b"1", b"2", b"7", b"-1", b"-3", b"0.5", b"1e39", b"nan", b"-inf", b"4294967295", b"1000000000000"]
@@ -133,7 +133,7 @@ def samples(folder):
     states = [Path(solver.snapshot(format=format)) for format in ("BINARYPROTO", "HDF5")]
     models = [Path(str(state).replace("solverstate", "caffemodel")) for state in states]
     solver.net.save_weights(solver.scope, folder / "weights.safetensors")
-    write_blob(folder / "mean.binaryproto", np.ones((1, 3, 2, 2), np.float32))
+    (folder / "mean.binaryproto").write_bytes(encode_blob(np.ones((1, 3, 2, 2), np.float32)))
     np.save(folder / "mean.npy", np.ones((3, 2, 2)))
 
     def loading(load):

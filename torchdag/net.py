@@ -155,9 +155,9 @@ class Net:
         paths = [path] if isinstance(path, (str, bytes)) or not isinstance(path, Sequence) else path
         return weights.load_weights(self._graph, require_scope(scope), paths, strict, seed)
 
-    def save_weights(self, scope: Scope, path: Path, *, diffs: bool = False) -> None:
+    def save_weights(self, scope: Scope, path: Path) -> None:
         """Write HDF5 for `.h5` or `.hdf5`, safetensors for `.safetensors`, and otherwise a caffemodel."""
-        weights.save_weights(self._graph, require_scope(scope), path, diffs)
+        weights.save_weights(self._graph, require_scope(scope), path)
 
     def forward(
         self,

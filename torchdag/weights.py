@@ -16,7 +16,7 @@ from torchdag.graph.graph import Graph
 from torchdag.graph.parameters import Parameter, Slot, Use
 from torchdag.layers import BatchNorm
 from torchdag.runtime.params import Binding, create_params, draw
-from torchdag.scope import ParamBlob, Scope, plain_tensors
+from torchdag.scope import Scope, plain_tensors
 
 _ABSENT = "not in the file"
 FINE_TUNING_HINT = "To fine-tune, pass strict=False, which fills those layers as init would."
@@ -113,17 +113,12 @@ def _warn_of_unscaled_statistics(graph: Graph, values: dict[Parameter, Tensor]) 
         )
 
 
-def save_weights(graph: Graph, scope: Scope, path: FilePath, diffs: bool, *, hdf5: bool = False) -> None:
-    def diff_of(blob: ParamBlob) -> Tensor:
-        flat = blob.block.diff  # not `blob.diff`, which would make the buffer for good
-        return torch.zeros_like(blob.within(blob.block.data)) if flat is None else blob.within(flat)
-
+def save_weights(graph: Graph, scope: Scope, path: FilePath, *, hdf5: bool = False) -> None:
     with scope._family.lock, plain_tensors():
         bound = Binding([graph], scope).blobs
         layers = []
         for layer, (node, uses) in graph.holders.items():
             shaped = [(bound[graph.slots[use.slot]], use.param.shape) for use in uses]
             data = [blob.within(blob.block.data).view(shape) for blob, shape in shaped]
-            layer_diffs = [diff_of(blob).view(shape) for blob, shape in shaped] if diffs else []
-            layers.append(LayerWeights(layer, node.layer.type, data, layer_diffs))
+            layers.append(LayerWeights(layer, node.layer.type, data))
         write_weights(path, graph.name, layers, hdf5=hdf5)

@@ -1,9 +1,9 @@
 import numpy as np
 import pytest
-from wire import field, layer, shape
+from wire import field, layer
 
 import torchdag as td
-from torchdag.formats.blobs import decode_blob, encode_blob, read_blob, write_blob
+from torchdag.formats.blobs import encode_blob, read_blob
 
 MEAN = np.arange(6, dtype="<f4").reshape(1, 1, 2, 3) / 7
 STORED = field(1, 1) + field(2, 1) + field(3, 2) + field(4, 3) + field(5, MEAN.tobytes())
@@ -21,16 +21,9 @@ def test_a_mean_reads_in_its_four_axes(path):
 
 @pytest.mark.parametrize("array", [MEAN, MEAN.T, MEAN.astype(">f8"), np.array(2.5), np.arange(3), np.zeros((0, 2))])
 def test_a_written_blob_reads_back(path, array):
-    write_blob(path, array)
+    path.write_bytes(encode_blob(array))
     blob = read_blob(path)
     assert (blob.shape, blob.tolist(), blob.flags.writeable) == (array.shape, array.tolist(), True)
-
-
-def test_doubles_and_their_diffs_have_fields_of_their_own():
-    data = np.array([1 / 3, 2])
-    encoded = encode_blob(data, -data)
-    assert encoded == shape(2) + field(8, data.tobytes()) + field(9, (-data).tobytes())
-    assert decode_blob(encoded, "it").tolist() == data.tolist()
 
 
 @pytest.mark.parametrize(

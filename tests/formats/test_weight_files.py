@@ -67,11 +67,10 @@ def loaded(net, path, **options):
     return values(net, scope)
 
 
-@pytest.mark.parametrize("diffs", [False, True])
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64, torch.float16, torch.bfloat16])
-def test_saved_weights_load_exactly_whatever_the_file_is_then_called(net, path, dtype, diffs, device):
+def test_saved_weights_load_exactly_whatever_the_file_is_then_called(net, path, dtype, device):
     scope = filled(net, dtype=dtype, device=device)
-    net.save_weights(scope, path, diffs=diffs)
+    net.save_weights(scope, path)
     assert loaded(net, path.rename(path.with_name("renamed")), dtype=dtype, device=device) == values(net, scope)
 
 
@@ -103,19 +102,6 @@ def test_hdf5_has_caffes_layout(net, tmp_path):
         for key in blobs(net, scope):
             got, wanted = ours["data"][key], caffes["data"]["a/0" if key == "b/0" else key]
             assert (got.dtype, got[()].tolist()) == (wanted.dtype, wanted[()].tolist())
-
-
-def test_diffs_are_saved_on_request(net, tmp_path):
-    scope = filled(net)
-    net.forward(scope, {"x": torch.arange(6.0).view(2, 3)})
-    net.backward(scope)
-    net.save_weights(scope, tmp_path / "w.h5", diffs=True)
-    net.save_weights(scope, tmp_path / "w.safetensors", diffs=True)
-    tensors = safetensors.torch.load_file(tmp_path / "w.safetensors")
-    assert tensors["a/0.diff"].any()
-    with h5py.File(tmp_path / "w.h5") as file:
-        for key, blob in blobs(net, scope).items():
-            assert file["diff"][key][()].tolist() == tensors[f"{key}.diff"].tolist() == blob.diff.tolist()
 
 
 def test_safetensors_keeps_the_dtype(tmp_path):

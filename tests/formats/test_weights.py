@@ -126,11 +126,6 @@ def test_the_bytes_written_are_caffes(path):
     assert path.read_bytes() == field(1, b"net") + layer(DATA + shape(2, 3), extra=field(2, b"InnerProduct"))
 
 
-def test_diffs_are_written_where_caffe_has_them(path):
-    write_weights(path, "", [LayerWeights("fc", "Bias", [torch.tensor(VALUES)], [torch.tensor(-VALUES)])])
-    assert path.read_bytes().endswith(DATA + field(6, (-VALUES).tobytes()) + shape(2, 3))
-
-
 def test_more_than_2_gb_is_refused_before_anything_is_overwritten(path, monkeypatch):
     path.write_bytes(b"old")
     with pytest.raises(td.Error, match="2 GB.*safetensors"):

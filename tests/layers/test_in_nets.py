@@ -8,7 +8,7 @@ from torch.testing import assert_close
 
 import torchdag as td
 from torchdag import layers
-from torchdag.formats.blobs import write_blob
+from torchdag.formats.blobs import encode_blob
 
 
 @pytest.mark.parametrize(("top_k", "expected"), [(1, [3]), (3, [3, 1, 2])])
@@ -81,7 +81,7 @@ def infogain_net(path, **options):
 
 def test_infogain_reads_its_matrix_once_from_a_file(tmp_path, device):
     matrix, path = randn(3, 3).abs(), tmp_path / "coût par classe.binaryproto"
-    write_blob(path, matrix[None, None].numpy())
+    path.write_bytes(encode_blob(matrix[None, None].numpy()))
     net, scope = td.Net.parse(infogain_net(path).to_prototxt()), td.Scope(device)
     path.unlink()
     for labels in ([2, 0], [1, 1, 0]):
@@ -96,7 +96,7 @@ def test_infogain_names_a_file_that_is_missing_or_misshapen(tmp_path):
     assert "gain" not in [layer.name for layer in infogain_net(path, phase="test").layers]
     with pytest.raises(td.Error, match='"gain".*gains.binaryproto'):
         infogain_net(path)
-    write_blob(path, torch.eye(4).numpy())
+    path.write_bytes(encode_blob(torch.eye(4).numpy()))
     with pytest.raises(td.Error, match=r'"gain".*3 by 3.*gains.binaryproto has the shape \(4, 4\)'):
         infogain_net(path)
 

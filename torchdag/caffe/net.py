@@ -211,7 +211,7 @@ class Net:
 
     def save_hdf5(self, path: FilePath) -> None:
         with in_step(self._params.copies):
-            weight_files.save_weights(self._net._graph, self._scope, path, diffs=False, hdf5=True)
+            weight_files.save_weights(self._net._graph, self._scope, path, hdf5=True)
 
     def share_with(self, other: Net) -> None:
         """Use the other net's parameters, and not copies of them, for the layers of the same names."""

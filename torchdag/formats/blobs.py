@@ -10,7 +10,7 @@ from google.protobuf.message import DecodeError
 from torchdag import limits
 from torchdag.errors import FileError
 from torchdag.formats import schema
-from torchdag.formats.files import FilePath, holding, read_bytes, replacing
+from torchdag.formats.files import FilePath, holding, read_bytes
 from torchdag.formats.mistakes import is_binary, known_mistake
 from torchdag.formats.schema import Message
 from torchdag.layers.base import Shape
@@ -32,13 +32,6 @@ def read_blob(path: FilePath) -> np.ndarray:
         return decode_blob(data, str(path))
 
 
-def write_blob(path: FilePath, array: np.ndarray) -> None:
-    require_room(path, stored_bytes(array), "Save it with numpy instead.")
-    encoded = encode_blob(array)
-    with replacing(path) as file:
-        file.write(encoded)
-
-
 def decode_blob(encoded: bytes, where: str) -> np.ndarray:
     """A writable array of the stored shape and dtype. `where` is the subject of an error's sentence."""
     try:
@@ -58,14 +51,11 @@ def decode_blob(encoded: bytes, where: str) -> np.ndarray:
     )
 
 
-def encode_blob(array: np.ndarray, diff: np.ndarray | None = None) -> bytes:
+def encode_blob(array: np.ndarray) -> bytes:
     """float64 stays as it is, and all else is stored as float32."""
     dtype = _stored_dtype(array)
     blob = _message("Blob")(shape=_message("Shape")(dim=array.shape))
-    fields = (blob.double_data, blob.double_diff) if dtype.itemsize == 8 else (blob.data, blob.diff)
-    for field, values in zip(fields, (array, diff), strict=True):
-        if values is not None:
-            field.append(values.astype(dtype, copy=False).tobytes())
+    (blob.double_data if dtype.itemsize == 8 else blob.data).append(array.astype(dtype, copy=False).tobytes())
     return bytes(blob.SerializeToString())
 
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from itertools import zip_longest
 
 import torch
 from google.protobuf.message import DecodeError
@@ -36,14 +35,13 @@ def read_caffemodel(path: FilePath) -> Stored:
 
 
 def write_caffemodel(path: FilePath, net_name: str, layers: Sequence[LayerWeights]) -> None:
-    tensors = [tensor for layer in layers for tensor in (*layer.blobs, *layer.diffs)]
+    tensors = [tensor for layer in layers for tensor in layer.blobs]
     require_room(path, sum(tensor.numel() * caffe_dtype(tensor).itemsize for tensor in tensors), _TOO_LARGE)
     with replacing(path) as file:
         file.write(_message("Net")(name=net_name.encode()).SerializeToString())
         # Messages laid end to end read as one, so only one layer's copy is in memory at a time.
         for layer in layers:
-            pairs = zip_longest(map(caffe_array, layer.blobs), map(caffe_array, layer.diffs))
-            blobs = [encode_blob(array, diff) for array, diff in pairs]
+            blobs = [encode_blob(caffe_array(tensor)) for tensor in layer.blobs]
             part = _message("Net")()
             part.layer.add(name=layer.name.encode(), type=layer.type.encode(), blobs=blobs)
             file.write(part.SerializeToString())

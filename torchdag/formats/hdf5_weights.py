@@ -1,4 +1,4 @@
-"""Weights in Caffe's HDF5 layout: the dataset /data/<layer>/<position> for each blob, and its diff under /diff."""
+"""Weights in Caffe's HDF5 layout: the dataset /data/<layer>/<position> for each blob."""
 
 from __future__ import annotations
 
@@ -45,9 +45,8 @@ def write_hdf5_weights(path: FilePath, layers: Sequence[LayerWeights]) -> None:
     with create_hdf5(path) as file:
         file.create_group("data")
         for layer in layers:
-            for section, tensors in (("data", layer.blobs), ("diff", layer.diffs)):
-                for index, tensor in enumerate(tensors):
-                    file[f"{section}/{layer.name.replace('/', _SLASH)}/{index}"] = caffe_array(tensor)
+            for index, tensor in enumerate(layer.blobs):
+                file[f"data/{layer.name.replace('/', _SLASH)}/{index}"] = caffe_array(tensor)
     if slashed := [layer.name for layer in layers if "/" in layer.name]:
         warnings.warn(
             f'{path}: Caffe will skip {len(slashed)} layer(s) with a slash in their names, such as "{slashed[0]}", '

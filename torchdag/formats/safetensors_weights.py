@@ -1,4 +1,4 @@
-"""Weights as safetensors: the tensor "<layer>/<position>" for each blob, and "<layer>/<position>.diff" for its diff."""
+"""Weights as safetensors: the tensor "<layer>/<position>" for each blob."""
 
 from __future__ import annotations
 
@@ -38,11 +38,10 @@ def write_safetensors(path: FilePath, layers: Sequence[LayerWeights]) -> None:
     tensors: dict[str, Tensor] = {}
     seen = set()
     for layer in layers:
-        for suffix, group in (("", layer.blobs), (".diff", layer.diffs)):
-            for index, tensor in enumerate(group):
-                # The library refuses two names for the same memory, as a shared parameter has.
-                tensors[f"{layer.name}/{index}{suffix}"] = tensor.to("cpu", copy=tensor.data_ptr() in seen)
-                seen.add(tensor.data_ptr())
+        for index, tensor in enumerate(layer.blobs):
+            # The library refuses two names for the same memory, as a shared parameter has.
+            tensors[f"{layer.name}/{index}"] = tensor.to("cpu", copy=tensor.data_ptr() in seen)
+            seen.add(tensor.data_ptr())
     with replacing_by_name(path) as draft:
         try:
             save_file(tensors, str(draft))  # `save` would hold two more copies in memory

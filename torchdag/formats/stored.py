@@ -17,7 +17,6 @@ class LayerWeights(NamedTuple):
     name: str
     type: str
     blobs: Sequence[Tensor]
-    diffs: Sequence[Tensor] = ()
     """One for each blob, or none."""
 
 

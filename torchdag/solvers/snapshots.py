@@ -64,7 +64,7 @@ def save(solver: Stepper, runs: Runs, prefix: FilePath, hdf5: bool) -> str:
         "nets": [_place(net, scope) for net, scope in runs],
     }
     state = SavedState(solver.iteration, model, current_step, arrays, json.dumps(progress).encode())
-    write_state(path, state, lambda: weights.save_weights(_all_holders(solver), solver.scope, model, diffs=False))
+    write_state(path, state, lambda: weights.save_weights(_all_holders(solver), solver.scope, model))
     return path
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property
 from types import MappingProxyType
@@ -12,8 +13,8 @@ from typing import Any, TypedDict
 from torch import Tensor
 from typing_extensions import Unpack
 
-from torchdag import weights
-from torchdag.errors import DefinitionError, RunError, suggest
+from torchdag import limits, weights
+from torchdag.errors import DefinitionError, Error, RunError, suggest
 from torchdag.formats.binary_nets import suspecting_a_swap
 from torchdag.formats.prototxt import format_net, parse_net, read_net, write_net
 from torchdag.graph.build import build_graph
@@ -22,6 +23,7 @@ from torchdag.graph.summary import LayerInfo, format_table, list_layers
 from torchdag.layers import Shape
 from torchdag.layers.definition import NetDef, State
 from torchdag.layers.options import whole_number
+from torchdag.pictures import picture_of, render
 from torchdag.runtime import op as names
 from torchdag.runtime.executors import find_executor
 from torchdag.runtime.feeds import Feeds, name_list
@@ -118,10 +120,11 @@ class Net:
         return f"Net({self.name!r}, phase={self.phase!r}, inputs={self.inputs}, outputs={self.outputs})"
 
     def _repr_mimebundle_(self, **_: Any) -> dict[str, str]:
-        """What a notebook shows."""
-        from torchdag.interop.drawing import notebook_view  # which imports this module
-
-        return notebook_view(self)
+        """What a notebook shows: the table of layers, and the picture if Graphviz can make it."""
+        views = {"text/plain": str(self)}
+        with suppress(Error):
+            views["image/svg+xml"] = render(picture_of(self._graph, self.phase), "svg").decode()
+        return views
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Net, (self._definition,)
@@ -152,9 +155,9 @@ class Net:
         paths = [path] if isinstance(path, (str, bytes)) or not isinstance(path, Sequence) else path
         return weights.load_weights(self._graph, require_scope(scope), paths, strict, seed)
 
-    def save_weights(self, scope: Scope, path: Path, *, diffs: bool = False) -> None:
+    def save_weights(self, scope: Scope, path: Path) -> None:
         """Write HDF5 for `.h5` or `.hdf5`, safetensors for `.safetensors`, and otherwise a caffemodel."""
-        weights.save_weights(self._graph, require_scope(scope), path, diffs)
+        weights.save_weights(self._graph, require_scope(scope), path)
 
     def forward(
         self,
@@ -235,10 +238,12 @@ def _configure(definition: NetDef, options: dict[str, Any]) -> NetDef:
         raise DefinitionError(f'There is no optimisation "{name}"; there are {", ".join(OPTIMIZATIONS)}.')
     executor = options.get("executor", definition.executor)
     find_executor(executor)
+    workers = whole_number("workers", options.get("workers", definition.workers), least=1)
+    limits.WORKERS.check(workers, "The net")
     return replace(
         definition,
         executor=executor,
-        workers=whole_number("workers", options.get("workers", definition.workers), least=1),
+        workers=workers,
         debug_info=bool(options.get("debug_info", definition.debug_info)),
         state=State(phase, options.get("level", state.level), name_list(options.get("stages", state.stages)) or ()),
         force_backward=options.get("force_backward", definition.force_backward),

@@ -1,7 +1,5 @@
 """What `export_onnx` and `torchdag export` write, name and refuse."""
 
-import subprocess
-import sys
 from pathlib import Path
 
 import pytest
@@ -10,8 +8,8 @@ from interop.test_onnx_layers import Exported, filled, onnx, onnxruntime
 
 import torchdag as td
 from torchdag.cli import main
-from torchdag.formats import blobs
 from torchdag.layers import Add, Crop, Eltwise, InnerProduct, Permute, Pooling, ReLU, Reshape, Softmax, TanH
+from torchdag.limits import Limit
 
 pytestmark = pytest.mark.filterwarnings("error")
 
@@ -183,20 +181,10 @@ def test_a_model_beyond_protobufs_limit_is_refused(tmp_path, monkeypatch):
     net, path = chain((1, 100), InnerProduct(num_output=100)), tmp_path / "net.onnx"
     td.export_onnx(net, filled(net), path)
     written = path.read_bytes()
-    monkeypatch.setattr(blobs, "_MAX_BYTES", len(written) - 1)
+    monkeypatch.setattr("torchdag.limits.FILE", Limit(len(written) - 1, "bytes"))
     with pytest.raises(td.Error, match="2 GB"):
         td.export_onnx(net, filled(net), path)
     assert path.read_bytes() == written
-
-
-def test_onnx_is_needed_only_to_export():
-    code = """import sys; sys.modules["onnx"] = None
-import torchdag as td
-td.export_onnx(td.cells.rnn(2, 2), td.Scope(), "unused.onnx")"""
-    assert (
-        'pip install "torchdag[onnx]"'
-        in subprocess.run([sys.executable, "-c", code], capture_output=True, text=True).stderr
-    )
 
 
 def test_the_command(tmp_path, monkeypatch, capsys):

@@ -27,6 +27,12 @@ def test_test_nets_come_in_caffes_order_with_their_states(solver_file):
     assert "state { level: 5 }" in texts[4]
 
 
+def test_a_net_saved_in_the_train_phase_is_tested_in_the_test_phase(solver_file):
+    td.Net.load("net.prototxt", phase="train").save("net.prototxt")
+    solver = td.Solver.load(solver_file("test_iter: 1"))
+    assert (solver.net.phase, solver.tests[0].net.phase) == ("train", "test")
+
+
 @pytest.mark.parametrize("named", ["beside.prototxt", "models/old/beside.prototxt", "net.prototxt"])
 def test_a_net_is_found_from_the_working_directory_or_else_beside_the_solver(solver_file, named):
     path = solver_file(base=f'net: "{named}" base_lr: 1 lr_policy: "fixed"', path="modèle s/solver.prototxt")
@@ -40,7 +46,7 @@ def test_a_file_from_windows_reads_like_a_clean_one(solver_file):
     clean = td.Solver.load(path)
     path.write_bytes(b"\xef\xbb\xbf" + path.read_bytes().replace(b"\n", b"\r\n").replace(b"caf", b"caf\xe9"))
     loaded = td.Solver.load(path)
-    assert (loaded.rule, loaded.settings) == (td.SGD(lr=0.1, momentum=0.9), clean.settings)
+    assert (loaded.optimizer, loaded.settings) == (td.SGD(lr=0.1, momentum=0.9), clean.settings)
 
 
 def test_the_seed_decides_the_run(solver_file):

@@ -15,7 +15,6 @@ import torchdag as td
 from torchdag import weights as weight_files
 from torchdag.caffe.consent import require_consent
 from torchdag.caffe.lacking import refuse
-from torchdag.caffe.layer import TEST, TRAIN, Layer
 from torchdag.caffe.mode import new_scope
 from torchdag.caffe.param_blobs import ParamBlobs, in_step
 from torchdag.caffe.passes import UNNAMED, Passes
@@ -25,6 +24,7 @@ from torchdag.formats.binary_nets import suspecting_a_swap
 from torchdag.formats.files import FilePath
 from torchdag.formats.prototxt import read_net
 from torchdag.interop.array_blobs import BlobList
+from torchdag.interop.python_base import TEST, TRAIN, Layer
 from torchdag.interop.python_layer import Python
 from torchdag.layers.definition import State
 from torchdag.runtime.feeds import name_list
@@ -211,7 +211,7 @@ class Net:
 
     def save_hdf5(self, path: FilePath) -> None:
         with in_step(self._params.copies):
-            weight_files.save_weights(self._net._graph, self._scope, path, diffs=False, hdf5=True)
+            weight_files.save_weights(self._net._graph, self._scope, path, hdf5=True)
 
     def share_with(self, other: Net) -> None:
         """Use the other net's parameters, and not copies of them, for the layers of the same names."""

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import io
 import os
 import warnings
 from collections.abc import Callable, Sequence
@@ -15,7 +14,7 @@ from torchdag.data.base import DataLayer, check_paths
 from torchdag.data.turn import draw
 from torchdag.errors import DefinitionError, Error, FileError
 from torchdag.formats.blobs import read_blob
-from torchdag.formats.files import FilePath, read_bytes
+from torchdag.formats.files import FilePath, holding, read_bytes
 from torchdag.layers.base import Shape, require
 from torchdag.layers.options import as_tuple, check_floats, check_ints, real_number
 
@@ -25,9 +24,11 @@ Images = np.ndarray | Sequence[np.ndarray]
 def read_mean(path: FilePath) -> np.ndarray:
     """A .binaryproto or .npy mean as float32 (channels, height, width), or (channels, 1, 1) if it has no pixels."""
     if os.fspath(path).lower().endswith(".npy"):
+        read_bytes(path, 0)  # says what is wrong with a path
         try:
-            mean = np.lib.format.read_array(io.BytesIO(read_bytes(path))).astype(np.float32)
-        except (ValueError, TypeError) as error:
+            # Mapped, so that a shape which the file is too short for allocates nothing.
+            mean = np.array(np.lib.format.open_memmap(path, "r"), np.float32)
+        except Exception as error:  # numpy evaluates the header as Python, and lets errors of many types through
             raise FileError(f"{path} is not a .npy file of numbers ({error}). Save it with numpy.save.") from None
     else:
         mean = read_blob(path).astype(np.float32)
@@ -66,16 +67,17 @@ class Transforming(DataLayer):
             mean = np.array(self.mean_value, dtype).reshape(-1, 1, 1)
         return Transform(self, mean, training, dtype)
 
-    def declared(self, source: str, first: Callable[[], tuple[np.ndarray, str]], implied: Shape) -> Shape:
-        """The shape of one transformed image, from the `first` and its name.
+    def declared(self, source: str, first: Callable[[], tuple[Shape, str]], implied: Shape) -> Shape:
+        """The shape of one transformed image, from the shape and the name of the `first`.
 
         Without the source, the net can still be looked at if `implied`, where 0 is unknown, and the options tell it.
         """
         if not os.path.exists(source):
             return self._implied(source, implied)
         try:
-            image, name = first()
-            return self.transform().top_shape(image.shape, name)
+            with holding(source):
+                shape, name = first()
+            return self.transform().top_shape(shape, name)
         except Error as error:
             raise DefinitionError(str(error)) from None
 

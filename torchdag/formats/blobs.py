@@ -7,14 +7,14 @@ import math
 import numpy as np
 from google.protobuf.message import DecodeError
 
+from torchdag import limits
 from torchdag.errors import FileError
 from torchdag.formats import schema
-from torchdag.formats.files import FilePath, read_bytes, replacing
+from torchdag.formats.files import FilePath, holding, read_bytes
 from torchdag.formats.mistakes import is_binary, known_mistake
 from torchdag.formats.schema import Message
 from torchdag.layers.base import Shape
 
-_MAX_BYTES = 2**31 - 1  # protobuf's limit for one message
 _RAW_DTYPES = {0: "<f8", 1: "<f4", 2: "<f2"}
 _LEGACY_AXES = ("num", "channels", "height", "width")
 
@@ -28,14 +28,8 @@ def read_blob(path: FilePath) -> np.ndarray:
         raise FileError(f"{path} is text, not a blob. Give a .binaryproto file, such as compute_image_mean writes.")
     if data.startswith(b"\x0a"):  # field 1 as a string, where a blob has a number
         raise FileError(f"{path} looks like a caffemodel, not a single blob. Give the .binaryproto file.")
-    return decode_blob(data, str(path))
-
-
-def write_blob(path: FilePath, array: np.ndarray) -> None:
-    require_room(path, stored_bytes(array), "Save it with numpy instead.")
-    encoded = encode_blob(array)
-    with replacing(path) as file:
-        file.write(encoded)
+    with holding(path):
+        return decode_blob(data, str(path))
 
 
 def decode_blob(encoded: bytes, where: str) -> np.ndarray:
@@ -43,6 +37,7 @@ def decode_blob(encoded: bytes, where: str) -> np.ndarray:
     try:
         blob = _message("Blob").FromString(encoded)
         shape = _shape(blob)
+        limits.check_shape(shape, where, FileError)
         values = _values(blob, where)
         if values.size != math.prod(shape):
             values = max(values, _unpacked_values(encoded), key=len)
@@ -56,14 +51,11 @@ def decode_blob(encoded: bytes, where: str) -> np.ndarray:
     )
 
 
-def encode_blob(array: np.ndarray, diff: np.ndarray | None = None) -> bytes:
+def encode_blob(array: np.ndarray) -> bytes:
     """float64 stays as it is, and all else is stored as float32."""
     dtype = _stored_dtype(array)
     blob = _message("Blob")(shape=_message("Shape")(dim=array.shape))
-    fields = (blob.double_data, blob.double_diff) if dtype.itemsize == 8 else (blob.data, blob.diff)
-    for field, values in zip(fields, (array, diff), strict=True):
-        if values is not None:
-            field.append(values.astype(dtype, copy=False).tobytes())
+    (blob.double_data if dtype.itemsize == 8 else blob.data).append(array.astype(dtype, copy=False).tobytes())
     return bytes(blob.SerializeToString())
 
 
@@ -72,7 +64,7 @@ def stored_bytes(array: np.ndarray) -> int:
 
 
 def require_room(path: FilePath, size: int, remedy: str) -> None:
-    if size > _MAX_BYTES:
+    if size > limits.FILE.most:
         raise FileError(
             f"{path}: it would take {size:,} bytes, and protobuf holds at most 2 GB. Nothing was written. {remedy}"
         )

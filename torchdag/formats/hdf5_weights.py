@@ -1,4 +1,4 @@
-"""Weights in Caffe's HDF5 layout: the dataset /data/<layer>/<position> for each blob, and its diff under /diff."""
+"""Weights in Caffe's HDF5 layout: the dataset /data/<layer>/<position> for each blob."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ import torch
 
 from torchdag.errors import FileError
 from torchdag.formats.files import FilePath
-from torchdag.formats.hdf5 import create_hdf5, open_hdf5
+from torchdag.formats.hdf5 import create_hdf5, open_hdf5, read_dataset
 from torchdag.formats.stored import LayerWeights, Stored, caffe_array, split_key
 
 # No name in HDF5 can hold a slash. Groups within groups would not do: "fc/0" is a layer's name as well as a blob's.
@@ -26,7 +26,7 @@ def read_hdf5_weights(path: FilePath) -> Stored:
         if not _is_group(item) and (slot := split_key(key)):
             if item.dtype.kind not in "fiu" or item.shape is None:
                 raise FileError(f'{path}: "/data/{key}" holds no numbers, but {item.dtype}. Save it as floats.')
-            array = np.asarray(item[()], np.float64 if item.dtype.itemsize > 4 else np.float32)
+            array = np.asarray(read_dataset(item), np.float64 if item.dtype.itemsize > 4 else np.float32)
             stored.setdefault(slot[0].replace(_SLASH, "/"), {})[slot[1]] = torch.from_numpy(array)
 
     with open_hdf5(path) as file:
@@ -45,9 +45,8 @@ def write_hdf5_weights(path: FilePath, layers: Sequence[LayerWeights]) -> None:
     with create_hdf5(path) as file:
         file.create_group("data")
         for layer in layers:
-            for section, tensors in (("data", layer.blobs), ("diff", layer.diffs)):
-                for index, tensor in enumerate(tensors):
-                    file[f"{section}/{layer.name.replace('/', _SLASH)}/{index}"] = caffe_array(tensor)
+            for index, tensor in enumerate(layer.blobs):
+                file[f"data/{layer.name.replace('/', _SLASH)}/{index}"] = caffe_array(tensor)
     if slashed := [layer.name for layer in layers if "/" in layer.name]:
         warnings.warn(
             f'{path}: Caffe will skip {len(slashed)} layer(s) with a slash in their names, such as "{slashed[0]}", '

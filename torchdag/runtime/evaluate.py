@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
+from torchdag import limits
 from torchdag.errors import Error, RunError
 from torchdag.runtime.debug import probe
 from torchdag.runtime.op import Op, Setting
@@ -47,6 +48,8 @@ def blaming(op: Op | None) -> Iterator[None]:
         message = str(error) if ours or isinstance(error, IndexError) else f"{type(error).__name__}: {error}"
         if op is not None and len(op.labels) == 1 and isinstance(error, IndexError) and "whole number" in message:
             message += f'. Check the values of its bottom "{op.labels[0]}", which count from 0.'
+        if limits.is_out_of_memory(error):
+            message = limits.out_of_memory(error)
         if op is not None and not (ours and f'"{op.name}"' in message):
             message = f"{op}: {message}"
         raise RunError(message) from (error.__cause__ if ours else error)

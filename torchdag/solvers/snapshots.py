@@ -17,7 +17,7 @@ from torch import Tensor
 
 from torchdag import weights
 from torchdag.errors import FileError, RunError
-from torchdag.formats.files import FilePath
+from torchdag.formats.files import FilePath, holding
 from torchdag.formats.states import SavedState, read_state, write_state
 from torchdag.formats.weights import fits
 from torchdag.graph.graph import Graph
@@ -47,17 +47,15 @@ def last(prefix: FilePath | None) -> Path | None:
 
 
 def save(solver: Stepper, runs: Runs, prefix: FilePath, hdf5: bool) -> str:
-    """The weights go first, so that a state never names a file that is not there."""
     model, path = paths(prefix, solver.iteration, hdf5)
     make_folder(prefix)
-    weights.save_weights(_all_holders(solver), solver.scope, model, diffs=False)
     with plain_tensors():
         dtype = wide_dtype(solver.scope.dtype)
         arrays = [
             (torch.zeros(parameter.shape, dtype=dtype, device="cpu") if tensor is None else tensor.cpu()).numpy()
             for parameter, tensor in _history(solver)
         ]
-    steps = getattr(solver.rule.schedule, "steps", None)
+    steps = getattr(solver.optimizer.schedule, "steps", None)
     current_step = steps(solver.iteration - 1) if steps and solver.iteration else 0
     progress = {
         "version": 1,
@@ -65,7 +63,8 @@ def save(solver: Stepper, runs: Runs, prefix: FilePath, hdf5: bool) -> str:
         "losses": list(solver._losses),
         "nets": [_place(net, scope) for net, scope in runs],
     }
-    write_state(path, SavedState(solver.iteration, model, current_step, arrays, json.dumps(progress).encode()))
+    state = SavedState(solver.iteration, model, current_step, arrays, json.dumps(progress).encode())
+    write_state(path, state, lambda: weights.save_weights(_all_holders(solver), solver.scope, model))
     return path
 
 
@@ -81,12 +80,13 @@ def make_folder(prefix: FilePath) -> None:
 
 def restore(solver: Stepper, runs: Runs, path: FilePath) -> None:
     """All is read and checked before anything changes."""
-    state, slots = read_state(path), list(_history(solver))
+    with holding(path):
+        state, slots = read_state(path), list(_history(solver))
     if len(state.history) != len(slots) or state.iteration < 0:
         raise FileError(
             f"{path} holds {len(state.history)} history blobs at iteration {state.iteration}, but "
-            f"{type(solver.rule).__name__} needs {len(slots)} for this net. Resume with the solver type and the net "
-            "that wrote it, or start from its weights alone."
+            f"{type(solver.optimizer).__name__} needs {len(slots)} for this net. Resume with the solver type and the "
+            "net that wrote it, or start from its weights alone."
         )
     for array, (parameter, _) in zip(state.history, slots, strict=True):
         if not fits(array.shape, parameter.shape):
@@ -123,7 +123,7 @@ def _all_holders(solver: Stepper) -> Graph:
 
 def _history(solver: Stepper) -> Iterator[tuple[Parameter, Tensor | None]]:
     """In Caffe's order, which has a place even for what is never updated."""
-    for index in range(solver.rule.history_size):
+    for index in range(solver.optimizer._history_size):
         for parameter in solver._state.parameters:
             yield parameter, solver._state.get(history(parameter, index))
 

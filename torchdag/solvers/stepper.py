@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from torchdag import limits
 from torchdag.errors import DefinitionError, RunError
 from torchdag.graph.backward import diff_flow
 from torchdag.graph.parameters import Parameter
@@ -27,7 +28,7 @@ from torchdag.runtime.runs import Run
 from torchdag.runtime.stages import new_plan
 from torchdag.scope import Cursor, Scope, plain_tensors
 from torchdag.solvers.buckets import Reducer
-from torchdag.solvers.rules import UpdateRule
+from torchdag.solvers.optimizers import Optimizer
 from torchdag.solvers.team import Team
 from torchdag.solvers.update import SolverState, update_ops, zero_op
 
@@ -36,27 +37,34 @@ Batch = Feeds | Sequence[Any]
 
 class Stepper:
     def __init__(
-        self, net: Net | Sequence[Net], scope: Scope, rule: UpdateRule, iter_size: int, clip_gradients: float | None
+        self, net: Net | Sequence[Net], scope: Scope, optimizer: Optimizer, iter_size: int, clip_gradients: float | None
     ) -> None:
         self._nets = list(net) if isinstance(net, Sequence) else [net]
         if not self._nets or not all(isinstance(item, Net) for item in self._nets):
             raise DefinitionError(f"A Solver takes a Net, or a list of them, not {net!r}.")
-        if not isinstance(rule, UpdateRule):
-            raise DefinitionError(f"A Solver takes an update rule such as torchdag.SGD(lr=0.01), not {rule!r}.")
+        if not isinstance(optimizer, Optimizer):
+            raise DefinitionError(f"A Solver takes an optimizer such as torchdag.SGD(lr=0.01), not {optimizer!r}.")
         if not (isinstance(iter_size, int) and iter_size > 0):
             raise DefinitionError(f"iter_size must be a whole number of 1 or more, not {iter_size!r}.")
+        limits.ITER_SIZE.check(iter_size, "iter_size")
         if clip_gradients is not None and not clip_gradients > 0:
             raise DefinitionError(f"clip_gradients must be above 0, or None for no clipping, not {clip_gradients!r}.")
-        self._scope, self._rule, self._iter_size, self._clip = require_scope(scope), rule, iter_size, clip_gradients
+        self._scope, self._optimizer, self._iter_size, self._clip = (
+            require_scope(scope),
+            optimizer,
+            iter_size,
+            clip_gradients,
+        )
         for item in self._nets:
             item.init(scope)
-        self._state = SolverState(Binding([item._graph for item in self._nets], scope), scope, rule)
+        self._state = SolverState(Binding([item._graph for item in self._nets], scope), scope, optimizer)
         self._plans = PlanCache()
         self._version, self._frozen = -1, frozenset[str]()
         self._losses: deque[float] = deque()  # those that `solve` averages
         self._team: Team | None = None
         self._reducer: Reducer | None = None
         self._reducers: dict[frozenset[str], Reducer] = {}  # by what is frozen
+        self._steered: tuple[float, int] | None = None  # lr and the scope's version, as the other ranks last heard
         self.iteration = 0
 
     def _join(self, group: Any) -> None:
@@ -64,9 +72,17 @@ class Stepper:
         if group is None:
             return
         self._team = team = Team(group, self._scope.device)
-        parameters = [(item.slot, item.shape, item.lr_mult) for item in self._state.parameters]
-        setup = parameters, self._scope.dtype, type(self._rule).__name__, self._iter_size
-        team.require_same("their parameters, dtype, update rule or iter_size", setup)
+        team.require_reach(
+            [self._scope.device, *(blob.block.data.device for blob in self._state.binding.blobs.values())]
+        )
+        parameters = [(item.slot, item.shape, item.lr_mult, item.decay_mult) for item in self._state.parameters]
+        team.require_same("their parameters or dtype", (parameters, self._scope.dtype))
+        update = (
+            repr(replace(self._optimizer, schedule=None)),
+            self._iter_size,
+            self._clip,
+        )  # a function cannot be compared
+        team.require_same("their optimizer, its settings, iter_size or clip_gradients", update)
         for cursor in self._cursors():
             cursor.rank, cursor.ranks = team.rank, team.size
         self._follow_root()
@@ -87,6 +103,25 @@ class Stepper:
             cursor.calls = count
         with family.lock:
             team.broadcast(self._state.tensors())
+        self._steer(team)
+
+    def _agree(self, requests: set[str]) -> set[str]:
+        """What any rank asks for. Callbacks run on the root alone, so the others also hear how they have steered it."""
+        if (team := self._team) is None:
+            return requests
+        has_news = team.rank == 0 and self._steered != (self.lr, self._scope._family.version)
+        if "steer" in (requests := team.agree(requests | {"steer"} if has_news else requests)):
+            self._steer(team)
+        return requests
+
+    def _steer(self, team: Team) -> None:
+        """Take the root's `lr`, and freeze what it has frozen."""
+        scope = self._scope
+        slots = [slot for net in self._nets for slot in net._graph.slots]
+        self.lr, frozen = team.from_root(lambda: (self.lr, set(filter(scope._is_frozen, slots))))
+        for slot in (slot for slot in slots if scope._is_frozen(slot) != (slot in frozen)):
+            scope._set_frozen(*slot, slot in frozen)
+        self._steered = self.lr, scope._family.version
 
     @property
     def net(self) -> Net:
@@ -98,22 +133,22 @@ class Stepper:
         return self._scope
 
     @property
-    def rule(self) -> UpdateRule:
-        return self._rule
+    def optimizer(self) -> Optimizer:
+        return self._optimizer
 
     @property
     def rate(self) -> float:
         """The learning rate of the next iteration: `lr` times the schedule's factor."""
-        return self._rule.rate(self.iteration)
+        return self._optimizer._rate(self.iteration)
 
     @property
     def lr(self) -> float:
         """The base learning rate. It may be set between iterations."""
-        return self._rule.lr
+        return self._optimizer.lr
 
     @lr.setter
     def lr(self, value: float) -> None:
-        self._rule = replace(self._rule, lr=value)
+        self._optimizer = replace(self._optimizer, lr=value)
 
     def step(self, *batches: Batch, outputs: Iterable[str] | None = None) -> dict[str, Tensor]:
         """One iteration from zero diffs: forward and backward for each batch, then the update.
@@ -166,7 +201,7 @@ class Stepper:
             self._scope._busy.release()
 
     def _prepare(self) -> None:
-        self._state.rate[0] = self._rule.step_size(self.iteration)
+        self._state.rate[0] = self._optimizer._step_size(self.iteration)
         if self._version != self._scope._family.version:
             binding = Binding([net._graph for net in self._nets], self._scope)
             self._version, self._frozen = binding.version, binding.frozen
@@ -219,7 +254,7 @@ class Stepper:
         if self._reducer is not None:
             ops = self._reducer.woven_into(ops)
         # The ranks' diffs come summed, and it is their mean that is clipped.
-        ops += update_ops(self._rule, self._trained(), self._iter_size * ranks, self._clip and self._clip * ranks)
+        ops += update_ops(self._optimizer, self._trained(), self._iter_size * ranks, self._clip and self._clip * ranks)
         if any(net._graph.force_backward for net in self._nets):  # which gives diffs even to those with lr_mult 0
             ops.append(zero_op([item for item in parameters if item.learned and not item.lr_mult]))
         return ops

@@ -7,6 +7,7 @@
 #include <condition_variable>
 #include <functional>
 #include <mutex>
+#include <system_error>
 #include <thread>
 #include <vector>
 
@@ -31,8 +32,11 @@ class Crew : public torch::CustomClassHolder {
     if (getpid() != process_) return work(0);
     State& state = *state_;
     std::unique_lock<std::mutex> lock(state.mutex);
-    while (int64_t(state.threads.size()) + 1 < workers) {
-      state.threads.emplace_back(help, std::ref(state), state.threads.size() + 1);
+    try {
+      while (int64_t(state.threads.size()) + 1 < std::min(workers, kMostWorkers)) {
+        state.threads.emplace_back(help, std::ref(state), state.threads.size() + 1);
+      }
+    } catch (const std::system_error&) {  // the system has no more threads, so those that there are do the work
     }
     state.work = &work, state.workers = workers, ++state.round;
     lock.unlock();
@@ -44,6 +48,9 @@ class Crew : public torch::CustomClassHolder {
   }
 
  private:
+  // Using up the process's threads would be fatal to others: OpenMP exits when it cannot start one.
+  static constexpr int64_t kMostWorkers = 256;
+
   struct State {
     std::mutex mutex;
     std::condition_variable changed;

@@ -100,7 +100,7 @@ std::vector<at::Tensor> Tape::replay_on_threads(std::vector<at::Tensor> given, c
     std::fenv_t arithmetic;  // such as flushing denormals, which is set thread by thread
     std::fegetenv(&arithmetic);
     Agenda agenda(tasks_);
-    crew->run(workers, [&](int64_t index) {
+    crew->run(std::min<int64_t>(workers, tasks_.size()), [&](int64_t index) {
       Worker worker{index};
       try {
         PlainTensors plain;
@@ -118,6 +118,7 @@ std::vector<at::Tensor> Tape::replay_on_threads(std::vector<at::Tensor> given, c
 // One thread launches everything, in order. Lane 0 is the caller's stream, which the others start from and rejoin.
 std::vector<at::Tensor> Tape::replay_on_streams(std::vector<at::Tensor> given, c10::Device device, Indices lanes) {
   TORCH_CHECK(lanes.size() == tasks_.size() && scheduled_, "a DAG run needs a schedule and a lane for each task");
+  for (const int64_t lane : lanes) TORCH_CHECK(size_t(lane) <= lanes.size(), "there are more lanes than tasks");
   return replay_with(std::move(given), [&](Worker& worker) {
     const c10::impl::VirtualGuardImpl backend(device.type());
     std::vector<c10::Stream> streams{backend.getStream(device)};

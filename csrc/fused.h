@@ -26,8 +26,10 @@ struct FusedCall {
     for (const at::Tensor* tensor : operands) {
       check_like("fused: a tensor", *tensor, tensor->scalar_type() == at::kBool ? at::kBool : dtype, first);
     }
+    for (const at::Tensor& out : outs) check_writable("fused: an output", out);
     for (const at::Tensor& sum : sums) {
       check_type("fused: a sum", sum, dtype, first.device());
+      check_writable("fused: a sum", sum);
       TORCH_CHECK(sum.dim() == 1 && sum.size(0) == first.size(-1), "fused: a sum needs one number for each column");
     }
     TORCH_CHECK(code.size() % kInstructionSize == 0, "fused: the code ends inside an instruction");

@@ -141,12 +141,14 @@ void gemm_cpu(const at::Tensor& a, const at::Tensor& b, const std::optional<at::
               const at::Tensor& out) {
   const at::Tensor& start = given_start ? *given_start : out;
   for (const at::Tensor* tensor : {&a, &b, &out, &start}) check_type("gemm: a matrix", *tensor, at::kFloat, at::kCPU);
+  check_writable("gemm: out", out);
   const int64_t row_axes = out.dim() - 2, depth_axes = b.dim() - 2;
-  TORCH_CHECK(row_axes > 0 && depth_axes > 0 && a.dim() == 1 + row_axes + depth_axes && flipped <= depth_axes &&
+  TORCH_CHECK(row_axes > 0 && depth_axes > 0 && a.dim() == 1 + row_axes + depth_axes &&
                   a.sizes().slice(0, 1 + row_axes) == out.sizes().slice(0, 1 + row_axes) && b.size(0) == a.size(0) &&
                   a.sizes().slice(1 + row_axes) == b.sizes().slice(1, depth_axes) && b.size(-1) == out.size(-1) &&
                   start.sizes() == out.sizes() && a.numel() > 0 && b.numel() > 0,
               "gemm: the shapes ", a.sizes(), ", ", b.sizes(), " and ", out.sizes(), " do not fit");
+  TORCH_CHECK(flipped >= 0 && flipped <= depth_axes, "gemm: cannot flip ", flipped, " of ", depth_axes, " axes");
   const int64_t groups = out.size(0), columns = out.size(-1);
   const int64_t rows = out.numel() / groups / columns, depth = b.numel() / groups / columns;
   TORCH_CHECK(columns == 1 || (out.stride(-1) == 1 && start.stride(-1) == 1),
@@ -155,8 +157,8 @@ void gemm_cpu(const at::Tensor& a, const at::Tensor& b, const std::optional<at::
                         {out, 1, row_axes}, {a, 1 + row_axes, depth_axes, flipped}, {b, 1, depth_axes}};
 
   const int64_t vectors = at::divup(columns, kLanes), panels = at::divup(vectors, kVectors);
-  const int64_t products = groups * rows * depth * vectors * kLanes;
-  const int64_t threads = std::clamp<int64_t>(products / kProductsPerThread, 1, at::get_num_threads());
+  const double products = double(a.numel()) * vectors * kLanes;
+  const int64_t threads = std::clamp<double>(products / kProductsPerThread, 1, at::get_num_threads());
   // A thread that keeps to its rows finds them in its own cache, but has to pack every panel.
   const bool has_many_rows = rows >= kTableRows * threads;
   const int64_t parts = std::min(rows, threads / std::gcd(threads, has_many_rows ? groups : groups * panels));

@@ -31,6 +31,7 @@ void convert_labels(const at::Tensor& labels, int64_t count, std::optional<int64
 }
 
 void indices_cpu(const at::Tensor& labels, int64_t count, std::optional<int64_t> ignore_label, const at::Tensor& out) {
+  check_memory("indices: labels", labels);
   TORCH_CHECK(!labels.is_complex(), "indices: labels have dtype ", labels.scalar_type(), ", expected a real one");
   TORCH_CHECK(count >= 0, "indices: count is ", count, ", expected 0 or more");
   check_contiguous("indices: out", out, at::kLong, labels);

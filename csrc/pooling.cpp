@@ -16,15 +16,16 @@ constexpr int64_t kLanes = 16;
 constexpr int64_t kLanes = 8;
 #endif
 constexpr int64_t kWorkPerThread = 1 << 16;
+constexpr int64_t kMostPlaces = 1 << 24;  // that float32 can count
 
 // (N, C, H, W).
 struct Blob {
-  Blob(const at::Tensor& tensor, const at::Tensor& like)
-      : data(static_cast<float*>(const_cast<void*>(tensor.const_data_ptr()))), strides(tensor.strides()) {
+  Blob(const at::Tensor& tensor, const at::Tensor& like) {
     check_type("max_pool: a blob", tensor, at::kFloat, at::kCPU);
     TORCH_CHECK(tensor.dim() == 4 && like.dim() == 4 && tensor.sizes().slice(0, 2) == like.sizes().slice(0, 2) &&
                     (tensor.stride(1) == 1 || tensor.size(1) == 1),
                 "max_pool: the blobs need four axes, one batch size, and the same channels side by side");
+    data = const_cast<float*>(tensor.const_data_ptr<float>()), strides = tensor.strides();
   }
   float* at(int64_t n, int64_t y, int64_t x) const { return data + n * strides[0] + y * strides[2] + x * strides[3]; }
 
@@ -34,8 +35,15 @@ struct Blob {
 
 // `window` is the height and width of the kernel, of the stride and of the pad.
 struct Windows {
-  Windows(at::IntArrayRef window, const at::Tensor& bottom) : window(window), sizes(bottom.sizes()) {
+  Windows(at::IntArrayRef window, const at::Tensor& bottom, const at::Tensor& top)
+      : window(window), sizes(bottom.sizes()) {
     TORCH_CHECK(window.size() == 6, "max_pool: a window takes six numbers");
+    for (int axis = 0; axis < 2; ++axis) {
+      const int64_t kernel = window[axis], stride = window[2 + axis], pad = window[4 + axis], count = top.size(2 + axis);
+      TORCH_CHECK(pad >= 0 && pad < kernel && kernel <= kMostPlaces / (axis ? window[0] : 1) && stride > 0 &&
+                      count > 0 && count - 1 <= kHuge / stride,
+                  "max_pool: the kernel, stride and pad ", window, " are out of range for a top of shape ", top.sizes());
+    }
   }
 
   // Calls body(y, x, place) for each element of the bottom under a top's element.
@@ -76,11 +84,15 @@ void max_pool(const at::Tensor& bottom, at::IntArrayRef window, const at::Tensor
               const std::optional<at::Tensor>& winners) {
   const Blob from(bottom, out), to(out, bottom), places(winners ? *winners : out, out);
   TORCH_CHECK(!winners || winners->sizes() == out.sizes(), "max_pool: the winners need the top's shape");
-  const Windows windows(window, bottom);
+  check_writable("max_pool: out", out);
+  if (winners) check_writable("max_pool: winners", *winners);
+  const Windows windows(window, bottom, out);
+  if (out.numel() == 0) return;
   const auto pool = bottom.size(1) < kLanes ? (winners ? pool_row<1, true> : pool_row<1, false>)
                                             : (winners ? pool_row<kLanes, true> : pool_row<kLanes, false>);
-  const int64_t rows = out.size(2), columns = out.size(3), work = columns * out.size(1) * window[0] * window[1];
-  at::parallel_for(0, out.size(0) * rows, kWorkPerThread / (work + 1), [&](int64_t begin, int64_t end) {
+  const int64_t rows = out.size(2), columns = out.size(3);
+  const int64_t grain = kWorkPerThread / (columns * out.size(1)) / (window[0] * window[1]);
+  at::parallel_for(0, out.size(0) * rows, grain, [&](int64_t begin, int64_t end) {
     for (int64_t index = begin; index < end; ++index) pool(from, windows, to, places, index / rows, index % rows, columns);
   });
 }
@@ -89,9 +101,11 @@ void max_pool_backward(const at::Tensor& top_diff, const at::Tensor& winners, at
                        const at::Tensor& out) {
   const Blob from(top_diff, out), to(out, top_diff), places(winners, out);
   TORCH_CHECK(winners.sizes() == top_diff.sizes(), "max_pool: the winners need the top's shape");
-  const Windows windows(window, out);
+  check_writable("max_pool: out", out);
+  const Windows windows(window, out, top_diff);
+  if (out.numel() == 0) return;
   const int64_t channels = out.size(1), height = out.size(2), width = out.size(3);
-  at::parallel_for(0, out.size(0), kWorkPerThread / (channels * height * width + 1), [&](int64_t begin, int64_t end) {
+  at::parallel_for(0, out.size(0), kWorkPerThread / (channels * height * width), [&](int64_t begin, int64_t end) {
     for (int64_t n = begin; n < end; ++n) {
       int64_t cleared = 0;
       const auto clear_rows = [&](int64_t until) {  // just before they are added to, so that they are in cache

@@ -58,6 +58,7 @@ void for_each_row(const at::Tensor& like, const Body& body) {
 void normalize_rows_cpu(const at::Tensor& bottom, double eps, const at::Tensor& out, const at::Tensor& inverse_std) {
   const int64_t columns = bottom.size(-1);
   const Rows xs(bottom, bottom, columns), ys(out, bottom, columns), factors(inverse_std, bottom, 1);
+  for (const at::Tensor* result : {&out, &inverse_std}) check_writable("normalize_rows: a result", *result);
   for_each_row(bottom, [&](int64_t row) {
     float *x = xs[row], *y = ys[row];
     // Summed from the first element, so that a constant row gives zeros and not its rounding error over sqrt(eps).
@@ -72,6 +73,7 @@ void normalize_rows_backward_cpu(const at::Tensor& top_diff, const at::Tensor& t
                                  const at::Tensor& out) {
   const int64_t columns = top.size(-1);
   const Rows dys(top_diff, top, columns), ys(top, top, columns), factors(inverse_std, top, 1), dxs(out, top, columns);
+  check_writable("normalize_rows: a result", out);
   for_each_row(top, [&](int64_t row) {
     float *dy = dys[row], *y = ys[row], *dx = dxs[row], factor = *factors[row];
     const float shift = mean(columns, [=](int64_t i) { return dy[i]; });

@@ -7,8 +7,12 @@
 
 #include <chrono>
 
+#include "checks.h"
+
 namespace torchdag {
 namespace {
+
+constexpr size_t kDeepestLoop = 256;  // running one recurses
 
 bool same_layout(const at::Tensor& first, const at::Tensor& second) {
   for (int64_t axis = 0; axis < first.dim(); ++axis) {
@@ -19,65 +23,92 @@ bool same_layout(const at::Tensor& first, const at::Tensor& second) {
 
 }  // namespace
 
+std::unique_lock<std::shared_mutex> Tape::claim(bool complete) {
+  std::unique_lock<std::shared_mutex> lock(in_use_, std::try_to_lock);
+  TORCH_CHECK(lock.owns_lock(), "the tape is in use");
+  TORCH_CHECK(complete_ == complete, "the tape is ", complete_ ? "already" : "not yet", " complete");
+  return lock;
+}
+
 void Tape::add_base(int64_t bytes, c10::Device device) {
+  const auto lock = claim(false);
   PlainTensors plain;
+  TORCH_CHECK(bytes >= 0 && bytes <= kHuge, "a plan cannot have a buffer of ", bytes, " bytes");
   bases_.push_back({bytes, device, {}, {}, at::empty({0}, at::device(device)).storage()});
 }
 
-// `travel` is how far the loops move the view.
-void Tape::add_view(int64_t base, at::ScalarType dtype, int64_t offset, Indices shape, Indices strides, int64_t travel) {
+void Tape::add_view(int64_t base, at::ScalarType dtype, int64_t offset, Indices shape, Indices strides) {
+  const auto lock = claim(false);
   PlainTensors plain;
   Base& home = bases_.at(base);
+  TORCH_CHECK(uint8_t(dtype) < uint8_t(at::ScalarType::Undefined) && !c10::isQIntType(dtype), "a view has a bad dtype");
+  for (const Indices* numbers : {&shape, &strides}) {
+    for (const int64_t number : *numbers) TORCH_CHECK(number >= 0, "a view has a negative size or stride");
+  }
   at::Tensor tensor = at::empty({0}, at::dtype(dtype).device(home.device));
   tensor.unsafeGetTensorImpl()->set_sizes_and_strides(at::IntArrayRef(shape), at::IntArrayRef(strides));
-  int64_t last = offset + travel;
-  for (size_t axis = 0; axis < shape.size(); ++axis) {
-    TORCH_CHECK(strides[axis] >= 0, "a view has a negative stride");
-    last += (shape[axis] - 1) * strides[axis];
-  }
-  TORCH_CHECK(offset >= 0 && (tensor.numel() == 0 || (last + 1) * tensor.element_size() <= home.bytes),
-              "a view lies outside its base");
+  const int64_t room = room_left(tensor, offset, home.bytes);
+  TORCH_CHECK(offset >= 0 && room >= 0, "a view lies outside its base");
   home.views.push_back(views_.size());
-  views_.push_back({std::move(tensor), base, offset});
+  views_.push_back({std::move(tensor), base, offset, room});
 }
 
 // Python sends lists as tuples and views as ("view", index); the schema says what each must become.
-c10::IValue Tape::argument(const c10::IValue& value, const c10::TypePtr& type) const {
+c10::IValue Tape::argument(const c10::IValue& value, const c10::TypePtr& type, Indices& used) const {
   if (value.isNone()) return value;
-  if (auto optional = type->cast<c10::OptionalType>()) return argument(value, optional->getElementType());
+  if (auto optional = type->cast<c10::OptionalType>()) return argument(value, optional->getElementType(), used);
   if (auto list = type->cast<c10::ListType>()) {
     c10::impl::GenericList items(list->getElementType());
-    for (const auto& item : value.toTupleRef().elements()) items.push_back(argument(item, list->getElementType()));
+    for (const auto& item : value.toTupleRef().elements()) items.push_back(argument(item, list->getElementType(), used));
     return items;
   }
   if (type->kind() == c10::TypeKind::TensorType) {
-    if (value.isTuple()) return views_.at(value.toTupleRef().elements().at(1).toInt()).tensor;
-    return at::native::wrapped_scalar_tensor(value.toScalar());
+    if (!value.isTuple()) return at::native::wrapped_scalar_tensor(value.toScalar());
+    const View& view = views_.at(value.toTupleRef().elements().at(1).toInt());
+    if (view.tensor.numel() > 0 && std::find(used.begin(), used.end(), view.base) == used.end()) used.push_back(view.base);
+    return view.tensor;
   }
   return type->kind() == c10::TypeKind::FloatType ? c10::IValue(value.toScalar().toDouble()) : value;
 }
 
 void Tape::add_call(std::string name, std::string overload, std::vector<std::string> names, c10::IValue values,
                     Indices results) {
+  const auto lock = claim(false);
   PlainTensors plain;
   Step step{c10::Dispatcher::singleton().findSchemaOrThrow(name.c_str(), overload.c_str()), {}, std::move(results)};
   for (const auto& parameter : step.op->schema().arguments()) {
-    const auto given = std::find(names.begin(), names.end(), parameter.name());
-    step.arguments.push_back(given == names.end()
+    const size_t given = std::find(names.begin(), names.end(), parameter.name()) - names.begin();
+    step.arguments.push_back(given == names.size()
                                  ? parameter.default_value().value()
-                                 : argument(values.toTupleRef().elements().at(given - names.begin()), parameter.type()));
+                                 : argument(values.toTupleRef().elements().at(given), parameter.type(), step.used));
   }
   steps_.push_back(std::move(step));
 }
 
-void Tape::add_release(Indices bases) { steps_.push_back({std::nullopt, {}, {}, std::move(bases)}); }
+void Tape::add_release(Indices bases) {
+  const auto lock = claim(false);
+  steps_.push_back({std::nullopt, {}, {}, std::move(bases)});
+}
 
 void Tape::add_loop(int64_t length, int64_t count, bool reverse, Indices views, Indices strides) {
+  const auto lock = claim(false);
   TORCH_CHECK(length >= 0 && count > 0 && views.size() == strides.size(), "a loop is malformed");
+  for (const int64_t stride : strides) {
+    TORCH_CHECK(count == 1 || (stride >= 0 && stride <= kHuge / count), "a loop moves a view outside its base");
+  }
+  while (!loop_ends_.empty() && loop_ends_.back() <= steps_.size()) loop_ends_.pop_back();
+  TORCH_CHECK(loop_ends_.size() < kDeepestLoop, "loops lie more than ", kDeepestLoop, " deep");
+  const size_t end = steps_.size() + 1 + length;
+  TORCH_CHECK(loop_ends_.empty() || end <= loop_ends_.back(), "a loop ends after the one around it");
+  loop_ends_.push_back(end);
   steps_.push_back({std::nullopt, {}, {}, {}, Loop{length, count, reverse, std::move(views), std::move(strides)}});
 }
 
 void Tape::set_ends(int64_t given, Indices pooled, Indices returned) {
+  const auto lock = claim(false);
+  TORCH_CHECK(loop_ends_.empty() || loop_ends_.front() <= steps_.size(), "the tape ends inside a loop");
+  for (const int64_t base : returned) TORCH_CHECK(size_t(base) < bases_.size(), "the tape returns a base that it lacks");
+  complete_ = true;
   given_ = given;
   pooled_ = std::move(pooled);
   returned_ = std::move(returned);
@@ -87,26 +118,30 @@ void Tape::set_ends(int64_t given, Indices pooled, Indices returned) {
 }
 
 void Tape::set_schedule(std::vector<Indices> after) {
+  const auto lock = claim(true);
   TORCH_CHECK(!scheduled_ && after.size() == tasks_.size(), "a schedule does not fit its tape");
   for (size_t task = 0; task < tasks_.size(); ++task) {
-    for (const int64_t earlier : after[task]) {
-      TORCH_CHECK(earlier >= 0 && earlier < int64_t(task), "a task waits for a later one");
-      tasks_[earlier].before.push_back(task);
-    }
+    for (const int64_t earlier : after[task]) TORCH_CHECK(size_t(earlier) < task, "a task waits for a later one");
+  }
+  for (size_t task = 0; task < tasks_.size(); ++task) {
+    for (const int64_t earlier : after[task]) tasks_[earlier].before.push_back(task);
     tasks_[task].after = std::move(after[task]);
   }
   scheduled_ = true;
 }
 
 void Tape::bind(Base& base, at::Tensor tensor) {
-  const int64_t start = tensor.storage_offset() * tensor.element_size();
   const c10::Storage& storage = tensor.storage();
-  TORCH_CHECK(tensor.device() == base.device && (base.bytes == 0 || start + base.bytes <= int64_t(storage.nbytes())),
-              "a tensor does not fit the plan that it was given to");
+  TORCH_CHECK(storage.device() == base.device, "a tensor's memory is on ", storage.device(), ", expected ", base.device);
+  const int64_t start = std::clamp<int64_t>(tensor.storage_offset(), 0, kHuge) * tensor.element_size();
+  TORCH_CHECK(base.bytes == 0 || base.device.is_meta() || start + base.bytes <= bytes_held(storage),
+              "a tensor of shape ", tensor.sizes(), " needs ", start + base.bytes, " bytes, but its storage has ",
+              bytes_held(storage), ". Do not resize the storage of a feed or a blob.");
   for (const int64_t index : base.views) {
     c10::TensorImpl* view = views_[index].tensor.unsafeGetTensorImpl();
     view->set_storage_keep_dtype(storage);
     view->set_storage_offset(views_[index].offset + start / int64_t(view->itemsize()));
+    views_[index].moved = 0;
   }
   base.tensor = std::move(tensor);
 }
@@ -130,8 +165,7 @@ void Tape::release(Base& base) {
   base.tensor.reset();
 }
 
-void Tape::open(std::vector<at::Tensor> given) {
-  PlainTensors plain;
+void Tape::bind_all(std::vector<at::Tensor> given) {
   failed_step_ = -1;
   TORCH_CHECK(given.size() == given_, "a plan takes ", given_, " tensors, not ", given.size());
   for (size_t index = 0; index < given_; ++index) bind(bases_.at(index), std::move(given[index]));
@@ -142,6 +176,7 @@ void Tape::open(std::vector<at::Tensor> given) {
 }
 
 void Tape::call(const Step& step, torch::jit::Stack& stack) {
+  for (const int64_t base : step.used) TORCH_CHECK(bases_[base].tensor.defined(), "a call uses a base that has no memory");
   stack = step.arguments;
   step.op->callBoxed(stack);
   size_t position = 0;
@@ -173,10 +208,20 @@ void Tape::time_call(size_t step, Worker& worker) {
   timings_.insert(timings_.end(), {int64_t(step), worker.index, start, end});
 }
 
+Indices Tape::stop_timing() {
+  std::lock_guard<std::mutex> guard(timings_mutex_);
+  timed_ = false;
+  return std::exchange(timings_, {});
+}
+
 void Tape::move_views(const Loop& loop, int64_t frames) {
   for (size_t index = 0; index < loop.views.size(); ++index) {
-    c10::TensorImpl* view = views_.at(loop.views[index]).tensor.unsafeGetTensorImpl();
-    view->set_storage_offset(view->storage_offset() + frames * loop.strides[index]);
+    View& view = views_.at(loop.views[index]);
+    const int64_t distance = frames * loop.strides[index];
+    TORCH_CHECK(uint64_t(view.moved + distance) <= uint64_t(view.room), "a loop moves a view outside its base");
+    view.moved += distance;
+    c10::TensorImpl* tensor = view.tensor.unsafeGetTensorImpl();
+    tensor->set_storage_offset(tensor->storage_offset() + distance);
   }
 }
 
@@ -199,7 +244,14 @@ size_t Tape::run(size_t index, Worker& worker) {
   return end;
 }
 
+void Tape::open(std::vector<at::Tensor> given) {
+  const std::lock_guard<std::shared_mutex> lock(in_use_);
+  PlainTensors plain;
+  bind_all(std::move(given));
+}
+
 void Tape::run_task(int64_t task) {
+  const std::shared_lock<std::shared_mutex> lock(in_use_);
   PlainTensors plain;
   Worker worker;
   try {
@@ -212,6 +264,11 @@ void Tape::run_task(int64_t task) {
 }
 
 std::vector<at::Tensor> Tape::close() {
+  const std::lock_guard<std::shared_mutex> lock(in_use_);
+  return release_all();
+}
+
+std::vector<at::Tensor> Tape::release_all() {
   std::vector<at::Tensor> results;
   for (const int64_t base : returned_) results.push_back(bases_.at(base).tensor);
   for (Base& base : bases_) release(base);
@@ -220,17 +277,18 @@ std::vector<at::Tensor> Tape::close() {
 
 std::vector<at::Tensor> Tape::replay_with(std::vector<at::Tensor> given,
                                           const std::function<void(Worker&)>& run_tasks) {
+  const auto lock = claim(true);
   PlainTensors plain;
   Worker worker;
   try {
-    open(std::move(given));
+    bind_all(std::move(given));
     run_tasks(worker);
   } catch (...) {
     failed_step_ = worker.step;
-    close();
+    release_all();
     throw;
   }
-  return close();
+  return release_all();
 }
 
 std::vector<at::Tensor> Tape::replay(std::vector<at::Tensor> given) {

@@ -12,6 +12,7 @@
 
 #include <atomic>
 #include <optional>
+#include <shared_mutex>
 #include <string>
 #include <vector>
 
@@ -41,20 +42,22 @@ class Tape : public torch::CustomClassHolder {
   explicit Tape(c10::intrusive_ptr<Pool> pool) : pool_(std::move(pool)) {}
 
   void add_base(int64_t bytes, c10::Device device);
-  void add_view(int64_t base, at::ScalarType dtype, int64_t offset, Indices shape, Indices strides, int64_t travel);
+  void add_view(int64_t base, at::ScalarType dtype, int64_t offset, Indices shape, Indices strides);
   void add_call(std::string name, std::string overload, std::vector<std::string> names, c10::IValue values,
                 Indices results);
   void add_release(Indices bases);
   // The next `length` steps run `count` times, and each time the `views` lie one of their `strides` further on.
   void add_loop(int64_t length, int64_t count, bool reverse, Indices views, Indices strides);
+  // Completes the tape: it takes no more steps, and can run.
   void set_ends(int64_t given, Indices pooled, Indices returned);
+  // The schedule is trusted to keep apart the tasks that touch the same memory.
   void set_schedule(std::vector<Indices> after);
 
   std::vector<at::Tensor> replay(std::vector<at::Tensor> given);
   std::vector<at::Tensor> replay_on_threads(std::vector<at::Tensor> given, c10::intrusive_ptr<Crew> crew,
                                             int64_t workers);
   std::vector<at::Tensor> replay_on_streams(std::vector<at::Tensor> given, c10::Device device, Indices lanes);
-  // A replay in pieces, for executors that are written in Python.
+  // A replay in pieces, for executors that are written in Python. Opening and closing wait for tasks that still run.
   void open(std::vector<at::Tensor> given);
   void run_task(int64_t task);
   std::vector<at::Tensor> close();
@@ -62,7 +65,7 @@ class Tape : public torch::CustomClassHolder {
   int64_t failed_step() const { return failed_step_; }
   void start_timing() { timed_ = true; }
   // For each call since start_timing: its step, its worker, and its start and end in nanoseconds.
-  Indices stop_timing() { return timed_ = false, std::exchange(timings_, {}); }
+  Indices stop_timing();
 
  private:
   struct Base {
@@ -75,6 +78,7 @@ class Tape : public torch::CustomClassHolder {
   struct View {
     at::Tensor tensor;
     int64_t base, offset;
+    int64_t room, moved = 0;  // how far loops may move it within its base, and how far they have
   };
   struct Loop {
     int64_t length, count;
@@ -87,18 +91,22 @@ class Tape : public torch::CustomClassHolder {
     Indices results;   // for each tensor that the op returns, the view that it becomes, or -1
     Indices released;  // bases
     std::optional<Loop> loop;
+    Indices used;  // the bases that the arguments lie in
   };
   struct Worker {
     int64_t index = 0, step = -1;
     torch::jit::Stack stack;
   };
 
-  c10::IValue argument(const c10::IValue& value, const c10::TypePtr& type) const;
+  std::unique_lock<std::shared_mutex> claim(bool complete);
+  c10::IValue argument(const c10::IValue& value, const c10::TypePtr& type, Indices& used) const;
   std::vector<at::Tensor> replay_with(std::vector<at::Tensor> given, const std::function<void(Worker&)>& run_tasks);
   size_t run(size_t step, Worker& worker);
   void call(const Step& step, torch::jit::Stack& stack);
   void time_call(size_t step, Worker& worker);
   void move_views(const Loop& loop, int64_t frames);
+  void bind_all(std::vector<at::Tensor> given);
+  std::vector<at::Tensor> release_all();
   void bind(Base& base, at::Tensor tensor);
   void adopt(const View& view, at::Tensor result);
   void release(Base& base);
@@ -107,12 +115,14 @@ class Tape : public torch::CustomClassHolder {
   std::vector<Base> bases_;
   std::vector<View> views_;
   std::vector<Step> steps_;
+  std::vector<size_t> loop_ends_;  // of the last loop that was added, and of those around it
   std::vector<Task> tasks_;
   std::vector<c10::Stream> streams_;
   size_t given_ = 0;
   Indices pooled_, returned_, timings_;
   std::atomic<int64_t> failed_step_ = -1;
-  bool scheduled_ = false, timed_ = false;
+  bool complete_ = false, scheduled_ = false, timed_ = false;
+  std::shared_mutex in_use_;  // shared only by run_task
   std::mutex timings_mutex_;
 };
 

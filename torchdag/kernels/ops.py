@@ -16,12 +16,18 @@ from torchdag.kernels import twins
 _library = torch.library.Library("torchdag", "FRAGMENT")
 
 
+def _refuse_negated(*arguments: object) -> None:
+    raise RuntimeError("torchdag's ops take no lazily negated tensor; call resolve_neg() on it")
+
+
 def _define(twin: Callable[..., None], arguments: str) -> None:
     name = twin.__name__
     _library.define(f"{name}({arguments}) -> ()")
     _library.impl(name, twin, "CompositeExplicitAutograd")
     # Otherwise every call first passes through torch's handler for ops that have no derivative.
     _library.impl(name, torch.library.fallthrough_kernel, "Autograd")
+    # torch's handler for lazily negated tensors aborts the process after an op that writes to one and returns nothing.
+    _library.impl(name, _refuse_negated, "Negative")
 
 
 _define(twins.split_backward, "Tensor[] top_diffs, Tensor(a!) bottom_diff")

@@ -62,7 +62,7 @@ class NativePlayer:
         key = view, self._task if view.moves else -1  # loops that run side by side cannot share a view that moves
         if key not in self._views:
             self._views[key] = len(self._views)
-            self._add_view(*view[:5], view.travel)
+            self._add_view(*view[:5])
         return self._views[key]
 
     def _encode(self, value: Any) -> Any:
@@ -93,6 +93,13 @@ class PlainPlayer:
 
     def open(self, given: Sequence[Tensor]) -> None:
         self._failed = -1
+        for tensor, (size, _) in zip(given, self._tape.bases, strict=False):
+            storage, needed = tensor.untyped_storage(), tensor.storage_offset() * tensor.element_size() + size
+            if size and not tensor.is_meta and needed > (held := storage.nbytes() if storage.data_ptr() else 0):
+                raise RuntimeError(
+                    f"a tensor of shape {list(tensor.shape)} needs {needed} bytes, but its storage has {held}. "
+                    "Do not resize the storage of a feed or a blob."
+                )
         self._bases.update(enumerate(given))
         with torch.inference_mode(False):
             for base in self._tape.pooled:

@@ -14,6 +14,7 @@ from weakref import WeakKeyDictionary
 import torch
 from torch import Tensor
 
+from torchdag.dense import dense
 from torchdag.errors import RunError, suggest
 
 DTYPES = (torch.float32, torch.float64, torch.bfloat16, torch.float16)
@@ -62,10 +63,15 @@ class Blob:
 
 def _assign(target: Tensor, values: Any) -> None:
     with plain_tensors():
-        source = torch.as_tensor(values, dtype=target.dtype)
+        source = dense("What is assigned to a blob", values)
         if source.dim() and source.shape != target.shape:
             raise RunError(f"A blob of shape {tuple(target.shape)} cannot take values of shape {tuple(source.shape)}.")
         target.copy_(source)
+
+
+def _fixed(flat: Tensor) -> Tensor:
+    """The same memory in a storage that refuses to be resized, which would take it from every parameter in it."""
+    return flat.new_empty(0).set_(flat.untyped_storage()[:]) if flat.numel() and not flat.is_meta else flat
 
 
 class ParamBlock:
@@ -80,7 +86,7 @@ class ParamBlock:
         self._shapes = shapes
         *self._offsets, size = itertools.accumulate((self.aligned(math.prod(shape)) for shape in shapes), initial=0)
         with plain_tensors():
-            self.data = torch.zeros(size, device=device, dtype=dtype)
+            self.data = _fixed(torch.zeros(size, device=device, dtype=dtype))
         self.diff: Tensor | None = None
         self._lock = threading.Lock()
 
@@ -93,7 +99,7 @@ class ParamBlock:
     def make_diff(self) -> Tensor:
         with self._lock, plain_tensors():
             if self.diff is None:
-                self.diff = torch.zeros_like(self.data)
+                self.diff = _fixed(torch.zeros_like(self.data))
             return self.diff
 
 

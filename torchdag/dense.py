@@ -1,0 +1,67 @@
+"""Whatever a caller offers as values, as an ordinary tensor that kernels can read without leaving its memory."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from torchdag.errors import RunError
+from torchdag.kernels.tape import extent
+
+
+def dense(what: str, value: Any) -> Tensor:
+    """A contiguous tensor of real numbers. `what` names the value in errors. Call this under `plain_tensors`."""
+    try:
+        if not isinstance(value, Tensor):
+            array = np.asarray(value)
+            value = torch.from_numpy(np.require(array, array.dtype.newbyteorder("="), ["C", "A", "W"]))
+        elif value.layout is not torch.strided and not value.is_nested:
+            value = _from_sparse(value.detach())
+        check_values(what, value)
+        return value.detach().resolve_neg().contiguous().as_subclass(Tensor)
+    except (TypeError, ValueError, RuntimeError, MemoryError) as error:
+        reason = str(error).partition("\n")[0]
+        raise RunError(
+            f"{what} must be a tensor or an array of numbers, not this {type(value).__name__}: {reason}"
+        ) from None
+
+
+def check_values(what: str, tensor: Tensor) -> None:
+    if tensor.is_complex() or tensor.is_meta or tensor.is_quantized:
+        raise RunError(f"{what} must hold real numbers, but is a {tensor.dtype} tensor on {tensor.device}.")
+    check_memory(what, tensor)
+
+
+def check_memory(what: str, tensor: Tensor) -> None:
+    """torch's own kernels crash on a tensor whose storage is too small for it."""
+    if tensor.is_nested or tensor.layout is not torch.strided:
+        raise RunError(f"{what} is nested or sparse. Make it a dense tensor of one shape.")
+    if tensor.is_meta or not tensor.numel():
+        return
+    try:
+        storage = tensor.untyped_storage()
+        held = storage.nbytes() if storage.device == tensor.device and storage.data_ptr() else 0
+    except RuntimeError:  # it only wraps another tensor, as under torch.vmap
+        held = 0
+    needed = (tensor.storage_offset() + extent(tensor.shape, tensor.stride())) * tensor.element_size()
+    if held < needed:
+        raise RunError(
+            f"{what} of shape {tuple(tensor.shape)} needs {needed} bytes, but its storage has {held}. "
+            "Use a plain tensor: not one that wraps another, or whose storage was resized."
+        )
+
+
+def _from_sparse(tensor: Tensor) -> Tensor:
+    """torch checks a sparse tensor's indices only when asked to."""
+    if tensor.layout is torch.sparse_coo:
+        torch._validate_sparse_coo_tensor_args(tensor._indices(), tensor._values(), tensor.shape)
+    elif tensor.layout in (torch.sparse_csr, torch.sparse_bsr):
+        parts = tensor.crow_indices(), tensor.col_indices(), tensor.values()
+        torch._validate_sparse_compressed_tensor_args(*parts, tensor.shape, tensor.layout)
+    elif tensor.layout in (torch.sparse_csc, torch.sparse_bsc):
+        parts = tensor.ccol_indices(), tensor.row_indices(), tensor.values()
+        torch._validate_sparse_compressed_tensor_args(*parts, tensor.shape, tensor.layout)
+    return tensor.to_dense()

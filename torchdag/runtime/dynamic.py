@@ -11,6 +11,7 @@ from typing import Any, NoReturn
 import torch
 from torch import Tensor
 
+from torchdag.dense import check_memory
 from torchdag.errors import RunError
 from torchdag.graph.backward import index_readers
 from torchdag.runtime.host import Held
@@ -64,6 +65,8 @@ class DynamicForward(Forward):
             )
             if len(results) != len(node.tops) or not all(isinstance(top, Tensor) for top in results):
                 raise RunError(f"forward must return one tensor for each of its {len(node.tops)} top(s).")
+            for top in results:
+                check_memory("What forward returned", top)
             tops = [
                 torch.empty_like(
                     top,

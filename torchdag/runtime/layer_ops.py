@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from torchdag import kernels
+from torchdag.dense import check_memory
 from torchdag.errors import RunError
 from torchdag.graph.backward import Need
 from torchdag.graph.graph import Graph
@@ -221,6 +222,8 @@ def _checked(method: str, kind: str, result: Any, shapes: Sequence[Shape]) -> li
     if len(results) != len(shapes):
         raise RunError(f"{method} returned {len(results)} value(s) for {len(shapes)} {kind}(s).")
     for index, (value, shape) in enumerate(zip(results, shapes, strict=True)):
+        if isinstance(value, Tensor):
+            check_memory(f"What {method} returned for {kind} {index}", value)
         if value is not None and not (isinstance(value, Tensor) and value.shape == shape):
             found = f"the shape {tuple(value.shape)}" if isinstance(value, Tensor) else f"a {type(value).__name__}"
             raise RunError(f"{method} returned {found} for {kind} {index}, which is a tensor of shape {shape}.")

@@ -15,6 +15,7 @@ from torch._ops import OpOverload
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from torchdag.dense import check_memory
 from torchdag.errors import RunError
 from torchdag.kernels.tape import View, extent
 from torchdag.runtime.host import HOST, held
@@ -91,6 +92,7 @@ class Recorder(TorchDispatchMode):
 
         It has a storage of its own, because one tensor may be fed twice and parameters share a flat buffer.
         """
+        check_memory("A blob", tensor)
         start = tensor.storage_offset() * tensor.element_size()
         size = extent(tensor.shape, tensor.stride()) * tensor.element_size()
         if size and not tensor.is_meta:

@@ -142,8 +142,7 @@ class Program(Sequence[Op]):
         if start > stop:
             raise RunError(f"start is {start} and stop is {stop}, but a program only runs forwards.")
         runner = self._net._runner
-        enter(scope)
-        try:
+        with enter(scope):
             run = scope._runs.get(runner.key) if start else None
             values, sessions = run.carried(run.values.plan.kept) if isinstance(run, Run) else ({}, {})
             ops = self._take_feeds(feeds, self._ops[start:stop], values)
@@ -152,8 +151,6 @@ class Program(Sequence[Op]):
                 otherwise = f", or first run the ops before {start} in this scope" if start else ""
                 raise RunError(f'These ops need "{blob}". Feed it{otherwise}.')
             return self._run(scope, ops, values, sessions)
-        finally:
-            scope._busy.release()
 
     def _take_feeds(self, feeds: Feeds | None, ops: list[Op], values: dict[str, Any]) -> list[Op]:
         """Adds them to `values`. An input that is there, now or from before, needs its op no more."""

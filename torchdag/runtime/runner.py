@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import weakref
 from collections.abc import Collection, Iterable, Sequence
+from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
@@ -38,10 +39,11 @@ def require_scope(scope: Scope) -> Scope:
     return scope
 
 
-def enter(scope: Scope) -> None:
-    """Claim a scope for one call; the caller releases `scope._busy`."""
-    if not require_scope(scope)._busy.acquire(False):
+def enter(scope: Scope) -> AbstractContextManager[Any]:
+    """Claims a scope for one call. It is the bare lock, because only `with` on that is safe against Ctrl-C."""
+    if require_scope(scope)._busy.locked():
         raise RunError("Another call is running in this scope. Give each thread its own scope.child().")
+    return scope._busy
 
 
 class Runner:
@@ -68,8 +70,7 @@ class Runner:
     def forward(
         self, scope: Scope, feeds: Feeds | None, outputs: Iterable[str] | None, keep: bool
     ) -> dict[str, Tensor]:
-        enter(scope)
-        try:
+        with enter(scope):
             binding, plans = self.bind(scope)
             tensors, signature = take_feeds(feeds)
             wanted = name_list(outputs)
@@ -82,15 +83,12 @@ class Runner:
             returned, result = plan.run(scope, tensors, binding)
             scope._runs[self.key] = Run(plan.detail, result)
             return returned
-        finally:
-            scope._busy.release()
 
     def forward_stretch(
         self, scope: Scope, feeds: Feeds | None, outputs: Iterable[str] | None, keep: bool, ends: tuple[Any, Any]
     ) -> dict[str, Tensor]:
         """What enters the layers is fed, or else taken from the last forward."""
-        enter(scope)
-        try:
+        with enter(scope):
             graph, (binding, plans) = self.graph, self.bind(scope)
             stretch = find_stretch(graph, *ends)
             before, after = stretch.values_at(stretch.first), stretch.values_at(stretch.stop)
@@ -124,8 +122,6 @@ class Runner:
                 scope._runs[self.key] = run = Run(cut, result)
                 run.aliases, run.sessions = after, sessions
             return returned
-        finally:
-            scope._busy.release()
 
     def _carried(
         self, scope: Scope, stretch: Stretch, fed: frozenset[str]
@@ -156,8 +152,7 @@ class Runner:
     def backward(
         self, scope: Scope, diffs: Feeds | None, wrt: Iterable[str] | None, ends: tuple[Any, Any]
     ) -> dict[str, Tensor]:
-        enter(scope)
-        try:
+        with enter(scope):
             run = self.last_run(scope, "backward")
             binding, plans = self.bind(scope)
             tensors, signature = take_feeds(diffs)
@@ -179,8 +174,6 @@ class Runner:
                         for name, shape in plan.detail.items()
                     }
             return returned
-        finally:
-            scope._busy.release()
 
     def last_run(self, scope: Scope, action: str) -> Run:
         run = require_scope(scope)._runs.get(self.key)

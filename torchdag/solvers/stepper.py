@@ -105,8 +105,7 @@ class Stepper:
                     f"argument: a mapping or a sequence with the inputs {self.net.inputs}."
                 )
             batches = ({},) * self._iter_size
-        enter(self._scope)
-        try:
+        with enter(self._scope):
             self._prepare()
             if (last := self._iter_size - 1) == 0:
                 results = self._run(batches[0], wanted, True, True, losses, debug)
@@ -116,20 +115,15 @@ class Stepper:
                 )
             self.iteration += 1
             return results
-        finally:
-            self._scope._busy.release()
 
     def update(self) -> None:
         """After backward calls of your own: clip, decay, apply, and zero the diffs."""
-        enter(self._scope)
-        try:
+        with enter(self._scope):
             self._prepare()
             if (plan := self._plans.get(self._frozen)) is None:
                 plan = self._plans.add(self._frozen, self._plan(Request(self._update_ops(), {}), False))
             plan.run(self._scope, [], self._state)
             self.iteration += 1
-        finally:
-            self._scope._busy.release()
 
     def _prepare(self) -> None:
         self._state.rate[0] = self._rule.step_size(self.iteration)

@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 INSTALLED := $(VENV)/.installed
 
-.PHONY: demo test lint cuda-check
+.PHONY: demo test lint asan cuda-check
 
 demo: $(INSTALLED)
 	$(BIN)/python examples/train_digits.py
@@ -16,6 +16,20 @@ lint: $(INSTALLED)
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+
+# The tests, with the extension built under AddressSanitizer and UndefinedBehaviorSanitizer in a cache of its own.
+# Python is not built with them, so their library is preloaded, and the C++ one too, or the first exception aborts.
+SANITIZE := -O1 -g1 -fsanitize=address,undefined -fno-sanitize=vptr -fno-sanitize-recover=all
+SANITIZED = CXX="$(CURDIR)/build/asan/c++" TORCH_EXTENSIONS_DIR="$(CURDIR)/build/asan" OMP_NUM_THREADS=1 \
+	LD_PRELOAD="$(shell $(CXX) -print-file-name=libasan.so) $(shell $(CXX) -print-file-name=libstdc++.so)" \
+	ASAN_OPTIONS=detect_leaks=0:allocator_may_return_null=1
+TESTS ?= tests
+
+asan: $(INSTALLED)
+	mkdir -p build/asan
+	printf '#!/bin/sh\nunset LD_PRELOAD\nexec $(CXX) "$$@" $(SANITIZE)\n' > build/asan/c++ && chmod +x build/asan/c++
+	$(SANITIZED) $(BIN)/python -c 'from torchdag.kernels import load_extension; assert load_extension()'
+	$(SANITIZED) $(BIN)/python -m pytest --capture=sys $(TESTS)
 
 # Compiles the CUDA sources without running them. It needs nvcc, but no GPU and no CUDA build of torch.
 CUDA_HOME ?= $(shell $(BIN)/python -c 'from torchdag.kernels.build import cuda_toolkit; print(cuda_toolkit())')

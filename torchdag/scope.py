@@ -23,8 +23,8 @@ ALIGNMENT = 64  # bytes: a cache line, and the widest vector
 
 @contextmanager
 def plain_tensors() -> Iterator[None]:
-    """Run torch calls with grad, inference mode and autocast off, whatever the caller has set."""
-    with torch.inference_mode(False), torch.no_grad(), torch._C._DisableAutocast():
+    """Run torch calls with grad, inference mode, autocast and torch.func off, whatever the caller has set."""
+    with torch.inference_mode(False), torch.no_grad(), torch._C._DisableAutocast(), torch._C._DisableFuncTorch():
         yield
 
 

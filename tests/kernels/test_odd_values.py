@@ -67,12 +67,13 @@ def test_an_unreadable_tensor_is_refused(kind, disable):
     assert losses[0] == losses[1]
 
 
-def test_a_tensor_under_vmap_is_refused():
+@pytest.mark.parametrize("transform", [torch.vmap, torch.func.grad])
+def test_a_tensor_under_a_transform_is_refused(transform):
     net = residual_net()
     scope, feeds = ready(net), batch()
     for _ in ("to be planned", "replayed"):
         with pytest.raises(td.Error):
-            torch.vmap(lambda x: net.predict(scope, feeds | {"x": x})["loss"])(feeds["x"][None])
+            transform(lambda x: net.predict(scope, feeds | {"x": x})["loss"])(feeds["x"][None])
         assert net.predict(scope, batch())["loss"] > 0
 
 

@@ -1,5 +1,6 @@
 """Tensors that would crash a kernel are stopped at the public API, and the net and the scope go on working."""
 
+import itertools
 import sys
 
 import pytest
@@ -119,25 +120,28 @@ def test_backward_refuses_a_blob_whose_storage_was_freed():
         net.backward(scope)
 
 
-def test_an_interrupt_as_a_call_claims_its_scope_leaves_it_usable():
+@pytest.mark.parametrize("executor", ["simple", "dag", "in order"])
+def test_an_interrupt_at_any_moment_leaves_the_scope_usable(executor):
     """Python raises KeyboardInterrupt as a built-in function returns, such as the one that takes the scope's lock."""
-    net = residual_net()
+    td.register_executor("in order", lambda tasks: [tasks.run(task) for task in range(len(tasks))])
+    net = residual_net(executor=executor)
     scope, feeds = ready(net), batch()
     loss = net.forward(scope, feeds)["loss"]
-    for moment in range(12):
+    for moment in itertools.count():
         countdown = iter(range(moment, -1, -1))
 
         def interrupt(frame, event, function, countdown=countdown):
             if event == "c_return" and next(countdown) == 0:
                 raise KeyboardInterrupt
 
-        with pytest.raises(KeyboardInterrupt):
+        try:
             sys.setprofile(interrupt)
-            try:
-                net.forward(scope, feeds)
-            finally:
-                sys.setprofile(None)
-        assert net.forward(scope, feeds)["loss"] == loss
+            net.forward(scope, feeds)
+            sys.setprofile(None)
+            break
+        except KeyboardInterrupt:  # which also ends the profiling
+            assert net.forward(scope, feeds)["loss"] == loss
+    assert moment > 10
 
 
 def test_more_workers_than_the_system_has_threads():

@@ -38,34 +38,33 @@ class Tasks:
         self.workers = schedule.workers
         self._run_task = player.run_task
         self._finished: dict[int, bool] = {}  # of those that have started
-        self._changed = threading.Condition()
-        self._running, self._closed = 0, False
+        self._running: list[threading.Lock] = []  # each is held while its task runs; Ctrl-C could upset a count
+        self._lock, self._closed = threading.Lock(), False
 
     def __len__(self) -> int:
         return len(self.after)
 
     def run(self, task: int) -> None:
         """Run one task. Any thread may call this, and the GIL is released meanwhile."""
-        with self._changed:
-            if self._closed or task not in range(len(self)) or task in self._finished:
-                raise RunError(f"The executor ran task {task!r} twice, or after it returned, or there is no such task.")
-            if waiting := [earlier for earlier in self.after[task] if not self._finished.get(earlier)]:
-                raise RunError(f"The executor started task {task} before the task(s) {waiting} had finished.")
-            self._finished[task] = False
-            self._running += 1
-        try:
+        with (running := threading.Lock()):
+            with self._lock:
+                if self._closed or task not in range(len(self)) or task in self._finished:
+                    raise RunError(
+                        f"The executor ran task {task!r} twice, or after it returned, or there is no such task."
+                    )
+                if waiting := [earlier for earlier in self.after[task] if not self._finished.get(earlier)]:
+                    raise RunError(f"The executor started task {task} before the task(s) {waiting} had finished.")
+                self._finished[task] = False
+                self._running.append(running)
             self._run_task(task)
             self._finished[task] = True
-        finally:
-            with self._changed:
-                self._running -= 1
-                self._changed.notify_all()
 
     def _close(self) -> int:
         """Waits for the running tasks, whose memory is about to go. Returns how many did not finish."""
-        with self._changed:
+        with self._lock:
             self._closed = True
-            self._changed.wait_for(lambda: not self._running)
+        for running in self._running:
+            running.acquire()
         return len(self) - sum(self._finished.values())
 
 

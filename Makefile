@@ -22,7 +22,7 @@ lint: $(INSTALLED)
 SANITIZE := -O1 -g1 -fsanitize=address,undefined -fno-sanitize=vptr -fno-sanitize-recover=all
 SANITIZED = CXX="$(CURDIR)/build/asan/c++" TORCH_EXTENSIONS_DIR="$(CURDIR)/build/asan" OMP_NUM_THREADS=1 \
 	LD_PRELOAD="$(shell $(CXX) -print-file-name=libasan.so) $(shell $(CXX) -print-file-name=libstdc++.so)" \
-	ASAN_OPTIONS=detect_leaks=0:allocator_may_return_null=1
+	ASAN_OPTIONS=detect_leaks=0:allocator_may_return_null=1 OMP_WAIT_POLICY=PASSIVE
 TESTS ?= tests
 
 asan: $(INSTALLED)

@@ -19,6 +19,7 @@ lint: $(INSTALLED)
 
 # The tests, with the extension built under AddressSanitizer and UndefinedBehaviorSanitizer in a cache of its own.
 # Python is not built with them, so their library is preloaded, and the C++ one too, or the first exception aborts.
+# It holds freed memory back, so the test of the process's size is left out.
 SANITIZE := -O1 -g1 -fsanitize=address,undefined -fno-sanitize=vptr -fno-sanitize-recover=all
 SANITIZED = CXX="$(CURDIR)/build/asan/c++" TORCH_EXTENSIONS_DIR="$(CURDIR)/build/asan" OMP_NUM_THREADS=1 \
 	LD_PRELOAD="$(shell $(CXX) -print-file-name=libasan.so) $(shell $(CXX) -print-file-name=libstdc++.so)" \
@@ -29,7 +30,7 @@ asan: $(INSTALLED)
 	mkdir -p build/asan
 	printf '#!/bin/sh\nunset LD_PRELOAD\nexec $(CXX) "$$@" $(SANITIZE)\n' > build/asan/c++ && chmod +x build/asan/c++
 	$(SANITIZED) $(BIN)/python -c 'from torchdag.kernels import load_extension; assert load_extension()'
-	$(SANITIZED) $(BIN)/python -m pytest --capture=sys $(TESTS)
+	$(SANITIZED) $(BIN)/python -m pytest --capture=sys -k 'not test_memory_is_flat' $(TESTS)
 
 # Compiles the CUDA sources without running them. It needs nvcc, but no GPU and no CUDA build of torch.
 CUDA_HOME ?= $(shell $(BIN)/python -c 'from torchdag.kernels.build import cuda_toolkit; print(cuda_toolkit())')

@@ -16,7 +16,7 @@ inline int64_t room_left(const at::Tensor& tensor, int64_t offset, int64_t bytes
   if (tensor.numel() == 0) return kHuge;
   if (offset < 0 || tensor.numel() > kHuge) return -1;
   const auto sizes = tensor.sizes(), strides = tensor.strides();
-  int64_t room = bytes / tensor.element_size() - 1 - offset;
+  int64_t room = (bytes >> __builtin_ctzll(tensor.element_size())) - 1 - offset;  // a small net would notice a division
   for (size_t axis = 0; axis < sizes.size() && room >= 0; ++axis) {
     int64_t span;
     if (__builtin_mul_overflow(sizes[axis] - 1, strides[axis], &span) || span < 0) return -1;

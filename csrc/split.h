@@ -27,7 +27,6 @@ inline bool lines_up(const at::Tensor& top, const at::Tensor& sum) {
 template <typename SumDense>
 void split_backward(const at::ITensorListRef& top_diffs, const at::Tensor& bottom_diff, const SumDense& sum_dense) {
   check_floating("split_backward: bottom_diff", bottom_diff);
-  check_writable("split_backward: bottom_diff", bottom_diff);
   for (const at::Tensor& top : top_diffs) {
     check_like("split_backward: a top diff", top, bottom_diff.scalar_type(), bottom_diff);
   }

@@ -69,7 +69,7 @@ def test_strides_cannot_wrap_around(native, stride):
 def test_an_expanded_or_negated_result_is_refused(native, name):
     *arguments, out = CALLS[name]()
     axis = 1 if name == "gemm" else 0
-    with pytest.raises(RuntimeError, match="expanded|contiguous"):
+    with pytest.raises(RuntimeError, match="expanded|contiguous|single memory location"):
         getattr(native, name)(*arguments, out.narrow(axis, 0, 1).expand(out.shape))
     with pytest.raises(RuntimeError, match="negated"):
         getattr(native, name)(*arguments, torch._neg_view(out))

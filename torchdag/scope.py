@@ -15,6 +15,7 @@ import torch
 from torch import Tensor
 
 from torchdag import limits
+from torchdag.dense import dense
 from torchdag.errors import RunError, suggest
 
 DTYPES = (torch.float32, torch.float64, torch.bfloat16, torch.float16)
@@ -23,9 +24,9 @@ ALIGNMENT = 64  # bytes: a cache line, and the widest vector
 
 @contextmanager
 def plain_tensors() -> Iterator[None]:
-    """Run torch calls with grad, inference mode and autocast off. Running out of memory is a RunError."""
+    """Run torch calls with grad, inference mode, autocast and torch.func off. Running out of memory is a RunError."""
     try:
-        with torch.inference_mode(False), torch.no_grad(), torch._C._DisableAutocast():
+        with torch.inference_mode(False), torch.no_grad(), torch._C._DisableAutocast(), torch._C._DisableFuncTorch():
             yield
     except (MemoryError, RuntimeError) as error:
         if limits.is_out_of_memory(error):
@@ -68,10 +69,15 @@ class Blob:
 
 def _assign(target: Tensor, values: Any) -> None:
     with plain_tensors():
-        source = torch.as_tensor(values, dtype=target.dtype)
+        source = dense("What is assigned to a blob", values)
         if source.dim() and source.shape != target.shape:
             raise RunError(f"A blob of shape {tuple(target.shape)} cannot take values of shape {tuple(source.shape)}.")
         target.copy_(source)
+
+
+def _fixed(flat: Tensor) -> Tensor:
+    """The same memory in a storage that refuses to be resized, which would take it from every parameter in it."""
+    return flat.new_empty(0).set_(flat.untyped_storage()[:]) if flat.numel() and not flat.is_meta else flat
 
 
 class ParamBlock:
@@ -86,7 +92,7 @@ class ParamBlock:
         self._shapes = shapes
         *self._offsets, size = itertools.accumulate((self.aligned(math.prod(shape)) for shape in shapes), initial=0)
         with plain_tensors():
-            self.data = torch.zeros(size, device=device, dtype=dtype)
+            self.data = _fixed(torch.zeros(size, device=device, dtype=dtype))
         self.diff: Tensor | None = None
         self._lock = threading.Lock()
 
@@ -99,7 +105,7 @@ class ParamBlock:
     def make_diff(self) -> Tensor:
         with self._lock, plain_tensors():
             if self.diff is None:
-                self.diff = torch.zeros_like(self.data)
+                self.diff = _fixed(torch.zeros_like(self.data))
             return self.diff
 
 

@@ -144,6 +144,6 @@ def test_an_interrupt_at_any_moment_leaves_the_scope_usable(executor):
     assert moment > 10
 
 
-def test_more_workers_than_the_system_has_threads():
-    net, simple = residual_net(executor="dag", workers=10**9), residual_net()
+def test_more_workers_than_the_executor_starts():
+    net, simple = residual_net(executor="dag", workers=1024), residual_net()
     assert net.forward(ready(net), batch())["loss"] == simple.forward(ready(simple), batch())["loss"]

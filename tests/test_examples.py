@@ -120,9 +120,7 @@ def test_classify_names_classes_or_boxes(run_example, tmp_path):
 def test_every_example_is_run_by_a_test_or_imported_by_another():
     texts = [path.read_text("utf-8") for folder in ("tests", "examples") for path in (ROOT / folder).rglob("*.py")]
     for example in ROOT.glob("examples/*.py"):
-        assert any(
-            re.search(f'"{example.stem}(.py)?"', text) or f"from {example.stem} import" in text for text in texts
-        ), example
+        assert any(f'"{example.name}' in text or f"from {example.stem} import" in text for text in texts), example
 
 
 @pytest.mark.parametrize("page", [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))], ids=lambda page: page.name)

@@ -372,8 +372,9 @@ def test_what_would_give_no_derivative_or_a_fixed_trace_is_refused():
         module(x, h)
         with pytest.raises(td.Error, match="forward-mode"):
             module(torch.autograd.forward_ad.make_dual(x, x), h)
-    with pytest.raises(td.Error, match="export_onnx"):
-        torch.jit.trace(module, (x, h))
+    if hasattr(torch.jit, "trace"):  # torch 2.16 has none
+        with pytest.raises(td.Error, match="export_onnx"):
+            torch.jit.trace(module, (x, h))
     with pytest.raises(td.Error, match="vectorize"):
         torch.autograd.functional.jacobian(module, (x, h), vectorize=True)
 

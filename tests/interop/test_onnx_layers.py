@@ -24,7 +24,7 @@ class Exported:
     def __init__(self, net, scope, folder, outputs=None, **options):
         self.net, self.scope, self.outputs, self.path = net, scope, outputs, folder / "net.onnx"
         td.export_onnx(net, scope, self.path, outputs, **options)
-        onnx.checker.check_model(self.path, full_check=True)
+        onnx.checker.check_model(str(self.path), full_check=True)
         settings = onnxruntime.SessionOptions()
         settings.intra_op_num_threads, settings.log_severity_level = 1, 4
         self.session = onnxruntime.InferenceSession(self.path, settings)

@@ -78,7 +78,10 @@ class Team:
         """The requests that any rank has."""
         with self._talking():
             votes = torch.tensor([int(name in requests) for name in _REQUESTS], device=self._device)
-            dist.all_reduce(votes, group=self._group)
+            # It is kept, or gloo's thread would free the votes. That takes the GIL, which torch 2.6 holds while it
+            # waits for that thread when the group ends.
+            self._last_vote = self.start_sum(votes)
+            self._last_vote.wait()
             return {name for name, count in zip(_REQUESTS, votes.tolist(), strict=True) if count}
 
     def start_sum(self, tensor: Tensor) -> Any:

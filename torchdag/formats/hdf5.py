@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import io
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -45,5 +46,8 @@ def read_dataset(dataset: Any) -> np.ndarray:
 def create_hdf5(path: FilePath, first: Callable[[], None] | None = None) -> Iterator[Any]:
     """A new h5py.File, which takes the place of `path` as in `replacing`."""
     h5py = need("h5py", "data", f"Writing {path} as HDF5")
-    with replacing(path, first) as draft, h5py.File(draft, "w") as file:
-        yield file
+    with replacing(path, first) as draft:
+        # It is made in memory, because older releases of h5py crash when a write fails.
+        with h5py.File(content := io.BytesIO(), "w") as file:
+            yield file
+        draft.write(content.getbuffer())

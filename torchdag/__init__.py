@@ -15,7 +15,7 @@ from torchdag.net import Net
 from torchdag.profiling import profile
 from torchdag.program import Program
 from torchdag.recurrent import unroll
-from torchdag.runtime.executors import register_executor
+from torchdag.runtime.replay.executors import register_executor
 from torchdag.scope import Blob, Scope
 from torchdag.solvers import SGD, AdaDelta, AdaGrad, Adam, Nesterov, RMSProp, Solver, schedules
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -10,7 +11,11 @@ from torch import Tensor
 
 from torchdag import limits
 from torchdag.errors import RunError
-from torchdag.kernels.tape import extent
+
+
+def extent(shape: Sequence[int], strides: Sequence[int]) -> int:
+    """The number of elements from a view's first to its last."""
+    return 0 if 0 in shape else 1 + sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))
 
 
 def dense(what: str, value: Any) -> Tensor:

@@ -24,11 +24,11 @@ from torchdag.layers import Shape
 from torchdag.layers.definition import NetDef, State
 from torchdag.layers.options import whole_number
 from torchdag.pictures import picture_of, render
-from torchdag.runtime import op as names
-from torchdag.runtime.executors import find_executor
 from torchdag.runtime.feeds import Feeds, name_list
+from torchdag.runtime.ops import op as names
 from torchdag.runtime.params import create_params
 from torchdag.runtime.passes import OPTIMIZATIONS
+from torchdag.runtime.replay.executors import find_executor
 from torchdag.runtime.runner import Runner, require_scope
 from torchdag.scope import Blob, Cursor, ParamBlob, Scope, plain_tensors
 

@@ -15,9 +15,9 @@ from torchdag.graph.graph import Graph
 from torchdag.graph.node import Node, Step
 from torchdag.layers import Split
 from torchdag.optional import need
-from torchdag.runtime.loop_ops import LoopBackward
-from torchdag.runtime.op import Op
-from torchdag.runtime.programs import backward_ops
+from torchdag.runtime.ops.from_graph import backward_ops
+from torchdag.runtime.ops.loops import LoopBackward
+from torchdag.runtime.ops.op import Op
 
 _BACKWARD, _FORWARD_ONLY, _BLOB = "#b9d7f5", "#eeeeee", "#fff3c4"
 _ROLES = {"sequence": "each frame", "static": "static", "state": "state"}

@@ -13,8 +13,8 @@ import torch
 from torchdag.errors import RunError
 from torchdag.formats.files import FilePath, replacing
 from torchdag.graph.summary import align
-from torchdag.runtime.op import Op
-from torchdag.runtime.plan import timings
+from torchdag.runtime.plan.plan import timings
+from torchdag.runtime.trace.ir import NO_ORIGIN, Origin
 
 
 class Times(NamedTuple):
@@ -26,7 +26,7 @@ class Times(NamedTuple):
 
 
 class _Event(NamedTuple):
-    op: Op
+    op: Origin
     worker: int
     start: int  # in nanoseconds
     end: int
@@ -48,7 +48,7 @@ class Profile:
     def types(self) -> dict[str, Times]:
         return self._times(lambda op: op.type)
 
-    def _times(self, key: Callable[[Op], str]) -> dict[str, Times]:
+    def _times(self, key: Callable[[Origin], str]) -> dict[str, Times]:
         totals: dict[str, dict[str, float]] = {}
         for op, _, start, end in self._events:
             totals.setdefault(key(op), dict.fromkeys(Times._fields, 0.0))[op.kind] += (end - start) / 1e6 / self.runs
@@ -101,7 +101,7 @@ def profile(iteration: Callable[[], object], *, warmup: int = 3, runs: int = 10)
         _Event(op, *numbers[index + 1 : index + 4])
         for origins, numbers in recorded
         for index in range(0, len(numbers), 4)
-        if (op := origins[numbers[index]]) is not None
+        if (op := origins[numbers[index]]) is not NO_ORIGIN
     ]
     return Profile(runs, seconds * 1e3 / runs, events)
 

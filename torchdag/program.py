@@ -15,16 +15,16 @@ from torchdag.graph.backward import default_parameters, diff_flow
 from torchdag.graph.cut import whole
 from torchdag.graph.summary import align
 from torchdag.net import Net
-from torchdag.runtime import op as names
-from torchdag.runtime.cache import PlanCache
-from torchdag.runtime.evaluate import blaming
 from torchdag.runtime.feeds import Feeds, by_name, name_list, take_feeds
-from torchdag.runtime.op import Op
-from torchdag.runtime.programs import backward_ops, feed_ops, forward_ops, loss_op
-from torchdag.runtime.request import Request, unwritten
+from torchdag.runtime.ops import op as names
+from torchdag.runtime.ops.evaluate import blaming
+from torchdag.runtime.ops.from_graph import backward_ops, feed_ops, forward_ops, loss_op
+from torchdag.runtime.ops.op import Op
+from torchdag.runtime.plan.cache import PlanCache
+from torchdag.runtime.plan.record import Request, unwritten
+from torchdag.runtime.results import Run
 from torchdag.runtime.resume import resume
 from torchdag.runtime.runner import enter
-from torchdag.runtime.runs import Run
 from torchdag.scope import Scope, plain_tensors
 from torchdag.solvers.optimizers import Optimizer
 from torchdag.solvers.update import RATE, SolverState, history, update_ops

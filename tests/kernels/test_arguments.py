@@ -6,7 +6,7 @@ import pytest
 import torch
 from torch.utils._pytree import tree_flatten, tree_unflatten
 
-from torchdag.runtime.host import Held
+from torchdag.runtime.trace.host import Handle
 
 CPU = torch.device("cpu")
 WINDOW = [2, 2, 2, 2, 0, 0]
@@ -157,7 +157,7 @@ def test_loops_cannot_nest_until_the_stack_overflows(native):
 def test_a_running_task_keeps_its_memory(native):
     """Ctrl-C can stop an executor from waiting for its threads."""
     started, may_end, events = threading.Event(), threading.Event(), []
-    task = Held(lambda inputs, outputs: (started.set(), may_end.wait(60), events.append("ended")))
+    task = Handle(lambda inputs, outputs: (started.set(), may_end.wait(60), events.append("ended")))
     call = ("add_call", "torchdag::host", "", ["function", "inputs", "outputs"], (task.number, (), ()), [])
     tape = negating_tape(loop=None, negate=call)
     tape.open([ones(16)])

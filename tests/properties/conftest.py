@@ -2,7 +2,7 @@ import pytest
 
 import torchdag as td
 from torchdag.layers import registry
-from torchdag.runtime import executors
+from torchdag.runtime.replay import executors
 
 from .kinds import USER_LAYERS
 

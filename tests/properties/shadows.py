@@ -11,9 +11,10 @@ from unittest import mock
 
 import numpy as np
 
-from torchdag.kernels.tape import Release, Repeat, View
-from torchdag.runtime.assembly import Assembly
-from torchdag.runtime.trace import overwritten_arguments, views_in, written_arguments
+from torchdag.runtime.plan.assemble import Assembly
+from torchdag.runtime.replay.tape import Release, Repeat
+from torchdag.runtime.trace.ir import View, views_in
+from torchdag.runtime.trace.schemas import overwritten_arguments, written_arguments
 
 APART, NOTHING = 1 << 40, -1
 
@@ -28,13 +29,13 @@ def checking_plans():
 
     def assemble(trace, **options):
         real = Assembly(trace, **options)
-        with mock.patch("torchdag.runtime.assembly.place", far_apart):
+        with mock.patch("torchdag.runtime.plan.assemble.place", far_apart):
             apart = Assembly(trace, reuse_memory=False, concurrent=False)
         Shadow(real.tape).check(real, apart, options["concurrent"])
         tapes.append(real.tape)
         return real
 
-    with mock.patch("torchdag.runtime.plan.Assembly", assemble):
+    with mock.patch("torchdag.runtime.plan.plan.Assembly", assemble):
         yield tapes
 
 
@@ -61,7 +62,7 @@ class Shadow:
     def play(self, step, twin, frames):
         if isinstance(step, Repeat):
             for frame in range(step.clock.count)[:: -1 if step.reverse else 1]:
-                for steps in zip(step.steps, twin.steps, strict=True):
+                for steps in zip(step.body, twin.body, strict=True):
                     self.play(*steps, frames | {step.clock: frame})
         elif isinstance(step, Release):
             for base in step.bases:

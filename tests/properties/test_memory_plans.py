@@ -6,7 +6,7 @@ import pytest
 import torch
 from hypothesis import given
 
-from torchdag.runtime import assembly
+from torchdag.runtime.plan import assemble as assembly
 
 from .budget import examples
 from .growing import Recipe, recipes

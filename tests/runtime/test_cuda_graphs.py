@@ -7,8 +7,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 import torchdag as td
-from torchdag.kernels import graphs
 from torchdag.layers import BatchNorm, Convolution, Dropout, EuclideanLoss, Pooling
+from torchdag.runtime.replay import cuda_graph as graphs
 
 
 class FrozenCalls(TorchDispatchMode):

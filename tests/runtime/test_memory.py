@@ -9,8 +9,8 @@ from nets import ready
 
 import torchdag as td
 from torchdag.layers import Eltwise, InnerProduct, TanH
-from torchdag.runtime.memory import Life, place
-from torchdag.runtime.trace import Buffer
+from torchdag.runtime.plan.memory import Life, place
+from torchdag.runtime.trace.ir import Buffer
 
 
 def peak_bytes(call):
@@ -59,7 +59,7 @@ def test_buffers_that_are_alive_together_never_overlap(seed):
 
 
 def test_old_plans_are_dropped_and_come_back_when_needed(monkeypatch):
-    monkeypatch.setattr("torchdag.runtime.cache.MOST_STEPS", 20 * 32)
+    monkeypatch.setattr("torchdag.runtime.plan.cache.MOST_STEPS", 20 * 32)
     b = td.Builder("tanh")
     b.add(TanH(), b.input("x", (1,)), top="y")
     net, scope = b.build(), td.Scope()
@@ -77,7 +77,7 @@ class Dynamic(td.Layer):
 
 @pytest.mark.parametrize("kind", ["loop", "stage"])
 def test_a_long_loop_or_first_stage_counts_towards_the_bound_on_plans(kind, monkeypatch):
-    monkeypatch.setattr("torchdag.runtime.cache.MOST_STEPS", 20 * 32)
+    monkeypatch.setattr("torchdag.runtime.plan.cache.MOST_STEPS", 20 * 32)
     b = td.Builder("deep")
     top = b.input("x" if kind == "stage" else "h_prev", (1, 2))
     for _ in range(22):

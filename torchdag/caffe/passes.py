@@ -26,9 +26,9 @@ from torchdag.interop.array_blobs import ArrayBlob, Memory
 from torchdag.interop.python_layer import Instance, Python
 from torchdag.layers import Input
 from torchdag.net import Net
-from torchdag.runtime import op as names
+from torchdag.runtime.ops import op as names
+from torchdag.runtime.results import Run
 from torchdag.runtime.runner import Runner
-from torchdag.runtime.runs import Run
 from torchdag.scope import Scope
 
 UNNAMED = "(automatic)"  # Caffe's name for the top that it adds to a loss layer

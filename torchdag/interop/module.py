@@ -15,7 +15,7 @@ from torchdag.interop.module_layout import Phase, lay_out, layer_keys
 from torchdag.interop.module_plans import Call, Planner
 from torchdag.net import Net
 from torchdag.runtime.feeds import name_list
-from torchdag.runtime.plan import Result
+from torchdag.runtime.plan.plan import Result
 from torchdag.runtime.runner import require_scope
 from torchdag.scope import ParamBlob, Scope, plain_tensors
 

@@ -12,8 +12,8 @@ from torchdag.graph.node import Node
 from torchdag.graph.parameters import Parameter, Slot
 from torchdag.layers import LSTM, RNN, BatchNorm, Bias, LayerNorm, Scale, Shape
 from torchdag.net import Net
-from torchdag.runtime import op as names
-from torchdag.runtime.recorder import is_built_in
+from torchdag.runtime.ops import op as names
+from torchdag.runtime.trace.recorder import is_built_in
 from torchdag.scope import Scope
 
 

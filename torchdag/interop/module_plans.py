@@ -15,13 +15,13 @@ from torchdag.graph.backward import diff_flow, index_readers, passes_gradient
 from torchdag.graph.cut import Cut
 from torchdag.graph.parameters import Parameter
 from torchdag.interop.module_layout import Entry, Phase
-from torchdag.runtime import op as names
-from torchdag.runtime.cache import PlanCache
 from torchdag.runtime.feeds import by_name, take_feeds
-from torchdag.runtime.plan import Plan, Result
-from torchdag.runtime.programs import backward_ops, seed_feed_ops
-from torchdag.runtime.request import Request
-from torchdag.runtime.stages import new_plan
+from torchdag.runtime.ops import op as names
+from torchdag.runtime.ops.from_graph import backward_ops, seed_feed_ops
+from torchdag.runtime.plan.cache import PlanCache
+from torchdag.runtime.plan.plan import Plan, Result
+from torchdag.runtime.plan.record import Request
+from torchdag.runtime.plan.stages import new_plan
 from torchdag.scope import Family, Scope
 
 

@@ -13,7 +13,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from torchdag.kernels.tape import extent
+from torchdag.dense import extent
 
 Sizes = Sequence[int]
 _gemm = torch.ops.torchdag.gemm.default

@@ -18,11 +18,11 @@ from torchdag.graph.cut import Cut, loss_weights
 from torchdag.graph.graph import Graph
 from torchdag.graph.ranges import Stretch, find_stretch
 from torchdag.layers import Shape
-from torchdag.runtime import op as names
+from torchdag.runtime.ops import op as names
+from torchdag.runtime.ops.from_graph import backward_ops, seed_feed_ops
 from torchdag.runtime.params import Binding
-from torchdag.runtime.programs import backward_ops, seed_feed_ops
-from torchdag.runtime.request import Request
-from torchdag.runtime.runs import Run
+from torchdag.runtime.plan.record import Request
+from torchdag.runtime.results import Run
 
 
 def backward_request(

@@ -11,8 +11,8 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 from torchdag.layers.tensors import wide_dtype
-from torchdag.runtime.host import call_on_host, held
-from torchdag.runtime.op import Op
+from torchdag.runtime.ops.op import Op
+from torchdag.runtime.trace.host import call_on_host, held
 
 
 class Magnitude(NamedTuple):

@@ -14,7 +14,7 @@ from torch import Tensor
 from torchdag.errors import DefinitionError, RunError
 from torchdag.graph.graph import Graph
 from torchdag.graph.parameters import Parameter
-from torchdag.runtime import op as names
+from torchdag.runtime.ops import op as names
 from torchdag.scope import ParamBlob, ParamBlock, Scope, plain_tensors, resolve_device, whole_seed
 
 

@@ -7,11 +7,11 @@ from collections.abc import Hashable, Mapping
 from torch import Tensor
 
 from torchdag.layers.definition import NetDef
-from torchdag.runtime.cache import PlanCache
-from torchdag.runtime.op import flatten
-from torchdag.runtime.plan import Result
-from torchdag.runtime.request import Request
-from torchdag.runtime.stages import new_plan
+from torchdag.runtime.ops.op import flatten
+from torchdag.runtime.plan.cache import PlanCache
+from torchdag.runtime.plan.plan import Result
+from torchdag.runtime.plan.record import Request
+from torchdag.runtime.plan.stages import new_plan
 from torchdag.scope import Scope
 
 

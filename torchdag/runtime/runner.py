@@ -18,18 +18,18 @@ from torchdag.graph.cut import Cut, cut_graph, loss_weights
 from torchdag.graph.graph import Graph
 from torchdag.graph.ranges import Stretch, find_stretch
 from torchdag.layers.definition import NetDef
-from torchdag.runtime import op as names
 from torchdag.runtime.backward_request import backward_request
-from torchdag.runtime.cache import PlanCache
 from torchdag.runtime.feeds import Feeds, by_name, name_list, take_feeds
-from torchdag.runtime.op import Op
+from torchdag.runtime.ops import op as names
+from torchdag.runtime.ops.from_graph import feed_ops, forward_ops, loss_op
+from torchdag.runtime.ops.op import Op
 from torchdag.runtime.params import Binding
-from torchdag.runtime.plan import Plan
-from torchdag.runtime.programs import feed_ops, forward_ops, loss_op
-from torchdag.runtime.request import Request
+from torchdag.runtime.plan.cache import PlanCache
+from torchdag.runtime.plan.plan import Plan
+from torchdag.runtime.plan.record import Request
+from torchdag.runtime.plan.stages import new_plan
+from torchdag.runtime.results import Run
 from torchdag.runtime.resume import resume
-from torchdag.runtime.runs import Run
-from torchdag.runtime.stages import new_plan
 from torchdag.scope import Scope, plain_tensors
 
 

@@ -11,9 +11,9 @@ from typing import Any
 from torch import Tensor
 
 from torchdag.graph.parameters import Parameter
-from torchdag.runtime.host import call_on_host
-from torchdag.runtime.op import Op, Setting
+from torchdag.runtime.ops.op import Op, Setting
 from torchdag.runtime.params import Binding
+from torchdag.runtime.trace.host import call_on_host
 from torchdag.scope import ParamBlock, plain_tensors
 from torchdag.solvers.team import Team
 from torchdag.solvers.update import diff_names

@@ -15,17 +15,17 @@ from torchdag.errors import DefinitionError, RunError
 from torchdag.graph.backward import diff_flow
 from torchdag.graph.parameters import Parameter
 from torchdag.net import Net
-from torchdag.runtime import op as names
-from torchdag.runtime.cache import PlanCache
 from torchdag.runtime.feeds import Feeds, by_name, name_list, take_feeds
-from torchdag.runtime.op import Op
+from torchdag.runtime.ops import op as names
+from torchdag.runtime.ops.from_graph import backward_ops
+from torchdag.runtime.ops.op import Op
 from torchdag.runtime.params import Binding
-from torchdag.runtime.plan import Plan
-from torchdag.runtime.programs import backward_ops
-from torchdag.runtime.request import Request
+from torchdag.runtime.plan.cache import PlanCache
+from torchdag.runtime.plan.plan import Plan
+from torchdag.runtime.plan.record import Request
+from torchdag.runtime.plan.stages import new_plan
+from torchdag.runtime.results import Run
 from torchdag.runtime.runner import enter, require_scope
-from torchdag.runtime.runs import Run
-from torchdag.runtime.stages import new_plan
 from torchdag.scope import Cursor, Scope, plain_tensors
 from torchdag.solvers.buckets import Reducer
 from torchdag.solvers.optimizers import Optimizer

@@ -10,8 +10,8 @@ from torch import Tensor
 from torchdag.errors import DefinitionError
 from torchdag.graph.parameters import Parameter
 from torchdag.layers.tensors import wide_dtype
-from torchdag.runtime import op as names
-from torchdag.runtime.op import Op, Setting
+from torchdag.runtime.ops import op as names
+from torchdag.runtime.ops.op import Op, Setting
 from torchdag.runtime.params import Binding
 from torchdag.scope import ParamBlock, Scope, plain_tensors
 from torchdag.solvers.optimizers import Optimizer

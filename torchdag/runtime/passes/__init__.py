@@ -8,11 +8,11 @@ from torchdag import kernels
 from torchdag.runtime.passes.copies import elide_copies
 from torchdag.runtime.passes.dead_calls import drop_dead_calls
 from torchdag.runtime.passes.folding import fold_sums
-from torchdag.runtime.passes.fusion import fuse_elementwise
+from torchdag.runtime.passes.fusion.grouping import fuse_elementwise
 from torchdag.runtime.passes.gemm import direct_gemm
 from torchdag.runtime.passes.hoist import hoist_from_loops
 from torchdag.runtime.passes.joins import join_in_place
-from torchdag.runtime.trace import Trace
+from torchdag.runtime.trace.ir import Trace
 
 TRACE_PASSES = (
     drop_dead_calls,

@@ -7,9 +7,9 @@ from typing import Any
 
 import torch
 
-from torchdag.kernels.tape import Clock, View
-from torchdag.runtime.trace import Buffer, Call, aten, copy_call
-from torchdag.runtime.views import broadcast, is_contiguous, merged, new_view, stacked, step_of, transposed
+from torchdag.runtime.trace.ir import Buffer, Call, Clock, View, copy_call
+from torchdag.runtime.trace.schemas import aten
+from torchdag.runtime.trace.views import broadcast, is_contiguous, merged, new_view, stacked, step_of, transposed
 
 _ours = torch.ops.torchdag
 _ALSO_ELEMENTWISE = {aten.copy_.default, aten.fill_.Scalar, aten.zero_.default, _ours.split_backward.default}

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from torchdag.kernels.tape import Clock, View
-from torchdag.runtime.trace import Buffer, Call, Item, Loop, Trace, aten, map_calls, map_views, owns_result
-from torchdag.runtime.views import is_whole, step_of
+from torchdag.runtime.trace.ir import Buffer, Call, Clock, Item, Loop, Trace, View, map_calls, map_views, owns_result
+from torchdag.runtime.trace.schemas import aten
+from torchdag.runtime.trace.views import is_whole, step_of
 
 
 @dataclass

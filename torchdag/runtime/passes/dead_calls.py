@@ -6,8 +6,8 @@ from dataclasses import replace
 
 import torch
 
-from torchdag.runtime.host import HOST
-from torchdag.runtime.trace import Buffer, Call, Item, Loop, Trace
+from torchdag.runtime.trace.host import HOST
+from torchdag.runtime.trace.ir import Buffer, Call, Item, Loop, Trace
 
 MAX_POOL = torch.ops.torchdag.max_pool.default
 

@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections import Counter
 from dataclasses import replace
 
-from torchdag.kernels.tape import View
-from torchdag.runtime.trace import Buffer, Call, Item, Loop, Trace, all_calls, aten
+from torchdag.runtime.trace.ir import Buffer, Call, Item, Loop, Trace, View, all_calls
+from torchdag.runtime.trace.schemas import aten
 
 
 def fold_sums(trace: Trace) -> None:

@@ -8,9 +8,9 @@ from pathlib import Path
 
 import torch
 
-from torchdag.kernels.tape import View
-from torchdag.runtime.trace import Call, Item, Loop, Trace, aten, copy_call
-from torchdag.runtime.views import broadcast, new_view, step_of
+from torchdag.runtime.trace.ir import Call, Item, Loop, Trace, View, copy_call
+from torchdag.runtime.trace.schemas import aten
+from torchdag.runtime.trace.views import broadcast, new_view, step_of
 
 GEMM = torch.ops.torchdag.gemm.default
 LARGE = 1 << 26  # products, beyond which set-up is nothing

@@ -9,11 +9,10 @@ from __future__ import annotations
 from collections import Counter, defaultdict
 from dataclasses import replace
 
-from torchdag.kernels.tape import Clock, View
-from torchdag.runtime.host import HOST
 from torchdag.runtime.passes.batching import batched, is_accumulation, is_elementwise
-from torchdag.runtime.trace import Buffer, Call, Item, Loop, Trace, all_calls
-from torchdag.runtime.views import in_own_frame, step_of
+from torchdag.runtime.trace.host import HOST
+from torchdag.runtime.trace.ir import Buffer, Call, Clock, Item, Loop, Trace, View, all_calls
+from torchdag.runtime.trace.views import in_own_frame, step_of
 
 
 def hoist_from_loops(trace: Trace) -> None:

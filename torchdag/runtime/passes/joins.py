@@ -8,10 +8,10 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Iterator
 
-from torchdag.kernels.tape import View
 from torchdag.runtime.passes.batching import is_elementwise
-from torchdag.runtime.trace import Buffer, Call, Item, Trace, aten, copy_call, map_calls
-from torchdag.runtime.views import disjoint, narrowed
+from torchdag.runtime.trace.ir import Buffer, Call, Item, Trace, View, copy_call, map_calls
+from torchdag.runtime.trace.schemas import aten
+from torchdag.runtime.trace.views import disjoint, narrowed
 
 MOST_PARTS = 32  # beyond this, one call for all of them is cheaper
 

@@ -9,10 +9,8 @@ from typing import NamedTuple
 import torch
 
 from torchdag.kernels.formulas import NUMBERS, SUM
-from torchdag.kernels.tape import View
-from torchdag.runtime.op import Op
-from torchdag.runtime.passes.expressions import Assignment, Expression
-from torchdag.runtime.trace import Buffer, Call
+from torchdag.runtime.passes.fusion.expressions import Assignment, Expression
+from torchdag.runtime.trace.ir import Buffer, Call, Origin, View
 
 FUSED = torch.ops.torchdag.fused.default
 
@@ -23,7 +21,7 @@ class _Value(NamedTuple):
     source: View | str | None = None  # a constant is text, by which -0.0 is not 0.0 and a NaN equals itself
 
 
-def fused_call(assignments: Sequence[Assignment], private: Collection[Buffer], origin: Op) -> Call | None:
+def fused_call(assignments: Sequence[Assignment], private: Collection[Buffer], origin: Origin) -> Call | None:
     """Nothing else uses the `private` buffers, so their values need not reach memory."""
     values, outputs, sums = _number_values(assignments)
     carried = {value.source.buffer for value in values if isinstance(value.source, View)}  # from an earlier frame

@@ -19,11 +19,11 @@ from torchdag.graph.graph import Graph
 from torchdag.graph.node import Node
 from torchdag.graph.shapes import node_shapes
 from torchdag.layers import Context, Shape, Split
-from torchdag.runtime import op as names
-from torchdag.runtime.host import Held, call_on_host, held
-from torchdag.runtime.op import Op, Saved, Setting
-from torchdag.runtime.recorder import Recorder, is_built_in
-from torchdag.runtime.trace import map_views
+from torchdag.runtime.ops import op as names
+from torchdag.runtime.ops.op import Op, Setting
+from torchdag.runtime.trace.host import Handle, call_on_host, held
+from torchdag.runtime.trace.ir import Saved, map_views
+from torchdag.runtime.trace.recorder import Recorder, is_built_in
 
 
 @dataclass(frozen=True, eq=False)
@@ -141,7 +141,7 @@ class Forward(LayerCall):
             for target, top in zip(outputs[1:], self.checked(ctx, node.layer.forward(ctx, *copies)), strict=False):
                 target.copy_(top)
             if self.saving:
-                kept = Held(ctx.saved)
+                kept = Handle(ctx.saved)
                 held(next(rest)).content.append(kept)
                 outputs[0].fill_(kept.number)
 

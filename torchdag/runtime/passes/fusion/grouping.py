@@ -10,11 +10,10 @@ import torch
 
 from torchdag.kernels.extension import has_kernels
 from torchdag.kernels.formulas import fits_cuda
-from torchdag.kernels.tape import View
-from torchdag.runtime.passes.expressions import Assignment, as_assignment
-from torchdag.runtime.passes.fused_code import fused_call
-from torchdag.runtime.trace import Buffer, Call, Item, Loop, Trace
-from torchdag.runtime.views import disjoint
+from torchdag.runtime.passes.fusion.codegen import fused_call
+from torchdag.runtime.passes.fusion.expressions import Assignment, as_assignment
+from torchdag.runtime.trace.ir import Buffer, Call, Item, Loop, Trace, View
+from torchdag.runtime.trace.views import disjoint
 
 REACH = 32  # how many calls may lie between two that are fused
 MOST_CALLS, MOST_OPERANDS = 64, 40

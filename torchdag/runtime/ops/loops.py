@@ -20,14 +20,14 @@ from torchdag.graph.steps import frame_count
 from torchdag.layers import Shape
 from torchdag.layers.looping import Looping
 from torchdag.layers.tensors import wide_dtype
-from torchdag.runtime import op as names
-from torchdag.runtime.evaluate import evaluate
-from torchdag.runtime.layer_ops import LayerCall
-from torchdag.runtime.op import Op, Saved, Setting
-from torchdag.runtime.recorder import Recorder
-from torchdag.runtime.scan import Frame, assembled, scan
-from torchdag.runtime.trace import map_views
-from torchdag.runtime.views import new_view
+from torchdag.runtime.ops import op as names
+from torchdag.runtime.ops.evaluate import evaluate
+from torchdag.runtime.ops.layers import LayerCall
+from torchdag.runtime.ops.op import Op, Setting
+from torchdag.runtime.trace.ir import Saved, map_views
+from torchdag.runtime.trace.recorder import Recorder
+from torchdag.runtime.trace.scan import Frame, assembled, scan
+from torchdag.runtime.trace.views import new_view
 
 PREDICT_FRAMES = 32  # how many frames' worth of memory a loop takes when no backward will follow
 

@@ -15,12 +15,11 @@ from torch._ops import OpOverload
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from torchdag.dense import check_memory
+from torchdag.dense import check_memory, extent
 from torchdag.errors import RunError
-from torchdag.kernels.tape import View, extent
-from torchdag.runtime.host import HOST, held
-from torchdag.runtime.op import Op
-from torchdag.runtime.trace import Buffer, Call, Trace, aten, map_views, written_arguments
+from torchdag.runtime.trace.host import HOST, held
+from torchdag.runtime.trace.ir import NO_ORIGIN, Buffer, Call, Origin, Trace, View, copy_call, map_views
+from torchdag.runtime.trace.schemas import aten, schema_of, written_arguments
 
 _EMPTY = {"empty", "empty_like", "empty_strided", "new_empty", "new_empty_strided"}
 _FILLED = {"zeros": 0, "zeros_like": 0, "new_zeros": 0, "ones": 1, "ones_like": 1, "new_ones": 1}
@@ -43,9 +42,9 @@ def is_built_in(layer: object) -> bool:
 
 
 class Recorder(TorchDispatchMode):
-    """Views leave no call: they only say where in a buffer a later call reads or writes."""
+    """Writes the calls into a trace. A view op leaves no call: it only says where a later call reads or writes."""
 
-    origin: Op = Op("forward", "", "", lambda setting: ())
+    origin: Origin = NO_ORIGIN  # of the calls that are being recorded
 
     def __init__(self) -> None:
         super().__init__()
@@ -90,7 +89,7 @@ class Recorder(TorchDispatchMode):
     def give(self, tensor: Tensor) -> Tensor:
         """A stand-in for a tensor that each run will pass. Call this while not recording.
 
-        It has a storage of its own, because one tensor may be fed twice and parameters share a flat buffer.
+        The stand-in has a storage of its own, because one tensor may be fed twice and parameters share a flat buffer.
         """
         check_memory("A blob", tensor)
         start = tensor.storage_offset() * tensor.element_size()
@@ -190,8 +189,8 @@ class Recorder(TorchDispatchMode):
     def _unchanged(self, op: OpOverload, given: dict[str, Any], call: Call) -> Any:
         """What a call that writes into given memory returns, without making it."""
         written = written_arguments(op)
-        if all(result.alias_info for result in op._schema.returns):
-            results = [given[name] for name in written][: len(op._schema.returns)]
+        if all(result.alias_info for result in schema_of(op).returns):
+            results = [given[name] for name in written][: len(schema_of(op).returns)]
             return results[0] if len(results) == 1 else tuple(results) or None
         self.trace.calls.pop()
         copies = {name: map_views(Tensor.clone, given.get(name), Tensor) for name in written}
@@ -220,9 +219,7 @@ class Recorder(TorchDispatchMode):
             value = _FILLED[name] if name in _FILLED else call.args[_FILLED_BY[name]]
             self.trace.calls.append(Call(aten.fill_.Scalar, {"self": views[0], "value": value}, (), self.origin))
         elif name in _COPIES:
-            self.trace.calls.append(
-                Call(aten.copy_.default, {"self": views[0], "src": call.args["self"]}, (), self.origin)
-            )
+            self.trace.calls.append(copy_call(self.view(result), call.args["self"], self.origin))
         elif any(views) or call.updated:
             self.trace.calls.append(Call(call.op, call.args, tuple(views) if any(views) else (), self.origin))
         return result
@@ -240,8 +237,8 @@ def _inspect(op: OpOverload) -> tuple[list[str], str]:
         raise RunError(f"It changes a tensor's shape or memory in place ({name}), {_NOT_REPLAYABLE}")
     if torch.Tag.nondeterministic_seeded in op.tags:
         raise RunError(f"It draws from torch's global generator ({name}). Set `random = True` and use ctx.uniform.")
-    is_out_form = any(arg.is_out for arg in op._schema.arguments)
-    return [arg.name for arg in op._schema.arguments], "" if is_out_form or op.namespace != "aten" else name
+    is_out_form = any(arg.is_out for arg in schema_of(op).arguments)
+    return [arg.name for arg in schema_of(op).arguments], "" if is_out_form or op.namespace != "aten" else name
 
 
 class _HostReadGuard(TorchFunctionMode):

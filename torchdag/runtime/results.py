@@ -11,8 +11,8 @@ from torch import Tensor
 
 from torchdag.errors import RunError
 from torchdag.graph.cut import Cut
-from torchdag.runtime import op as names
-from torchdag.runtime.plan import Result
+from torchdag.runtime.ops import op as names
+from torchdag.runtime.plan.plan import Result
 from torchdag.scope import Blob, Scope, plain_tensors
 
 _NOTHING: Mapping[str, Any] = MappingProxyType({})

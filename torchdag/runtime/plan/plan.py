@@ -12,26 +12,27 @@ import torch
 from torch import Tensor
 
 from torchdag import kernels
-from torchdag.kernels import graphs
-from torchdag.kernels.players import NativePlayer, PlainPlayer, new_pool
-from torchdag.kernels.tape import all_steps
 from torchdag.layers.definition import NetDef
-from torchdag.runtime import op as names
-from torchdag.runtime.assembly import Assembly
 from torchdag.runtime.debug import DebugInfo
-from torchdag.runtime.evaluate import blaming
-from torchdag.runtime.executors import Player, Replay, Schedule, find_executor
-from torchdag.runtime.host import HOST, Held
-from torchdag.runtime.op import Op, Setting
+from torchdag.runtime.ops import op as names
+from torchdag.runtime.ops.evaluate import blaming
+from torchdag.runtime.ops.op import Setting
 from torchdag.runtime.passes import optimize, usable
-from torchdag.runtime.request import Request, record, unwritten
-from torchdag.runtime.trace import all_calls, map_views
+from torchdag.runtime.plan.assemble import Assembly
+from torchdag.runtime.plan.record import Request, record, unwritten
+from torchdag.runtime.replay import cuda_graph as graphs
+from torchdag.runtime.replay.executors import Player, Replay, Schedule, find_executor
+from torchdag.runtime.replay.native import NativePlayer
+from torchdag.runtime.replay.python import PythonPlayer
+from torchdag.runtime.replay.tape import all_instructions, calls_in
+from torchdag.runtime.trace.host import HOST, Handle
+from torchdag.runtime.trace.ir import NO_ORIGIN, Origin, all_calls, map_views
 from torchdag.scope import Scope, plain_tensors
 
 UNIFORM = torch.ops.torchdag.uniform.default
 
 # While it is set, each run adds its steps' origins and its player's timings.
-timings: ContextVar[list[tuple[list[Op | None], list[int]]] | None] = ContextVar("timings", default=None)
+timings: ContextVar[list[tuple[list[Origin], list[int]]] | None] = ContextVar("timings", default=None)
 
 
 class Result(NamedTuple):
@@ -39,7 +40,7 @@ class Result(NamedTuple):
 
     plan: Plan
     bases: list[Tensor]
-    session: Held | None  # what layers that run in Python saved
+    session: Handle | None  # what layers that run in Python saved
 
     def tensor(self, name: str) -> Any:
         """A tensor, or what a layer saved."""
@@ -56,7 +57,7 @@ class Plan:
         kernels.load_extension(scope.device)
         family = scope._family
         if family.pool is None:
-            family.pool = new_pool()
+            family.pool = torch.classes.torchdag.Pool() if kernels.load_extension() else None
         self._pool = None if "native_replay" in net.disabled else family.pool
         self.last_used = 0
         self.detail: Any = None  # for whoever asked for the plan
@@ -79,7 +80,8 @@ class Plan:
         optimize(trace, setting.optimizations)
         concurrent = net.executor not in ("simple", "cuda_graph")
         assembly = Assembly(trace, reuse_memory="reuse_memory" not in net.disabled, concurrent=concurrent)
-        self.tape, self.kept, self._origins = assembly.tape, assembly.kept, assembly.origins
+        self.tape, self.kept = assembly.tape, assembly.kept
+        self._origins = [getattr(it, "origin", NO_ORIGIN) for it in all_instructions(self.tape.tasks)]
         self.size = len(self._origins)  # in steps, with those inside loops
         self._constants, self._callbacks, self._remembered = trace.constants, trace.callbacks, trace.remembered
         for device in {device for _, device in self.tape.bases}:
@@ -97,12 +99,12 @@ class Plan:
     def run(self, scope: Scope, given: list[Tensor], stored: Mapping[str, Tensor]) -> tuple[dict[str, Tensor], Result]:
         """`given` lists the feeds and then the bases of the earlier results; this adds to it."""
         given += [stored[name] for name in self._stored]
-        held: dict[str, Held] = {}
+        held: dict[str, Handle] = {}
         for name in self._ambient:
             if name == names.RANDOM_KEY:
                 number = scope._family.next_key() if self._draws else 0
             else:
-                number = held.setdefault(name, Held([])).number
+                number = held.setdefault(name, Handle([])).number
             given.append(torch.full((1,), number, dtype=torch.int64, device=_ambient_device(name, scope)))
         given += self._constants
         if self._remembered:
@@ -122,7 +124,7 @@ class Plan:
                 results = replay(given)
         except Exception:
             step = player.failed_step()
-            with blaming(self._origins[step] if step >= 0 else None):
+            with blaming(self._origins[step] if step >= 0 else NO_ORIGIN):
                 raise
         finally:
             if timed is not None:
@@ -139,7 +141,7 @@ class Plan:
             return graphs.GraphPlayer(
                 self.tape, {*range(ambient - len(self._stored)), *range(ambient, ambient + len(self._ambient))}
             )
-        return PlainPlayer(self.tape) if self._pool is None else NativePlayer(self.tape, self._pool)
+        return PythonPlayer(self.tape) if self._pool is None else NativePlayer(self.tape, self._pool)
 
     def _recall(self, scope: Scope) -> list[Tensor]:
         """What loops remember in the scope. Another batch size starts from zeros again."""
@@ -161,8 +163,9 @@ class Plan:
             scope._debug_info = DebugInfo([old for old in earlier if old.kind == "forward"] + readings)
 
     def _task_names(self, wanted: bool) -> list[str]:
-        origins = iter(self._origins)
-        ops = [[op for op in [next(origins) for _ in all_steps([task])] if op] for task in self.tape.tasks * wanted]
+        ops = [
+            [it.origin for it in calls_in([task]) if it.origin is not NO_ORIGIN] for task in self.tape.tasks * wanted
+        ]
         return [str(found[0]) if found else "Memory" for found in ops]
 
 

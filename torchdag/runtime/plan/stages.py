@@ -11,13 +11,13 @@ import torch
 from torch import Tensor
 
 from torchdag.layers.definition import NetDef
-from torchdag.runtime import op as names
-from torchdag.runtime.cache import PlanCache
-from torchdag.runtime.evaluate import blaming
-from torchdag.runtime.host import Held
-from torchdag.runtime.op import Op, Setting, flatten
-from torchdag.runtime.plan import Plan, Result, timings
-from torchdag.runtime.request import Request, unwritten
+from torchdag.runtime.ops import op as names
+from torchdag.runtime.ops.evaluate import blaming
+from torchdag.runtime.ops.op import Op, Setting, flatten
+from torchdag.runtime.plan.cache import PlanCache
+from torchdag.runtime.plan.plan import Plan, Result, timings
+from torchdag.runtime.plan.record import Request, unwritten
+from torchdag.runtime.trace.host import Handle
 from torchdag.scope import Scope, plain_tensors, resolve_device
 
 
@@ -69,12 +69,12 @@ class StagedPlan:
                 plan = self._plans.add(key, plan)
             returned, result = plan.run(scope, tensors + result.bases, stored)
             sessions += saved, result.session
-        return returned, result._replace(session=Held(sessions))
+        return returned, result._replace(session=Handle(sessions))
 
 
 def _run_now(
     op: Op, scope: Scope, frozen: frozenset[str], earlier: Result, stored: Mapping[str, Tensor]
-) -> tuple[Sequence[Any], Held | None]:
+) -> tuple[Sequence[Any], Handle | None]:
     def value(name: str) -> Any:
         if name == names.RANDOM_KEY:
             return torch.full((1,), scope._family.next_key(), dtype=torch.int64, device=scope.device)

@@ -7,36 +7,37 @@ from typing import Any
 
 import torch
 
-from torchdag.kernels.tape import Invoke, Release, Repeat, Step, Tape, View
-from torchdag.runtime.memory import Life, place, place_in_order
-from torchdag.runtime.op import Op
-from torchdag.runtime.schedule import Access, accesses, dependencies, pasts
-from torchdag.runtime.trace import (
+from torchdag.runtime.plan.memory import Life, place, place_in_order
+from torchdag.runtime.plan.schedule import Access, accesses, dependencies, pasts
+from torchdag.runtime.replay.tape import Instruction, Release, Repeat, Tape
+from torchdag.runtime.trace.ir import (
+    NO_ORIGIN,
     Buffer,
     Call,
     Item,
     Loop,
     Trace,
+    View,
     all_calls,
-    aten,
     copy_call,
     map_calls,
     map_views,
-    out_form,
     owns_result,
 )
-from torchdag.runtime.views import is_whole, new_view
+from torchdag.runtime.trace.schemas import aten, out_form
+from torchdag.runtime.trace.views import is_whole, new_view
 
 
 class Assembly:
-    """A buffer is given, or made by a call that allocates, or lies in an arena: one that stays in the scope with
-    the kept values, or a scratch one that goes back to the pool when the run ends.
+    """A trace's tape, and where on it the kept values lie.
+
+    A buffer is given, or made by a call that allocates, or lies in an arena: one that stays in the scope with the kept
+    values, or a scratch one that goes back to the pool when the run ends.
     """
 
     def __init__(self, trace: Trace, *, reuse_memory: bool, concurrent: bool) -> None:
         self.bases: list[tuple[int, torch.device]] = []
         self.homes: dict[Buffer, tuple[int, int]] = {}  # base and offset in bytes
-        self.origins: list[Op | None] = []  # for each step, in the order of `all_steps`
         self.after: list[list[int]] = []  # if it is `concurrent`: for each task, those that it waits for
 
         items = map_calls(_with_own_results, trace.calls)
@@ -62,26 +63,25 @@ class Assembly:
         for buffer in made:
             if buffer not in lasting:
                 self._dying[lives[buffer].last].append(self.homes[buffer][0])
-        tasks: list[tuple[Step, Item | None]] = []
+        tasks: list[tuple[Instruction, Item | None]] = []
         for buffer, view in returned.items():
             if buffer not in made:
                 options = {"size": view.shape, "stride": view.strides, "dtype": view.dtype, "device": buffer.device}
-                tasks.append((Invoke(aten.empty_strided.default, options, (self.locate(view),)), None))
-                self.origins.append(None)
-        tasks += self._steps(items)
+                tasks.append((Call(aten.empty_strided.default, options, (self.locate(view),), NO_ORIGIN), None))
+        tasks += self._instructions(items)
         if concurrent:
             self.after = dependencies([self._accesses(*task) for task in tasks])
 
         # A run returns the caller's tensors, and then the bases that hold what is kept.
         kept_bases = {base: index for index, base in enumerate(dict.fromkeys(self.homes[buffer][0] for buffer in kept))}
         ends = [*(self.homes[buffer][0] for buffer in returned), *kept_bases]
-        self.tape = Tape(self.bases, [step for step, _ in tasks], len(trace.given), pooled, ends)
+        self.tape = Tape(self.bases, [task for task, _ in tasks], len(trace.given), pooled, ends)
 
         def among_kept(view: View) -> View:
             view = self.locate(view)
             return view._replace(buffer=kept_bases[view.buffer])
 
-        self.kept: dict[str, Any] = {name: map_views(among_kept, value) for name, value in trace.kept.items()}
+        self.kept = {name: map_views(among_kept, value) for name, value in trace.kept.items()}
 
     def locate(self, view: View) -> View:
         base, start = self.homes[view.buffer]
@@ -91,31 +91,28 @@ class Assembly:
         self.bases.append((size, device))
         return len(self.bases) - 1
 
-    def _steps(self, items: list[Item]) -> list[tuple[Step, Item | None]]:
-        """It counts positions as `_lives` does."""
-        steps: list[tuple[Step, Item | None]] = []
+    def _instructions(self, items: list[Item]) -> list[tuple[Instruction, Item | None]]:
+        """Each item's instruction, and then a release of what dies with it. Positions count as in `_lives`."""
+        result: list[tuple[Instruction, Item | None]] = []
         for item in items:
             if isinstance(item, Loop):
-                self.origins.append(None)
-                steps.append((Repeat(item.clock, item.reverse, [step for step, _ in self._steps(item.calls)]), item))
+                body = [instruction for instruction, _ in self._instructions(item.calls)]
+                result.append((Repeat(item.clock, item.reverse, body), item))
             else:
-                self.origins.append(item.origin)
-                steps.append((_invoke(item.with_views(self.locate)), item))
-            for base in self._dying.get(self._position, ()):
-                self.origins.append(None)
-                steps.append((Release([base]), None))
+                result.append((_in_out_form(item.with_views(self.locate)), item))
+            result += [(Release([base]), None) for base in self._dying.get(self._position, ())]
             self._position += 1
-        return steps
+        return result
 
-    def _accesses(self, step: Step, item: Item | None) -> list[Access]:
-        """On the real memory, where buffers that share a place must wait for each other."""
+    def _accesses(self, task: Instruction, item: Item | None) -> list[Access]:
+        """What a task touches in the real memory, where buffers that share a place must wait for each other."""
         if item is None:
-            bases = step.bases if isinstance(step, Release) else [view.buffer for view in step.results]  # type: ignore[union-attr]
+            bases = task.bases if isinstance(task, Release) else [view.buffer for view in task.writes]  # type: ignore[union-attr]
             return [Access(base, 0, self.bases[base][0] + 1, True) for base in bases]
         found = accesses(map(self.locate, item.reads), map(self.locate, item.writes))
         # Making or dropping a base moves its views, even if they are empty.
-        alone = [access for access in found if access.start == access.end]
-        return found + [access._replace(end=access.end + 1) for access in alone] + _chains(item)
+        empty = [access for access in found if access.start == access.end]
+        return found + [access._replace(end=access.end + 1) for access in empty] + _chains(item)
 
 
 def _chains(item: Item) -> list[Access]:
@@ -123,7 +120,7 @@ def _chains(item: Item) -> list[Access]:
 
 
 def _order(items: list[Item]) -> tuple[dict[Buffer, int], list[int]]:
-    """In bits: the items that touch each buffer, and those that each item follows anyway."""
+    """For each buffer the items that touch it, and for each item those that it follows anyway, as sets of bits."""
     touched = [accesses(item.reads, item.writes) + _chains(item) for item in items]
     users: dict[Any, int] = defaultdict(int)
     for index, found in enumerate(touched):
@@ -136,22 +133,16 @@ def _with_own_results(call: Call) -> list[Call]:
     """A call that allocates cannot make just a part of a buffer, so such a result is copied there."""
     if not owns_result(call):
         return [call]
-    results = tuple(
-        view
-        if view is None or (is_whole(view) and not view.moves)
-        else new_view(view.shape, view.dtype, view.buffer.device)
-        for view in call.results
-    )
-    copies = [
-        copy_call(old, new, call.origin)
-        for old, new in zip(call.results, results, strict=True)
-        if old and new and old is not new
-    ]
-    return [Call(call.op, call.args, results, call.origin), *copies] if copies else [call]
+    results, copies = list(call.results), []
+    for index, view in enumerate(call.results):
+        if view is not None and (view.moves or not is_whole(view)):
+            results[index] = own = new_view(view.shape, view.dtype, view.buffer.device)
+            copies.append(copy_call(view, own, call.origin))
+    return [Call(call.op, call.args, tuple(results), call.origin), *copies]
 
 
 def _lives(items: list[Item], lasting: set[Buffer]) -> dict[Buffer, Life]:
-    """Each call takes one position, and each loop one more after its calls."""
+    """When each buffer is first and last used. Each call takes one position, and each loop one after its calls."""
     first: dict[Buffer, int] = {}
     last: dict[Buffer, int] = {}
     loops: list[tuple[Loop, int, int]] = []
@@ -159,7 +150,8 @@ def _lives(items: list[Item], lasting: set[Buffer]) -> dict[Buffer, Life]:
     def visit(items: list[Item], position: int) -> int:
         for item in items:
             if isinstance(item, Loop):
-                loops.append((item, position, position := visit(item.calls, position)))
+                start, position = position, visit(item.calls, position)
+                loops.append((item, start, position))
             else:
                 for view in (*item.reads, *item.writes):
                     first.setdefault(view.buffer, position)
@@ -177,7 +169,8 @@ def _lives(items: list[Item], lasting: set[Buffer]) -> dict[Buffer, Life]:
     return {buffer: Life(first.get(buffer, 0), end) for buffer, end in last.items()}
 
 
-def _invoke(call: Call) -> Invoke:
+def _in_out_form(call: Call) -> Call:
     if call.results and (form := out_form(call.op)):
-        return Invoke(form[0], {**call.args, form[1]: call.results[0]})
-    return Invoke(call.op, call.args, call.results)
+        overload, argument = form
+        return Call(overload, {**call.args, argument: call.results[0]}, (), call.origin)
+    return call

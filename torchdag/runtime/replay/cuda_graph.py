@@ -5,13 +5,14 @@ from __future__ import annotations
 import itertools
 from collections.abc import Callable, Collection, Iterator, Sequence
 from functools import partial
-from typing import Any
 
 import torch
 from torch import Tensor
 
-from torchdag.kernels.players import PlainPlayer
-from torchdag.kernels.tape import Invoke, Step, Tape, View, all_steps
+from torchdag.runtime.replay.python import PythonPlayer
+from torchdag.runtime.replay.tape import Instruction, Tape, calls_in, views_of
+from torchdag.runtime.trace.ir import View
+from torchdag.runtime.trace.schemas import schema_of
 
 _WAIT_FOR_THE_DEVICE = ("torchdag::host", "torchdag::indices", "aten::_linalg_check_errors")
 
@@ -33,9 +34,9 @@ class CudaGraphs:
         return graph.replay
 
 
-class GraphPlayer(PlainPlayer):
-    """A graph has fixed addresses. So it works on its own copies of the given tensors that are `fresh` in each run,
-    is captured anew if another one moves, and hands out copies of its results.
+class GraphPlayer(PythonPlayer):
+    """A graph has fixed addresses. So this player works on copies of the given tensors that are `fresh` in each run,
+    captures anew if another one moves, and hands out copies of its results.
 
     Tasks that need the host run between graphs. A tape that cannot be split in that way is just played.
     """
@@ -47,16 +48,16 @@ class GraphPlayer(PlainPlayer):
         self._actions: list[Callable[[], None]] = []
         devices = {device for _, device in tape.bases if device.type == CudaGraphs.device_type}
         self._device = devices.pop() if len(devices) == 1 else None
-        outside = [call for task in tape.tasks if not self._is_capturable(task) for call in _calls([task])]
-        made = {view.buffer for call in _calls(tape.tasks) for view in call.results if view}
-        if any(view.buffer in made for call in outside for view in _views(call)):
+        outside = [call for task in tape.tasks if not self._is_capturable(task) for call in calls_in([task])]
+        made = {view.buffer for call in calls_in(tape.tasks) for view in call.results if view}
+        if any(view.buffer in made for call in outside for view in views_of(call)):
             self._device = None
 
-    def _is_capturable(self, task: Step) -> bool:
+    def _is_capturable(self, task: Instruction) -> bool:
         return all(
-            call.op._schema.name not in _WAIT_FOR_THE_DEVICE
-            and all(self._tape.bases[view.buffer][1] == self._device for view in _views(call))
-            for call in _calls([task])
+            schema_of(call.op).name not in _WAIT_FOR_THE_DEVICE
+            and all(self._tape.bases[view.buffer][1] == self._device for view in views_of(call))
+            for call in calls_in([task])
         )
 
     def replay(self, given: Sequence[Tensor]) -> list[Tensor]:
@@ -79,14 +80,14 @@ class GraphPlayer(PlainPlayer):
             return [self._bases[base].clone() for base in self._tape.returned]
 
     def _capture(self, given: Sequence[Tensor], graphs: CudaGraphs) -> Iterator[Callable[[], None]]:
-        """It also runs each stretch, since the host may need its results."""
+        """Yield what repeats each stretch of tasks. Each also runs now, since the host may need its results."""
         self.open([_bytes(it, self._tape, i).clone() if i in self._fresh else it for i, it in enumerate(given)])
         for is_capturable, tasks in itertools.groupby(self._tape.tasks, self._is_capturable):
             action: Callable[[], None] = partial(self._run_plainly, stretch := list(tasks))
-            if is_capturable:
-                # Tasks that only make or drop memory leave nothing to repeat.
-                launches = any(call.op is not torch.ops.aten.empty_strided.default for call in _calls(stretch))
-                action = graphs.capture(action) if launches else action
+            # Tasks that only make or drop memory leave nothing to repeat.
+            launches = any(call.op is not torch.ops.aten.empty_strided.default for call in calls_in(stretch))
+            if is_capturable and launches:
+                action = graphs.capture(action)
             action()
             if not is_capturable or launches:
                 yield action
@@ -94,13 +95,3 @@ class GraphPlayer(PlainPlayer):
 
 def _bytes(tensor: Tensor, tape: Tape, base: int) -> Tensor:
     return View(base, torch.uint8, 0, (tape.bases[base][0],), (1,)).within(tensor)
-
-
-def _calls(steps: Sequence[Step]) -> Iterator[Invoke]:
-    return (step for step in all_steps(steps) if isinstance(step, Invoke))
-
-
-def _views(call: Invoke) -> Iterator[View]:
-    values: list[Any] = [*call.args.values(), call.results]
-    items = (item for value in values for item in (value if type(value) in (list, tuple) else [value]))
-    return (item for item in items if isinstance(item, View))

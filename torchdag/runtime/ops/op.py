@@ -4,15 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, Literal, NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from torchdag.graph.parameters import Slot
-from torchdag.layers import Shape
-
-Kind = Literal["forward", "backward", "update"]
+from torchdag.runtime.trace.ir import Origin, Saved
 
 LOSS = "loss()"
 RANDOM_KEY = "random_key()"  # new on every run
@@ -51,16 +49,6 @@ class Setting(NamedTuple):
     log: Tensor | None = None  # with debug_info
 
 
-@dataclass(frozen=True)
-class Saved:
-    """What a layer's forward leaves for its backward."""
-
-    tensors: tuple[Any, ...]
-    bottom_shapes: Sequence[Shape]
-    top_shapes: Sequence[Shape]
-    layout: Any = None  # of a loop: whose each tensor is
-
-
 def flatten(values: Mapping[str, Tensor | Saved]) -> tuple[list[Tensor], list[Any]]:
     """The tensors, and all that a plan for them depends on."""
     tensors: list[Tensor] = []
@@ -74,21 +62,13 @@ def flatten(values: Mapping[str, Tensor | Saved]) -> tuple[list[Tensor], list[An
 
 
 @dataclass(frozen=True, eq=False)
-class Op:
+class Op(Origin):
     """One step of a program. `run(setting, *reads, *updates)` returns the values of `writes`."""
 
-    kind: Kind
-    name: str
-    type: str
     run: Callable[..., Sequence[Any]]
     reads: tuple[str, ...] = ()
     writes: tuple[str, ...] = ()
     updates: tuple[str, ...] = ()  # changed in place: parameters, their diffs, a solver's history
     device: str | None = None  # where it runs, if not on the scope's device
-    chains: tuple[str, ...] = ()
-    labels: tuple[str, ...] = ()  # the blobs that it reads as labels or indices, for messages
     is_loop: bool = False  # it only runs other ops
     between_plans: Callable[..., Any] | None = None  # runs it in Python, where its shapes depend on values
-
-    def __str__(self) -> str:
-        return f'{self.kind.capitalize()} of "{self.name}" ({self.type})'

@@ -10,11 +10,11 @@ import torch
 from torch import Tensor
 
 from torchdag.errors import DefinitionError, RunError, suggest
-from torchdag.kernels.players import NativePlayer, PlainPlayer
-from torchdag.kernels.tape import Invoke, Release, Tape, all_steps
-from torchdag.runtime.schedule import stream_lanes
+from torchdag.runtime.replay.native import NativePlayer
+from torchdag.runtime.replay.python import PythonPlayer
+from torchdag.runtime.replay.tape import Release, Tape, calls_in
 
-Player = NativePlayer | PlainPlayer
+Player = NativePlayer | PythonPlayer
 Replay = Callable[[list[Tensor]], list[Tensor]]
 
 
@@ -59,8 +59,8 @@ class Tasks:
             self._run_task(task)
             self._finished[task] = True
 
-    def _close(self) -> int:
-        """Waits for the running tasks, whose memory is about to go. Returns how many did not finish."""
+    def close(self) -> int:
+        """For the engine: wait for the running tasks, whose memory is about to go. Returns how many did not finish."""
         with self._lock:
             self._closed = True
         for running in self._running:
@@ -73,7 +73,7 @@ def _simple(player: Player, schedule: Schedule) -> Replay:
 
 
 def _dag(player: Player, schedule: Schedule) -> Replay:
-    if isinstance(player, PlainPlayer):
+    if isinstance(player, PythonPlayer):
         return player.replay
     player.set_schedule(schedule.after)
     devices = {device for _, device in schedule.tape.bases if device.type != "cpu"}
@@ -82,7 +82,7 @@ def _dag(player: Player, schedule: Schedule) -> Replay:
     device = devices.pop()
     if devices or device.type != "cuda":
         return player.replay
-    lanes, on_streams = stream_lanes(schedule.after, _makers(schedule.tape), schedule.workers), player.replay_on_streams
+    lanes, on_streams = _stream_lanes(schedule), player.replay_on_streams
     return lambda given: on_streams(given, device, lanes)
 
 
@@ -100,14 +100,30 @@ def _on_threads(on_threads: Any, schedule: Schedule) -> Replay:
     return replay
 
 
+def _stream_lanes(schedule: Schedule) -> list[int]:
+    """Each task's stream: that of a task which it waits for and which was the last there, or else the next in turn."""
+    makers = _makers(schedule.tape)
+    lanes: list[int] = []
+    tails, turn = [-1] * schedule.workers, 0
+    for index, earlier in enumerate(schedule.after):
+        if index in makers:
+            lanes.append(lanes[makers[index]])
+            continue
+        lane = next((lanes[other] for other in reversed(earlier) if tails[lanes[other]] == other), None)
+        if lane is None:
+            lane, turn = turn, (turn + 1) % schedule.workers
+        lanes.append(lane)
+        tails[lane] = index
+    return lanes
+
+
 def _makers(tape: Tape) -> dict[int, int]:
-    """Memory goes back on the stream that allocated it, once that has waited for its readers."""
+    """For each release, the task that allocated the memory, which must go back on that task's stream."""
     made = {
         view.buffer: index
         for index, task in enumerate(tape.tasks)
-        for step in all_steps([task])
-        if isinstance(step, Invoke)
-        for view in filter(None, step.results)
+        for call in calls_in([task])
+        for view in filter(None, call.results)
     }
     return {index: made[task.bases[0]] for index, task in enumerate(tape.tasks) if isinstance(task, Release)}
 
@@ -131,7 +147,7 @@ def register_executor(name: str, function: Function) -> Function:
                 player.open(given)
                 function(tasks)
             finally:
-                unfinished, results = tasks._close(), player.close()
+                unfinished, results = tasks.close(), player.close()
             if unfinished:
                 raise RunError(f'The executor "{name}" returned with {unfinished} task(s) unfinished.')
             return results

@@ -8,15 +8,14 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import torch
 from torch import Tensor
 
-from torchdag.kernels.tape import View
-from torchdag.runtime import op as names
-from torchdag.runtime.evaluate import evaluate
-from torchdag.runtime.op import Op, Saved, Setting
-from torchdag.runtime.recorder import Recorder
-from torchdag.runtime.trace import Trace, map_views
+from torchdag.runtime.ops import op as names
+from torchdag.runtime.ops.evaluate import evaluate
+from torchdag.runtime.ops.op import Op, Setting
+from torchdag.runtime.trace.ir import Saved, Trace, View, map_views
+from torchdag.runtime.trace.recorder import Recorder
 
 if TYPE_CHECKING:
-    from torchdag.runtime.plan import Result
+    from torchdag.runtime.plan.plan import Result
 
 
 class Request(NamedTuple):

@@ -10,9 +10,9 @@ from typing import Any, NamedTuple
 import torch
 from torch._ops import OpOverload
 
-from torchdag.kernels.tape import View
-from torchdag.runtime.trace import Call, aten, map_views
-from torchdag.runtime.views import broadcast
+from torchdag.runtime.trace.ir import Call, View, map_views
+from torchdag.runtime.trace.schemas import aten, schema_of
+from torchdag.runtime.trace.views import broadcast
 
 Expression = Any  # a View, a number, or a formula's name with its arguments
 
@@ -101,7 +101,7 @@ _OVERLOADS = ("", "Tensor", "Scalar", "Tensor_Scalar", "self")
 def _rule(op: OpOverload) -> tuple[Callable[..., Expression] | None, bool]:
     """The op's rule, and whether it gives truth values."""
     name = op.overloadpacket.__name__.removesuffix("_")
-    if op.namespace not in ("aten", "torchdag") or op._schema.overload_name not in _OVERLOADS:
+    if op.namespace not in ("aten", "torchdag") or schema_of(op).overload_name not in _OVERLOADS:
         return None, False
     return _COMPARISONS.get(name) or _ARITHMETIC.get(name), name in _COMPARISONS
 

@@ -14,9 +14,10 @@ from torch import Tensor
 from torchdag.dense import check_memory
 from torchdag.errors import RunError
 from torchdag.graph.backward import index_readers
-from torchdag.runtime.host import Held
-from torchdag.runtime.layer_ops import Forward
-from torchdag.runtime.op import Op, Saved, Setting
+from torchdag.runtime.ops.layers import Forward
+from torchdag.runtime.ops.op import Op, Setting
+from torchdag.runtime.trace.host import Handle
+from torchdag.runtime.trace.ir import Saved
 from torchdag.scope import Scope
 
 
@@ -44,7 +45,7 @@ class DynamicForward(Forward):
 
     def run_now(
         self, scope: Scope, setting: Setting, values: Sequence[Tensor]
-    ) -> tuple[list[Tensor | Saved], Held | None]:
+    ) -> tuple[list[Tensor | Saved], Handle | None]:
         """The op's writes, and what holds the values that the layer saved."""
         node, rest = self.node, iter(values)
         bottoms = [self.cast(setting, index, next(rest)).clone() for index in range(len(node.bottoms))]
@@ -77,6 +78,6 @@ class DynamicForward(Forward):
                 for name, top in zip(node.tops, results, strict=True)
             ]
             cursor.calls += 1
-        kept = Held(ctx.saved) if self.saving else None
+        kept = Handle(ctx.saved) if self.saving else None
         ticket = torch.full((), kept.number if kept else 0, dtype=torch.int64, device="cpu")
         return [*tops, Saved((ticket,), shapes.bottom_shapes, [tuple(top.shape) for top in tops])], kept

@@ -9,8 +9,9 @@ from typing import Any
 from torchdag import limits
 from torchdag.errors import Error, RunError
 from torchdag.runtime.debug import probe
-from torchdag.runtime.op import Op, Setting
-from torchdag.runtime.recorder import Recorder
+from torchdag.runtime.ops.op import Op, Setting
+from torchdag.runtime.trace.ir import NO_ORIGIN, Origin
+from torchdag.runtime.trace.recorder import Recorder
 from torchdag.scope import resolve_device
 
 
@@ -39,17 +40,17 @@ def evaluate(op: Op, values: dict[str, Any], setting: Setting) -> None:
 
 
 @contextmanager
-def blaming(op: Op | None) -> Iterator[None]:
+def blaming(op: Origin) -> Iterator[None]:
     """Say which op an error came from."""
     try:
         yield
     except Exception as error:
         ours = isinstance(error, Error)
         message = str(error) if ours or isinstance(error, IndexError) else f"{type(error).__name__}: {error}"
-        if op is not None and len(op.labels) == 1 and isinstance(error, IndexError) and "whole number" in message:
+        if len(op.labels) == 1 and isinstance(error, IndexError) and "whole number" in message:
             message += f'. Check the values of its bottom "{op.labels[0]}", which count from 0.'
         if limits.is_out_of_memory(error):
             message = limits.out_of_memory(error)
-        if op is not None and not (ours and f'"{op.name}"' in message):
+        if op is not NO_ORIGIN and not (ours and f'"{op.name}"' in message):
             message = f"{op}: {message}"
         raise RunError(message) from (error.__cause__ if ours else error)

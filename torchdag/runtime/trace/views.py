@@ -6,8 +6,8 @@ from math import prod
 
 import torch
 
-from torchdag.kernels.tape import Clock, View, extent
-from torchdag.runtime.trace import Buffer
+from torchdag.dense import extent
+from torchdag.runtime.trace.ir import Buffer, Clock, View
 
 
 def new_view(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> View:
@@ -38,7 +38,7 @@ def is_contiguous(view: View) -> bool:
 
 
 def is_whole(view: View) -> bool:
-    """Whether it covers each byte of its buffer once, over all frames."""
+    """Whether the view covers each byte of its buffer once, over all frames."""
     axes = sorted([*zip(view.strides, view.shape, strict=True), *((step, clock.count) for clock, step in view.moves)])
     covered = 1
     for stride, size in axes:
@@ -49,9 +49,11 @@ def is_whole(view: View) -> bool:
 
 
 def byte_range(view: View) -> tuple[int, int]:
-    """From its first byte to past its last, over all frames."""
+    """From the view's first byte to past its last, over all frames."""
     count = extent(view.shape, view.strides)
-    return view.offset * view.dtype.itemsize, (view.offset + count + view.travel * bool(count)) * view.dtype.itemsize
+    if count:
+        count += sum((clock.count - 1) * stride for clock, stride in view.moves)
+    return view.offset * view.dtype.itemsize, (view.offset + count) * view.dtype.itemsize
 
 
 def step_of(view: View, clock: Clock) -> int:
@@ -59,7 +61,7 @@ def step_of(view: View, clock: Clock) -> int:
 
 
 def stacked(view: View, clock: Clock) -> View:
-    """All of its frames, along a new first axis."""
+    """All of the view's frames, along a new first axis."""
     moves = tuple(move for move in view.moves if move[0] is not clock)
     return view._replace(shape=(clock.count, *view.shape), strides=(step_of(view, clock), *view.strides), moves=moves)
 

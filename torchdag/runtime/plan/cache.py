@@ -6,7 +6,7 @@ import itertools
 import threading
 from collections.abc import Hashable
 
-from torchdag.runtime.plan import Plan
+from torchdag.runtime.plan.plan import Plan
 
 # A plan's memory goes with its steps. A short loop has few, so there is room for one for each length of sequence.
 MOST_STEPS, LEAST_SIZE = 1 << 15, 32

@@ -11,10 +11,10 @@ import torch
 from torch import Tensor
 
 _numbers = itertools.count(1)
-_alive: WeakValueDictionary[int, Held] = WeakValueDictionary()
+_alive: WeakValueDictionary[int, Handle] = WeakValueDictionary()
 
 
-class Held:
+class Handle:
     """A Python object that a plan can pass around as a number, for as long as somebody holds this."""
 
     def __init__(self, content: Any) -> None:
@@ -23,7 +23,7 @@ class Held:
         _alive[self.number] = self
 
 
-def held(number: int | Tensor) -> Held:
+def held(number: int | Tensor) -> Handle:
     return _alive[int(number)]
 
 
@@ -45,5 +45,5 @@ def call_on_host(
 
     The plan reuses their memory, so the function copies what it wants to keep.
     """
-    callback = Held(function)  # the recorder keeps it for the plan
+    callback = Handle(function)  # the recorder keeps it for the plan
     HOST(callback.number, list(inputs), list(outputs))

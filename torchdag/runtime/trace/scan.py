@@ -7,10 +7,9 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor
 
-from torchdag.kernels.tape import Clock, View
-from torchdag.runtime.recorder import Recorder
-from torchdag.runtime.trace import Loop
-from torchdag.runtime.views import frame_of, in_own_frame, stacked
+from torchdag.runtime.trace.ir import Clock, Loop, View
+from torchdag.runtime.trace.recorder import Recorder
+from torchdag.runtime.trace.views import frame_of, in_own_frame, stacked
 
 Frame = Callable[[Tensor], Tensor]  # gives the present frame of a sequence
 StepFunction = Callable[[list[Tensor], Frame], tuple[Sequence[Tensor], Sequence[Tensor]]]

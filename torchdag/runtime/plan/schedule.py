@@ -7,8 +7,8 @@ from collections import defaultdict
 from collections.abc import Hashable, Iterable, Sequence
 from typing import NamedTuple
 
-from torchdag.kernels.tape import View
-from torchdag.runtime.views import byte_range
+from torchdag.runtime.trace.ir import View
+from torchdag.runtime.trace.views import byte_range
 
 
 class Access(NamedTuple):
@@ -55,19 +55,3 @@ def pasts(after: Sequence[Sequence[int]]) -> list[int]:
             bits |= result[other]
         result.append(bits)
     return result
-
-
-def stream_lanes(after: Sequence[Sequence[int]], bound: dict[int, int], count: int) -> list[int]:
-    """A task goes on in the lane of one that it waits for, or takes the next lane. `bound` ties a task to another's."""
-    lanes: list[int] = []
-    tails, turn = [-1] * count, 0
-    for index, earlier in enumerate(after):
-        if index in bound:
-            lanes.append(lanes[bound[index]])
-            continue
-        lane = next((lanes[other] for other in reversed(earlier) if tails[lanes[other]] == other), None)
-        if lane is None:
-            lane, turn = turn, (turn + 1) % count
-        lanes.append(lane)
-        tails[lane] = index
-    return lanes

@@ -7,7 +7,7 @@ from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
-from torchdag.runtime.trace import Buffer
+from torchdag.runtime.trace.ir import Buffer
 from torchdag.scope import ALIGNMENT
 
 

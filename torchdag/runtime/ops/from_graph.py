@@ -14,11 +14,12 @@ from torchdag.graph.backward import Flow, Need, diff_flow, index_readers
 from torchdag.graph.cut import Cut, cut_graph
 from torchdag.graph.graph import Graph
 from torchdag.graph.node import Node, Step
-from torchdag.runtime import op as names
-from torchdag.runtime.dynamic import DynamicForward
-from torchdag.runtime.layer_ops import Backward, Forward
-from torchdag.runtime.loop_ops import LoopBackward, LoopForward
-from torchdag.runtime.op import Kind, Op, Setting
+from torchdag.runtime.ops import op as names
+from torchdag.runtime.ops.dynamic import DynamicForward
+from torchdag.runtime.ops.layers import Backward, Forward
+from torchdag.runtime.ops.loops import LoopBackward, LoopForward
+from torchdag.runtime.ops.op import Op, Setting
+from torchdag.runtime.trace.ir import Kind
 
 
 def feed_ops(graph: Graph, values: Iterable[str], *, copy: bool) -> list[Op]:

@@ -1,0 +1,1 @@
+"""Plans: a trace with its memory laid out, ready to replay."""

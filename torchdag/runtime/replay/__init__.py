@@ -1,0 +1,1 @@
+"""Replay: the tape, the players that run its calls, and the executors that decide their order."""

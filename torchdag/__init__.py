@@ -1,10 +1,14 @@
 """torchdag: a neural-net engine without autograd, on torch's tensors and kernels."""
 
+import sys
+
 from torchdag import cells, data, layers
+from torchdag.blobs import Blob
 from torchdag.builder import Builder
+from torchdag.caffe import python_layer  # it registers the layer
 from torchdag.errors import Error
+from torchdag.explaining import explain
 from torchdag.gradient_check import check_gradients
-from torchdag.interop import python_layer  # noqa: F401  (it registers the layer)
 from torchdag.interop.drawing import draw
 from torchdag.interop.module import as_module
 from torchdag.interop.onnx import export_onnx
@@ -16,8 +20,10 @@ from torchdag.profiling import profile
 from torchdag.program import Program
 from torchdag.recurrent import unroll
 from torchdag.runtime.replay.executors import register_executor
-from torchdag.scope import Blob, Scope
+from torchdag.scope import Scope
 from torchdag.solvers import SGD, AdaDelta, AdaGrad, Adam, Nesterov, RMSProp, Solver, schedules
+
+sys.modules["torchdag.interop.python_layer"] = python_layer  # where nets that 0.1 pickled look for its class
 
 __all__ = [
     "SGD",
@@ -41,6 +47,7 @@ __all__ = [
     "check_gradients",
     "data",
     "draw",
+    "explain",
     "export_onnx",
     "layers",
     "profile",

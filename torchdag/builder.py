@@ -21,7 +21,7 @@ from torchdag.layers import Input, Shape
 from torchdag.layers.base import Layer
 from torchdag.layers.definition import LayerDef, NetDef, ParamSpec, Rule, State
 from torchdag.layers.options import as_tuple
-from torchdag.net import Net, NetOptions
+from torchdag.net import Net, NetOptions, engine_of, graph_of
 
 _unnamed = itertools.count(1)
 
@@ -68,24 +68,18 @@ class Builder:
         They keep their names, so they find the same parameters in a scope or a weights file.
         """
         builder = cls(net.name or "net")
-        builder._net = replace(
-            net._definition,
-            name=builder._net.name,
-            layers=(),
-            state=replace(net._definition.state, phase="train"),
-            source="",
-        )
-        active = filter_layers(net._definition.layers, net._definition.state)
-        renamed = dict(zip(map(id, active), name_uniquely(active), strict=True))
-        layers = [renamed.get(id(layer), layer) for layer in net._definition.layers]
+        graph, definition = graph_of(net), engine_of(net).definition
+        state = replace(definition.state, phase="train")
+        builder._net = replace(definition, name=builder._net.name, layers=(), state=state, source="")
+        layers = _uniquely_named(definition)
         builder._taken = {name for layer in layers for name in (layer.name, *layer.tops)}
         builder._layers = layers if upto is None else _trunk(layers, _several(upto, str))
         kept = {layer.name for layer in builder._layers}
-        builder._weighted = {use.slot[0] for name in kept for use in net._graph.uses.get(name, ())}
+        builder._weighted = {use.slot[0] for name in kept for use in graph.uses.get(name, ())}
         tops = {top for layer in builder._layers for top in layer.tops}
-        for node in net._graph.nodes:
+        for node in graph.nodes:
             for value in node.tops:
-                name, shape = net._graph.blob_names.get(value, ""), net._graph.shapes[value]
+                name, shape = graph.blob_names.get(value, ""), graph.shapes[value]
                 if node.name in kept and name in tops:
                     builder._tops[name] = Top(name, shape)
                 elif node.is_input:
@@ -127,9 +121,10 @@ class Builder:
         """
         if not isinstance(layer, Layer):
             raise DefinitionError(f"add takes a layer such as ReLU() and then its bottoms, not {layer!r}.")
-        for option in options.keys() - LayerOptions.__annotations__:
-            known = [*LayerOptions.__annotations__, "top", "tops"]
-            raise DefinitionError(f'add has no option "{option}".{suggest(option, known)}')
+        known = [*LayerOptions.__annotations__, "top", "tops"]
+        for option in options:
+            if option not in known:
+                raise DefinitionError(f'add has no option "{option}".{suggest(option, known)}')
         name = options.get("name") or self._automatic_name(layer.type)
         top_names: tuple[str, ...]
         if tops is None:
@@ -154,9 +149,9 @@ class Builder:
         )
         node = make_node(definition, definition.bottoms, definition.tops, training=True)
         _, shapes, uses = Assembler(self._net).settle(node, [source.shape for source in sources])
-        if not (definition.include or definition.exclude):
-            for taken in set(top_names).intersection(self._tops).difference(definition.bottoms):
-                raise DefinitionError(f'{node} writes the top "{taken}", which exists already. Give it another name.')
+        taken = [top for top in top_names if top in self._tops and top not in definition.bottoms]
+        if taken and not (definition.include or definition.exclude):
+            raise DefinitionError(f'{node} writes the top "{taken[0]}", which exists already. Give it another name.')
         results = tuple(map(Top, top_names, shapes))
         self._layers.append(definition)
         self._weighted.update(use.slot[0] for use in uses)
@@ -180,25 +175,24 @@ class Builder:
         """
         if not isinstance(net, Net) or not isinstance(inputs, Mapping):
             raise DefinitionError('embed takes a Net, and a mapping from its inputs to blobs, as in {"x": top}.')
-        graph, definition = net._graph, net._definition
-        for blob in (blob for blob in inputs if blob not in graph.inputs):
-            raise DefinitionError(f'The net has no input "{blob}"; its inputs are {net.inputs}.')
+        graph, definition = graph_of(net), engine_of(net).definition
+        for blob in inputs:
+            if blob not in graph.inputs:
+                raise DefinitionError(f'The net has no input "{blob}"; its inputs are {net.inputs}.')
         weighted = {prefix + layer for layer, _ in graph.slots}
-        for taken in sorted(weighted & self._weighted if not share else ()):
+        again = weighted & self._weighted
+        if again and not share:
             raise DefinitionError(
-                f'This net already has parameters under the name "{taken}". Pass a prefix such as "second/" to give '
-                "the embedded net its own, or share=True to use the same."
+                f'This net already has parameters under the name "{min(again)}". Pass a prefix such as "second/" to '
+                "give the embedded net its own, or share=True to use the same."
             )
         space = name or self._automatic_name(net.name or "net")
-        again = weighted & self._weighted
         counts = Counter(prefix + layer for layer, _ in graph.slots if prefix + layer in again)
         own = {node.name for node in graph.nodes if (node.name, 0) in graph.slots}
-        active = filter_layers(definition.layers, definition.state)
-        renamed = dict(zip(map(id, active), name_uniquely(active), strict=True))
         layers = [
             with_own_params(layer, prefix)
             for layer in relocated(
-                [renamed.get(id(layer), layer) for layer in definition.layers],
+                _uniquely_named(definition),
                 {blob: self._source(source).name for blob, source in inputs.items()},
                 lambda blob: f"{space}/{blob}",
                 lambda layer: prefix + layer if layer in own else f"{space}/{layer.removeprefix(net.name + '/')}",
@@ -243,6 +237,13 @@ class Builder:
                 return name
 
 
+def _uniquely_named(net: NetDef) -> list[LayerDef]:
+    """The layers of all phases. Those of the present one have the names that they have in its graph."""
+    active = filter_layers(net.layers, net.state)
+    renamed = dict(zip(map(id, active), name_uniquely(active), strict=True))
+    return [renamed.get(id(layer), layer) for layer in net.layers]
+
+
 def _several(value: Any, kind: Any) -> tuple[Any, ...]:
     values = as_tuple(value)
     if not all(isinstance(item, kind) for item in values):
@@ -253,8 +254,9 @@ def _several(value: Any, kind: Any) -> tuple[Any, ...]:
 def _trunk(layers: Sequence[LayerDef], ends: Sequence[str]) -> list[LayerDef]:
     """The layers, of any phase, that the named blobs or layers depend on."""
     blobs, layer_names = {top for layer in layers for top in layer.tops}, {layer.name for layer in layers}
-    for end in set(ends) - blobs - layer_names:
-        raise DefinitionError(f'The net has no blob or layer "{end}".{suggest(end, blobs | layer_names)}')
+    for end in ends:
+        if end not in blobs and end not in layer_names:
+            raise DefinitionError(f'The net has no blob or layer "{end}".{suggest(end, blobs | layer_names)}')
     needed = blobs.intersection(ends)
     trunk = []
     for layer in reversed(layers):

@@ -1,16 +1,30 @@
-"""Whatever a caller offers as values, as an ordinary tensor that kernels can read without leaving its memory."""
+"""Ordinary tensors: made without autograd, and from whatever a caller offers, so that kernels can safely read them."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, _validate_sparse_compressed_tensor_args, _validate_sparse_coo_tensor_args
+from torch._C import _DisableAutocast, _DisableFuncTorch
 
 from torchdag import limits
 from torchdag.errors import RunError
+
+
+@contextmanager
+def plain_tensors() -> Iterator[None]:
+    """Run torch calls with grad, inference mode, autocast and torch.func off. Running out of memory is a RunError."""
+    try:
+        with torch.inference_mode(False), torch.no_grad(), _DisableAutocast(), _DisableFuncTorch():
+            yield
+    except (MemoryError, RuntimeError) as error:
+        if limits.is_out_of_memory(error):
+            raise RunError(limits.out_of_memory(error)) from error
+        raise
 
 
 def extent(shape: Sequence[int], strides: Sequence[int]) -> int:
@@ -66,13 +80,14 @@ def check_memory(what: str, tensor: Tensor) -> None:
 
 
 def _from_sparse(tensor: Tensor) -> Tensor:
-    """torch checks a sparse tensor's indices only when asked to."""
+    """The tensor made dense. torch checks a sparse tensor's indices only when asked to."""
     if tensor.layout is torch.sparse_coo:
-        torch._validate_sparse_coo_tensor_args(tensor._indices(), tensor._values(), tensor.shape)
+        indices, values = tensor._indices(), tensor._values()  # noqa: SLF001  # the public ones need it coalesced
+        _validate_sparse_coo_tensor_args(indices, values, tensor.shape)
     elif tensor.layout in (torch.sparse_csr, torch.sparse_bsr):
         parts = tensor.crow_indices(), tensor.col_indices(), tensor.values()
-        torch._validate_sparse_compressed_tensor_args(*parts, tensor.shape, tensor.layout)
+        _validate_sparse_compressed_tensor_args(*parts, tensor.shape, tensor.layout)
     elif tensor.layout in (torch.sparse_csc, torch.sparse_bsc):
         parts = tensor.ccol_indices(), tensor.row_indices(), tensor.values()
-        torch._validate_sparse_compressed_tensor_args(*parts, tensor.shape, tensor.layout)
+        _validate_sparse_compressed_tensor_args(*parts, tensor.shape, tensor.layout)
     return tensor.to_dense()

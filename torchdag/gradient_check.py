@@ -9,9 +9,11 @@ import torch
 from torch import Tensor
 
 from torchdag.builder import Builder
+from torchdag.dense import plain_tensors
 from torchdag.errors import Error
 from torchdag.layers.base import Layer
-from torchdag.scope import Scope, plain_tensors
+from torchdag.net import graph_of
+from torchdag.scope import Scope
 
 
 class GradientError(Error):
@@ -50,8 +52,8 @@ def check_gradients(
         net = builder.build(phase=phase)
         net.init(scope, seed)
         blobs = [blob for blobs in net.params(scope).values() for blob in blobs]
-        learned = [use.param.learned for _, uses in net._graph.holders.values() for use in uses]
-        node = next(node for node in net._graph.nodes if node.name == layer.type)
+        learned = [use.param.learned for _, uses in graph_of(net).holders.values() for use in uses]
+        node = next(node for node in graph_of(net).nodes if node.name == layer.type)
         for index, blob in enumerate(blobs):
             if params is not None or learned[index]:
                 blob.data = random(blob.shape) if params is None else params[index]

@@ -14,23 +14,30 @@ from torch import Tensor
 from typing_extensions import Unpack
 
 from torchdag import limits, weights
+from torchdag.blobs import Blob
+from torchdag.dense import plain_tensors
 from torchdag.errors import DefinitionError, Error, RunError, suggest
 from torchdag.formats.binary_nets import suspecting_a_swap
 from torchdag.formats.prototxt import format_net, parse_net, read_net, write_net
 from torchdag.graph.build import build_graph
-from torchdag.graph.parameters import Use
+from torchdag.graph.graph import Graph
+from torchdag.graph.ranges import find_range
 from torchdag.graph.summary import LayerInfo, format_table, list_layers
 from torchdag.layers import Shape
+from torchdag.layers.base import Cursor
 from torchdag.layers.definition import NetDef, State
 from torchdag.layers.options import whole_number
 from torchdag.pictures import picture_of, render
+from torchdag.runtime import refs
+from torchdag.runtime.engine import Engine
 from torchdag.runtime.feeds import Feeds, name_list
-from torchdag.runtime.ops import op as names
 from torchdag.runtime.params import create_params
 from torchdag.runtime.passes import OPTIMIZATIONS
 from torchdag.runtime.replay.executors import find_executor
-from torchdag.runtime.runner import Runner, require_scope
-from torchdag.scope import Blob, Cursor, ParamBlob, Scope, plain_tensors
+from torchdag.runtime.requests.backward import Backward
+from torchdag.runtime.requests.forward import Forward, forward_range
+from torchdag.runtime.state import ScopeState
+from torchdag.scope import Scope, state_of
 
 Path = str | os.PathLike[str]
 
@@ -60,7 +67,7 @@ class Net:
             raise DefinitionError("Make a net with Net.load(path), Net.parse(text) or a Builder.")
         self._definition = _configure(definition, {key: value for key, value in options.items() if value is not None})
         self._graph = build_graph(self._definition)
-        self._runner = Runner(self._graph, self._definition)
+        self._engine = Engine(self._graph, self._definition)
 
     @classmethod
     def load(cls, path: Path, *, allow_python: bool = False, **options: Unpack[NetOptions]) -> Net:
@@ -131,19 +138,13 @@ class Net:
 
     def init(self, scope: Scope, seed: int = 0) -> None:
         """Create and fill the parameters that the scope cannot already see. The first call also seeds the scope."""
-        create_params(self._graph, require_scope(scope), seed)
-        if not scope._family.seeded:
+        create_params(self._graph, state_of(scope), seed)
+        if not state_of(scope).shared.random.is_seeded:
             scope.seed(seed)
 
     def params(self, scope: Scope) -> dict[str, list[Blob]]:
         """Each layer's parameters, in Caffe's order and shapes."""
-        blobs = self._runner.bind(require_scope(scope))[0].blobs
-
-        def shaped(use: Use) -> Blob:
-            blob = blobs[self._graph.slots[use.slot]]
-            return ParamBlob(blob.block, blob.offset, use.param.shape)
-
-        return {name: list(map(shaped, uses)) for name, (_, uses) in self._graph.holders.items()}
+        return {name: list(blobs) for name, blobs in self._engine.bind(state_of(scope)).by_layer(self._graph).items()}
 
     def load_weights(
         self, scope: Scope, path: Path | Sequence[Path], strict: bool = True, *, seed: int = 0
@@ -153,11 +154,11 @@ class Net:
         With `strict=False`, the layers that they do not fit are filled anew and returned.
         """
         paths = [path] if isinstance(path, (str, bytes)) or not isinstance(path, Sequence) else path
-        return weights.load_weights(self._graph, require_scope(scope), paths, strict, seed)
+        return weights.load_weights(self._graph, state_of(scope), paths, strict, seed)
 
     def save_weights(self, scope: Scope, path: Path) -> None:
         """Write HDF5 for `.h5` or `.hdf5`, safetensors for `.safetensors`, and otherwise a caffemodel."""
-        weights.save_weights(self._graph, require_scope(scope), path)
+        weights.save_weights(self._graph, state_of(scope), path)
 
     def forward(
         self,
@@ -172,9 +173,7 @@ class Net:
 
         With `start` or `end` it runs the layers from one to the other, on what is fed and what the last forward left.
         """
-        if start is None and end is None:
-            return self._runner.forward(scope, feeds, outputs, True)
-        return self._runner.forward_stretch(scope, feeds, outputs, True, (start, end))
+        return self._forward(state_of(scope), feeds, outputs, start, end, keep=True)
 
     def predict(
         self,
@@ -186,17 +185,23 @@ class Net:
         end: str | None = None,
     ) -> dict[str, Tensor]:
         """The values that `forward` gives, computed the fastest way. It keeps nothing."""
-        if start is None and end is None:
-            return self._runner.forward(scope, feeds, outputs, False)
-        return self._runner.forward_stretch(scope, feeds, outputs, False, (start, end))
+        return self._forward(state_of(scope), feeds, outputs, start, end, keep=False)
+
+    def _forward(
+        self, scope: ScopeState, feeds: Any, outputs: Any, start: str | None, end: str | None, *, keep: bool
+    ) -> dict[str, Tensor]:
+        with scope.claim():
+            if start is None and end is None:
+                return self._engine.run(Forward(name_list(outputs), keep), scope, feeds)[0]
+            return forward_range(self._engine, scope, find_range(self._graph, start, end), feeds, outputs, keep=keep)
 
     def loss(self, scope: Scope) -> Tensor:
         """The sum of `loss_weight * sum(top)` in the last forward or solver step."""
+        values = self._engine.last_run(state_of(scope), "loss").values
+        if not values.has(refs.LOSS):
+            raise RunError("The program has not run as far as its loss op in this scope.")
         with plain_tensors():
-            values = self._runner.last_run(scope, "loss").values
-            if names.LOSS not in values.plan.kept:
-                raise RunError("The program has not run as far as its loss op in this scope.")
-            return values.tensor(names.LOSS).clone()
+            return values.value(refs.LOSS).clone()
 
     def backward(
         self,
@@ -211,31 +216,46 @@ class Net:
 
         It runs from the layer `start` down to `end`. With an `end` and no `wrt`, it returns the `diffs` to go on with.
         """
-        return self._runner.backward(scope, diffs, wrt, (start, end))
+        state = state_of(scope)
+        with state.claim():
+            forward = self._engine.last_run(state, "backward").values
+            return self._engine.run(Backward(name_list(wrt), start, end), state, diffs, earlier=forward)[0]
 
     def cursor(self, scope: Scope, layer: str) -> Cursor:
         """What the scope keeps for a data layer. Setting its `calls` to 0 starts the data again."""
-        nodes = {node.name: node for node in self._graph.nodes if node.layer.dynamic}
-        if layer not in nodes:
-            raise RunError(f'The net has no data layer "{layer}".{suggest(layer, nodes)}')
-        return require_scope(scope)._cursor(nodes[layer].cursor_key)
+        cursors = state_of(scope).cursors_of(self._graph)
+        if layer not in cursors:
+            raise RunError(f'The net has no data layer "{layer}".{suggest(layer, cursors)}')
+        return cursors[layer]
 
     def zero_diffs(self, scope: Scope) -> None:
-        binding = self._runner.bind(require_scope(scope))[0]
-        with scope._family.lock:
-            binding.zero_diffs()
+        state = state_of(scope)
+        with state.shared.lock:
+            self._engine.bind(state).zero_diffs()
+
+
+def engine_of(net: Net) -> Engine:
+    """The inside of a net, with its definition and its graph, for the rest of the package."""
+    return net._engine  # the one way in
+
+
+def graph_of(net: Net) -> Graph:
+    return engine_of(net).graph
 
 
 def _configure(definition: NetDef, options: dict[str, Any]) -> NetDef:
-    for name in options.keys() - NetOptions.__annotations__:
-        raise DefinitionError(f'A net has no option "{name}".{suggest(name, NetOptions.__annotations__)}')
+    for name in options:
+        if name not in NetOptions.__annotations__:
+            raise DefinitionError(f'A net has no option "{name}".{suggest(name, NetOptions.__annotations__)}')
     state = definition.state
     phase: Any = str(options.get("phase", state.phase)).lower()
     if phase not in ("train", "test"):
         raise DefinitionError(f'The phase is "train" or "test", not {options["phase"]!r}.')
     disabled = frozenset(name_list(options.get("disable", definition.disabled)) or ())
-    for name in disabled.difference(OPTIMIZATIONS):
-        raise DefinitionError(f'There is no optimisation "{name}"; there are {", ".join(OPTIMIZATIONS)}.')
+    if unknown := disabled.difference(OPTIMIZATIONS):
+        raise DefinitionError(
+            f'There is no optimisation "{min(unknown, key=str)}"; there are {", ".join(OPTIMIZATIONS)}.'
+        )
     executor = options.get("executor", definition.executor)
     find_executor(executor)
     workers = whole_number("workers", options.get("workers", definition.workers), least=1)

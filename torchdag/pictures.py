@@ -9,7 +9,7 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 from torchdag.errors import Error
-from torchdag.graph.backward import default_parameters, diff_flow
+from torchdag.graph.backward import default_parameters
 from torchdag.graph.cut import whole
 from torchdag.graph.graph import Graph
 from torchdag.graph.node import Node, Step
@@ -28,8 +28,7 @@ Running = Mapping[str, Any]  # the layers that run backward, each with the same 
 def picture_of(graph: Graph, phase: str, rankdir: str = "TB") -> Any:
     font = {"fontname": "Helvetica", "fontsize": "11"}
     seeded = graph.outputs if graph.force_backward else ()
-    flow = diff_flow(graph, cut := whole(graph), seeded, (), default_parameters(graph))
-    running = _running(backward_ops(graph, cut, flow, seeded))
+    running = _running(backward_ops(graph, whole(graph), default_parameters(graph), seeded))
 
     title = f"{graph.name}, {phase} phase" if graph.name else f"{phase} phase"
     legend = "Blue layers run backward" if running else "No layer runs backward"

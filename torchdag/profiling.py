@@ -13,7 +13,7 @@ import torch
 from torchdag.errors import RunError
 from torchdag.formats.files import FilePath, replacing
 from torchdag.graph.summary import align
-from torchdag.runtime.plan.plan import timings
+from torchdag.runtime.plan.job import timings
 from torchdag.runtime.trace.ir import NO_ORIGIN, Origin
 
 

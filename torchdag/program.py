@@ -1,98 +1,83 @@
 """Program: a net's training iteration as a list of ops, to look at, to extend, and to run in parts."""
 
-from __future__ import annotations
-
-import weakref
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass
-from typing import Any, overload
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import replace
+from functools import partial
+from typing import Any, NamedTuple, overload
+from weakref import ReferenceType, WeakKeyDictionary
 
 import torch
 from torch import Tensor
 
 from torchdag.errors import DefinitionError, RunError, suggest
-from torchdag.graph.backward import default_parameters, diff_flow
+from torchdag.graph.backward import default_parameters
 from torchdag.graph.cut import whole
-from torchdag.graph.summary import align
-from torchdag.net import Net
-from torchdag.runtime.feeds import Feeds, by_name, name_list, take_feeds
-from torchdag.runtime.ops import op as names
-from torchdag.runtime.ops.evaluate import blaming
+from torchdag.graph.graph import Graph
+from torchdag.net import Net, engine_of
+from torchdag.runtime import refs
+from torchdag.runtime.engine import Engine
+from torchdag.runtime.feeds import Feeds, name_list
 from torchdag.runtime.ops.from_graph import backward_ops, feed_ops, forward_ops, loss_op
-from torchdag.runtime.ops.op import Op
-from torchdag.runtime.plan.cache import PlanCache
-from torchdag.runtime.plan.record import Request, unwritten
-from torchdag.runtime.results import Run
-from torchdag.runtime.resume import resume
-from torchdag.runtime.runner import enter
-from torchdag.scope import Scope, plain_tensors
-from torchdag.solvers.optimizers import Optimizer
-from torchdag.solvers.update import RATE, SolverState, history, update_ops
-
-PYTHON = "Python"  # the type of a user's op
+from torchdag.runtime.ops.layers import as_list
+from torchdag.runtime.ops.op import Op, Setting, format_ops, unwritten
+from torchdag.runtime.plan.job import Inputs, Job
+from torchdag.runtime.refs import Ref
+from torchdag.runtime.results import Carried, Result, Run
+from torchdag.runtime.state import ScopeState
+from torchdag.scope import Scope, state_of
+from torchdag.solvers.optimizers import Optimizer, history_size, step_size
+from torchdag.solvers.update import SolverState, update_ops
 
 
-@dataclass
-class _Training:
-    """What a program keeps in a scope that it has run in."""
+class ProgramOp(NamedTuple):
+    """An op as a Program shows it: with the names of what it `reads`, `writes` anew and `updates` in place."""
 
-    stored: Any
-    iteration: int = 0
+    kind: str
+    name: str
+    type: str
+    reads: tuple[str, ...]
+    writes: tuple[str, ...]
+    updates: tuple[str, ...]
 
 
-class Program(Sequence[Op]):
-    """The net's forward ops, then its backward ops if it has a loss, then the update if there is an `optimizer`.
-
-    Each op has a `kind`, `name` and `type`, and the names of what it `reads`, `writes` anew and `updates` in place.
-    """
+class Program(Sequence[ProgramOp]):
+    """The net's forward ops, then its backward ops if it has a loss, then the update if there is an `optimizer`."""
 
     def __init__(self, net: Net, optimizer: Optimizer | None = None) -> None:
         if not isinstance(net, Net) or not isinstance(optimizer, Optimizer | None):
             raise DefinitionError("A Program takes a Net, and perhaps an optimizer such as torchdag.SGD(lr=0.01).")
-        self._net, self._optimizer = net, optimizer
-        graph, cut = net._graph, whole(net._graph)
+        graph = engine_of(net).graph
+        self._engine, self._optimizer = Engine(graph, engine_of(net).definition), optimizer
+        self._states: WeakKeyDictionary[ScopeState, SolverState] = WeakKeyDictionary()
+        cut = whole(graph)
         self._ops = [*feed_ops(graph, graph.required_inputs.values(), copy=True), *forward_ops(graph, cut, saving=True)]
-        self._ops.append(loss_op(cut.loss_weights))
-        self._ops += backward_ops(graph, cut, diff_flow(graph, cut, (), (), default_parameters(graph)), ())
+        self._ops += [loss_op(cut.loss_weights), *backward_ops(graph, cut, default_parameters(graph))]
         if optimizer is not None:
-            self._ops += update_ops(
-                optimizer, [parameter for parameter in graph.parameters if parameter.lr_mult], 1, None
-            )
-        self._owners: dict[str, str] = {}  # of all that the scope holds: the name of its parameter
+            self._ops += update_ops(optimizer, [item for item in graph.parameters if item.lr_mult], 1, None)
+
+        self._owners: dict[Ref, Ref] = {}  # all that the scope holds, each with the parameter that it belongs to
         for parameter in graph.parameters:
-            name, slots = names.param(parameter.slot), optimizer._history_size if optimizer and parameter.lr_mult else 0
-            self._owners |= dict.fromkeys(
-                [name, names.diff(name), *(history(parameter, i) for i in range(slots))], name
-            )
+            slot, count = parameter.slot, history_size(optimizer) if optimizer and parameter.lr_mult else 0
+            held = [refs.param(slot), refs.param_diff(slot), *(refs.history(slot, index) for index in range(count))]
+            self._owners |= dict.fromkeys(held, refs.param(slot))
+        self._named: dict[str, set[Ref]] = {}  # what a name given to `add` may mean
+        for ref in (*self._owners, *map(refs.diff, graph.shapes), *(ref for op in self._ops for ref in op.touches)):
+            self._named.setdefault(str(ref), set()).add(ref)
 
     def __len__(self) -> int:
         return len(self._ops)
 
     @overload
-    def __getitem__(self, index: int) -> Op: ...
+    def __getitem__(self, index: int) -> ProgramOp: ...
 
     @overload
-    def __getitem__(self, index: slice) -> Sequence[Op]: ...
+    def __getitem__(self, index: slice) -> Sequence[ProgramOp]: ...
 
-    def __getitem__(self, index: int | slice) -> Op | Sequence[Op]:
-        return self._ops[index]
+    def __getitem__(self, index: int | slice) -> ProgramOp | Sequence[ProgramOp]:
+        return [_shown(op) for op in self._ops[index]] if isinstance(index, slice) else _shown(self._ops[index])
 
     def __str__(self) -> str:
-        rows = [
-            (str(index), op.kind, op.name, op.type, *(", ".join(group) for group in (op.reads, op.writes, op.updates)))
-            for index, op in enumerate(self._ops)
-        ]
-        lines = align([row[:4] for row in rows])
-        width = max(map(len, lines))
-        return "\n".join(
-            f"{line:{width}}  "
-            + "; ".join(
-                f"{verb} {listed}"
-                for verb, listed in zip(("reads", "writes", "updates"), row[4:], strict=True)
-                if listed
-            )
-            for line, row in zip(lines, rows, strict=True)
-        )
+        return format_ops(self._ops)
 
     def add(
         self,
@@ -111,25 +96,30 @@ class Program(Sequence[Op]):
         if not callable(function):
             raise DefinitionError(f"An op is a function of tensors, not {function!r}.")
         index = len(self) if index is None else self._position(index)
-        reads, writes, updates = (name_list(group) or () for group in (reads, writes, updates))
-        kind = self._ops[max(index - 1, 0)].kind
-        self._ops.insert(
-            index, Op(kind, name or getattr(function, "__name__", "op"), PYTHON, function, reads, writes, updates)
-        )
+        kind, name = self._ops[max(index - 1, 0)].kind, name or getattr(function, "__name__", "op")
+        op = Op(kind, name, "Python", function, self._refs(reads), self._refs(writes), self._refs(updates))
+        self._ops.insert(index, replace(op, between_plans=partial(_call, op, self._engine.key)))
         return index
 
     def verify(self) -> None:
         """Raise an error if an op uses what neither the scope nor an earlier op provides, or replaces a parameter."""
-        known = {*self._outside(), *map(names.fed, self._net._graph.inputs.values())}
-        everything = [name for op in self._ops for name in op.writes]
+        known = {*self._owners, refs.RANDOM_KEY, refs.SESSION}
+        known.update(refs.fed(refs.blob(value)) for value in self._engine.graph.inputs.values())
+        if self._optimizer:
+            known.add(refs.RATE)
         for index, op in enumerate(self._ops):
-            for name in (name for name in (*op.reads, *op.updates) if name not in known):
-                hint = " A later op does; move this one after it." if name in everything else suggest(name, known)
-                raise DefinitionError(f'Op {index}, "{op.name}", uses "{name}", which no earlier op writes.{hint}')
-            for name in self._owners.keys() & op.writes:
-                raise DefinitionError(
-                    f'Op {index}, "{op.name}", writes "{name}", which the scope holds. List it in updates.'
-                )
+            for ref in (*op.reads, *op.updates):
+                if ref not in known:
+                    is_later = any(ref in other.writes for other in self._ops)
+                    hint = (
+                        " A later op does; move this one after it." if is_later else suggest(str(ref), map(str, known))
+                    )
+                    raise DefinitionError(f'Op {index}, "{op.name}", uses "{ref}", which no earlier op writes.{hint}')
+            for ref in op.writes:
+                if ref in self._owners:
+                    raise DefinitionError(
+                        f'Op {index}, "{op.name}", writes "{ref}", which the scope holds. List it in updates.'
+                    )
             known.update(op.writes)
 
     def run(
@@ -143,99 +133,91 @@ class Program(Sequence[Op]):
         start, stop = self._position(start), len(self) if stop is None else self._position(stop)
         if start > stop:
             raise RunError(f"start is {start} and stop is {stop}, but a program only runs forwards.")
-        runner = self._net._runner
-        with enter(scope):
-            run = scope._runs.get(runner.key) if start else None
-            values, sessions = run.carried(run.values.plan.kept) if isinstance(run, Run) else ({}, {})
-            ops = self._take_feeds(feeds, self._ops[start:stop], values)
-            for name in (name for name in unwritten(ops) if name not in values and name not in self._outside()):
-                blob = name[4:-1] if name == names.fed(name[4:-1]) else name
-                otherwise = f", or first run the ops before {start} in this scope" if start else ""
-                raise RunError(f'These ops need "{blob}". Feed it{otherwise}.')
-            return self._run(scope, ops, values, sessions)
+        state = state_of(scope)
+        with state.claim():
+            last = state.runs.get(self._engine.key) if start else None
+            carried = last.values.carry(last.values.kept.views) if last else Carried({})
+            request = _RunOps(tuple(self._ops[start:stop]), start)
+            return self._engine.run(request, state, feeds, carried=carried, stored=self._solver_state(state))[0]
 
-    def _take_feeds(self, feeds: Feeds | None, ops: list[Op], values: dict[str, Any]) -> list[Op]:
-        """Adds them to `values`. An input that is there, now or from before, needs its op no more."""
-        graph = self._net._graph
-        fed = {
-            graph.value(name, prefer_input=True): tensor
-            for name, tensor in by_name(feeds, take_feeds(feeds)[0]).items()
-        }
-        for op in ops:
-            for value in fed.keys() & op.writes if op.type not in ("Feed", "InitialState") else ():
-                raise RunError(f'"{value}" is fed, but {op} would replace it. Start after that op.')
-        values |= {names.fed(value): tensor for value, tensor in fed.items()}
-        there = {*fed, *values}
-        rest = [op for op in ops if op.type not in ("Feed", "InitialState") or op.writes[0] not in there]
-        return [*feed_ops(graph, fed, copy=True), *rest]
+    def _solver_state(self, scope: ScopeState) -> SolverState:
+        """The program's own update history in the scope, with the rate set and the frozen parameters marked."""
+        binding = self._engine.bind(scope)
+        if (state := self._states.get(scope)) is None:
+            state = self._states[scope] = SolverState(binding, scope, self._optimizer)
+        state.frozen = frozenset(ref for ref, owner in self._owners.items() if owner in binding.frozen)
+        if self._optimizer:
+            state.rate[0] = step_size(self._optimizer, int(state[refs.ITERATION]))
+        return state
 
-    def _run(self, scope: Scope, ops: list[Op], values: dict[str, Any], sessions: dict[str, Any]) -> dict[str, Tensor]:
-        """The ops between those of the user are planned and replayed like any others."""
-        runner, graph = self._net._runner, self._net._graph
-        binding, _ = runner.bind(scope)
-        if scope._bindings is None:
-            scope._bindings = weakref.WeakKeyDictionary()
-        if (training := scope._bindings.get(self)) is None:
-            training = scope._bindings[self] = _Training(
-                SolverState(binding, scope, self._optimizer) if self._optimizer else binding
-            )
-        plans = scope._family.plans.setdefault(self, PlanCache())
-        frozen = frozenset(name for name, owner in self._owners.items() if owner in binding.frozen)
-
-        for planned, own in _segments(ops):
-            if self._optimizer:
-                training.stored.rate[0] = self._optimizer._step_size(training.iteration)
-            written = {name for op in planned for name in op.writes}
-            present = written.union(name for name in values if name != names.fed(name[4:-1]))
-            returns = {} if own else {name: name for name in graph.outputs if name in present}
-            request = Request(planned, values, keep=present, returns=returns, frozen=frozen)
-            key = tuple((op.name, op.type) if op.type == "Feed" else op for op in planned)
-            returned, result = resume(request, key, scope, training.stored, plans, self._net._definition)
-            training.iteration += any(RATE in op.reads for op in planned)
-            runner.forget(scope)
-            scope._runs[runner.key] = run = Run(None, result)
-            run.diffs, run.sessions = result, {name: held for name, held in sessions.items() if name not in written}
-            if own:
-                values, sessions = run.carried(present)
-                values |= _call(own, scope, values, training.stored)
-        return returned
+    def _refs(self, names: Iterable[str]) -> tuple[Ref, ...]:
+        """What the user's names mean. One that the program does not know is a new blob."""
+        found: list[Ref] = []
+        for name in name_list(names) or ():
+            meanings = self._named.get(name, {refs.blob(name)})
+            if len(meanings) > 1:
+                raise DefinitionError(f'"{name}" names both a blob and another value of the program. Rename the blob.')
+            found += meanings
+        return tuple(found)
 
     def _position(self, index: int) -> int:
         if not isinstance(index, int) or not -len(self) <= index <= len(self):
             raise RunError(f"The program has {len(self)} ops, so {index!r} is no index into it.")
-        return index + len(self) * (index < 0)
-
-    def _outside(self) -> set[str]:
-        return {*self._owners, names.RANDOM_KEY, names.SESSION, *([RATE] if self._optimizer else ())}
+        return index + len(self) if index < 0 else index
 
 
-def _segments(ops: Iterable[Op]) -> Iterator[tuple[list[Op], Op | None]]:
-    """Each run of built-in ops, with the user's op that follows it. The last has none."""
-    planned: list[Op] = []
-    for op in ops:
-        if op.type == PYTHON:
-            yield planned, op
-            planned = []
-        else:
-            planned.append(op)
-    yield planned, None
+def _shown(op: Op) -> ProgramOp:
+    reads, writes, updates = (tuple(map(str, group)) for group in (op.reads, op.writes, op.updates))
+    return ProgramOp(op.kind, op.name, op.type, reads, writes, updates)
 
 
-def _call(op: Op, scope: Scope, values: dict[str, Any], stored: Any) -> dict[str, Tensor]:
-    with blaming(op), plain_tensors(), scope._family.lock:
-        result = op.run(*(values[name] if name in values else stored[name] for name in (*op.reads, *op.updates)))
-        if not op.writes:
-            return {}
-        results = list(result) if isinstance(result, list | tuple) else [] if result is None else [result]
-        if len(results) != len(op.writes):
-            raise RunError(f"It returned {len(results)} value(s) for {list(op.writes)}.")
-        written = {
-            name: torch.as_tensor(value).detach().clone() for name, value in zip(op.writes, results, strict=True)
-        }
-        for name, value in written.items():
-            blob = values.get(name[5:-1]) if name == names.diff(name[5:-1]) else None
-            if isinstance(blob, Tensor) and blob.shape != value.shape:
-                raise RunError(
-                    f'It gave "{name}" the shape {tuple(value.shape)}, but the blob has {tuple(blob.shape)}.'
-                )
-        return written
+class _RunOps(NamedTuple):
+    """The request of `Program.run`."""
+
+    ops: tuple[Op, ...]
+    start: int
+
+    def job(self, inputs: Inputs) -> Job:
+        values = [inputs.graph.value(name, prefer_input=True) for name in inputs.feeds]
+        fed = [refs.blob(value) for value in values]
+        ops = feed_ops(inputs.graph, values, copy=True)
+        for op in self.ops:
+            if op.type in ("Feed", "InitialState"):
+                if op.writes[0] in fed or op.writes[0] in inputs.carried:
+                    continue  # an input that is there, now or from before, needs its op no more
+            elif replaced := [ref for ref in op.writes if ref in fed]:
+                raise RunError(f'"{replaced[0]}" is fed, but {op} would replace it. Start after that op.')
+            ops.append(op)
+            if refs.RATE in op.reads and not op.between_plans:  # in the plan, as a later op of the user's may fail
+                ops.append(Op("update", op.name, op.type, _count, updates=(refs.ITERATION,)))
+
+        there = {*inputs.carried, *map(refs.fed, fed), *refs.AMBIENT}
+        for ref in unwritten(ops):
+            if ref not in there and not ref.is_stored:
+                otherwise = f", or first run the ops before {self.start} in this scope" if self.start else ""
+                raise RunError(f'These ops need "{ref.subject if ref.kind == "fed" else ref}". Feed it{otherwise}.')
+        present = {*inputs.carried, *(ref for op in ops for ref in op.writes)}
+        returns = {name: refs.blob(name) for name in inputs.graph.outputs if refs.blob(name) in present}
+        return Job(ops, fed, returns, keep=present, leaves="blobs")
+
+
+def _count(setting: Setting, iteration: Tensor) -> list[Tensor]:
+    iteration.add_(1)
+    return []
+
+
+def _call(
+    op: Op, graph: ReferenceType[Graph], scope: ScopeState, earlier: Result, setting: Setting, values: list[Any]
+) -> Carried:
+    """Run a user's op. The scope shows the values so far: to its function, and to a new start if that fails."""
+    scope.set_run(graph, Run(earlier))
+    with scope.shared.lock:
+        results = as_list(op.run(*values))
+    if op.writes and len(results) != len(op.writes):
+        raise RunError(f"It returned {len(results)} value(s) for {list(map(str, op.writes))}.")
+    written = {ref: torch.as_tensor(value).detach().clone() for ref, value in zip(op.writes, results, strict=False)}
+    for ref, value in written.items():
+        blob = earlier.kept.views.get(refs.blob(ref.subject)) if ref.kind == "diff" else None
+        if blob is not None and blob.shape != value.shape:
+            raise RunError(f'It gave "{ref}" the shape {tuple(value.shape)}, but the blob has {blob.shape}.')
+    return Carried(written)

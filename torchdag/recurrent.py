@@ -12,7 +12,7 @@ from torchdag.graph.cut import cut_graph
 from torchdag.graph.graph import Graph
 from torchdag.layers import InitialState, Input, Silence, Split, Unroll
 from torchdag.layers.definition import LayerDef, NetDef, Rule
-from torchdag.net import Net
+from torchdag.net import Net, engine_of, graph_of
 from torchdag.runtime.feeds import name_list
 
 
@@ -61,21 +61,21 @@ def unroll(
             for phase, group in ((step_net.phase, layers), (other, others))
             for layer in group
         ]
-    return Net(replace(step_net._definition, layers=tuple(layers), source=""))
+    return Net(replace(engine_of(step_net).definition, layers=tuple(layers), source=""))
 
 
 def _layers(
     net: Net, states: dict[str, str], outputs: tuple[str, ...] | None, options: dict[str, Any]
 ) -> list[LayerDef]:
-    graph, name, static = net._graph, net.name or "loop", options["static"] or ()
+    graph, name, static = graph_of(net), net.name or "loop", options["static"] or ()
     blobs = set(graph.blob_names.values())  # the tops of inserted Splits do not exist in the loop
     for kind, given, known in (("input", (*states, *static), graph.inputs), ("blob", states.values(), blobs)):
-        for blob in (blob for blob in given if blob not in known):
-            hint = suggest(blob, known) or f" Its inputs are {net.inputs}, its outputs {net.outputs}."
-            raise DefinitionError(f'The step net has no {kind} "{blob}".{hint}')
+        if unknown := [blob for blob in given if blob not in known]:
+            hint = suggest(unknown[0], known) or f" Its inputs are {net.inputs}, its outputs {net.outputs}."
+            raise DefinitionError(f'The step net has no {kind} "{unknown[0]}".{hint}')
     finals = [f"{state}_final" for state in states.values()]
-    for final in (final for final in finals if finals.count(final) > 1 or final in graph.inputs):
-        raise DefinitionError(f'The name "{final}" is needed for the last value of one state, but is taken.')
+    if taken := [final for final in finals if finals.count(final) > 1 or final in graph.inputs]:
+        raise DefinitionError(f'The name "{taken[0]}" is needed for the last value of one state, but is taken.')
 
     shapes = {blob: graph.shapes[value] for blob, value in graph.inputs.items()}
     sequences = {blob: (1, *shapes[blob]) for blob in graph.required_inputs if blob not in (*states, *static)}
@@ -89,7 +89,7 @@ def _layers(
     stacked = [blob for blob in dict.fromkeys(outputs) if blob not in finals]
     summed = [value for value in losses if value not in stacked]
     loop = Unroll(
-        step=NetDef(net.name, net._definition.layers),
+        step=NetDef(net.name, engine_of(net).definition.layers),
         input=tuple(sequences),
         state_input=tuple(states),
         state_output=tuple(states.values()),
@@ -109,7 +109,7 @@ def _layers(
 
 
 def _losses(graph: Graph) -> dict[str, float]:
-    """By value. A weight that has moved to a Split is that of its bottom."""
+    """The loss weights by value. A weight that has moved to a Split is that of its bottom."""
     return {
         top if top in graph.blob_names or node.layer.is_loss else node.bottoms[0]: weight
         for node in graph.nodes
@@ -119,7 +119,7 @@ def _losses(graph: Graph) -> dict[str, float]:
 
 
 def _initial_state(name: str, state: str, source: str, graph: Graph, sequences: Mapping[str, Any]) -> LayerDef:
-    """Its batch follows that of a sequence: if possible one that it depends on, since labels may be left out."""
+    """A first state whose batch follows a sequence's: if possible one that it needs, as labels may be left out."""
     shape = graph.shapes[graph.inputs[state]]
     nodes = cut_graph(graph, graph.inputs.values(), [source]).nodes
     read = {bottom for node in nodes for bottom in node.bottoms}

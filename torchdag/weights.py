@@ -8,6 +8,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from torchdag.dense import plain_tensors
 from torchdag.errors import FileError
 from torchdag.formats.files import FilePath
 from torchdag.formats.stored import LayerWeights
@@ -16,13 +17,13 @@ from torchdag.graph.graph import Graph
 from torchdag.graph.parameters import Parameter, Slot, Use
 from torchdag.layers import BatchNorm
 from torchdag.runtime.params import Binding, create_params, draw
-from torchdag.scope import Scope, plain_tensors
+from torchdag.runtime.state import ScopeState
 
 _ABSENT = "not in the file"
 FINE_TUNING_HINT = "To fine-tune, pass strict=False, which fills those layers as init would."
 
 
-def load_weights(graph: Graph, scope: Scope, paths: Sequence[FilePath], strict: bool, seed: int) -> list[str]:
+def load_weights(graph: Graph, scope: ScopeState, paths: Sequence[FilePath], strict: bool, seed: int) -> list[str]:
     if not paths:
         raise FileError("The list of weights files is empty. Give at least one path, or call net.init(scope).")
     with plain_tensors():
@@ -35,18 +36,18 @@ def load_weights(graph: Graph, scope: Scope, paths: Sequence[FilePath], strict: 
         )
     _warn_of_unscaled_statistics(graph, values)
 
-    with scope._family.lock, plain_tensors():
+    with scope.shared.lock, plain_tensors():
         # All that can fail comes before the first change to the scope.
         values |= {parameter: draw(parameter, seed) for parameter in graph.parameters if parameter not in values}
         create_params(graph, scope, seed, unfilled=values)
         for parameter, blob in Binding([graph], scope).blobs.items():
-            blob.within(blob.block.data).copy_(values[parameter].reshape(parameter.shape))
+            blob.data.copy_(values[parameter].reshape(parameter.shape))
     return list(problems)
 
 
-def overlay_weights(graph: Graph, scope: Scope, path: FilePath) -> list[str]:
+def overlay_weights(graph: Graph, scope: ScopeState, path: FilePath) -> list[str]:
     """As Caffe loads: the layers that the file lacks stay as they are, and are returned. A misfit is an error."""
-    with scope._family.lock, plain_tensors():
+    with scope.shared.lock, plain_tensors():
         values, problems = _gather(graph, [path])
         if misfits := [f'\n  "{layer}": {problem}' for layer, problem in problems.items() if problem != _ABSENT]:
             raise FileError(
@@ -113,12 +114,10 @@ def _warn_of_unscaled_statistics(graph: Graph, values: dict[Parameter, Tensor]) 
         )
 
 
-def save_weights(graph: Graph, scope: Scope, path: FilePath, *, hdf5: bool = False) -> None:
-    with scope._family.lock, plain_tensors():
-        bound = Binding([graph], scope).blobs
-        layers = []
-        for layer, (node, uses) in graph.holders.items():
-            shaped = [(bound[graph.slots[use.slot]], use.param.shape) for use in uses]
-            data = [blob.within(blob.block.data).view(shape) for blob, shape in shaped]
-            layers.append(LayerWeights(layer, node.layer.type, data))
+def save_weights(graph: Graph, scope: ScopeState, path: FilePath, *, hdf5: bool = False) -> None:
+    with scope.shared.lock, plain_tensors():
+        layers = [
+            LayerWeights(name, graph.holders[name][0].layer.type, [blob.data for blob in blobs])
+            for name, blobs in Binding([graph], scope).by_layer(graph).items()
+        ]
         write_weights(path, graph.name, layers, hdf5=hdf5)

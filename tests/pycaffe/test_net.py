@@ -82,7 +82,7 @@ def test_a_forward_copies_only_the_blobs_that_are_held():
 
 def test_a_dropped_net_frees_its_scope_and_its_arrays_stay_valid():
     net = make()
-    y, first, scope = net.forward(x=np.ones((2, 3)))["y"], weights(net), weakref.ref(net._scope)
+    y, first, scope = net.forward(x=np.ones((2, 3)))["y"], weights(net), weakref.ref(net._runner.scope)
     wanted = y.copy(), first.copy()
     del net
     gc.collect()

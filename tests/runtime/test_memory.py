@@ -9,6 +9,7 @@ from nets import ready
 
 import torchdag as td
 from torchdag.layers import Eltwise, InnerProduct, TanH
+from torchdag.net import engine_of
 from torchdag.runtime.plan.memory import Life, place
 from torchdag.runtime.trace.ir import Buffer
 
@@ -59,13 +60,13 @@ def test_buffers_that_are_alive_together_never_overlap(seed):
 
 
 def test_old_plans_are_dropped_and_come_back_when_needed(monkeypatch):
-    monkeypatch.setattr("torchdag.runtime.plan.cache.MOST_STEPS", 20 * 32)
+    monkeypatch.setattr("torchdag.runtime.plan.cache.MOST_INSTRUCTIONS", 20 * 32)
     b = td.Builder("tanh")
     b.add(TanH(), b.input("x", (1,)), top="y")
     net, scope = b.build(), td.Scope()
     for size in [*range(1, 41), 1]:
         torch.testing.assert_close(net.predict(scope, {"x": torch.ones(size)})["y"], torch.ones(size).tanh())
-    assert [len(cache._plans) for cache in scope._family.plans.values()] == [20]
+    assert [len(cache) for cache in engine_of(net).plans.values()] == [20]
 
 
 class Dynamic(td.Layer):
@@ -77,7 +78,7 @@ class Dynamic(td.Layer):
 
 @pytest.mark.parametrize("kind", ["loop", "stage"])
 def test_a_long_loop_or_first_stage_counts_towards_the_bound_on_plans(kind, monkeypatch):
-    monkeypatch.setattr("torchdag.runtime.plan.cache.MOST_STEPS", 20 * 32)
+    monkeypatch.setattr("torchdag.runtime.plan.cache.MOST_INSTRUCTIONS", 20 * 32)
     b = td.Builder("deep")
     top = b.input("x" if kind == "stage" else "h_prev", (1, 2))
     for _ in range(22):
@@ -90,4 +91,4 @@ def test_a_long_loop_or_first_stage_counts_towards_the_bound_on_plans(kind, monk
     scope = ready(net)
     for size in range(2, 22):
         net.predict(scope, {"x": torch.ones(size, 1, 2)})
-    assert [len(cache._plans) < 20 for cache in scope._family.plans.values()] == [True]
+    assert [len(cache) < 20 for cache in engine_of(net).plans.values()] == [True]

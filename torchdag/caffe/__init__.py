@@ -3,9 +3,10 @@
 from typing import NoReturn
 
 from torchdag.caffe import io, proto
-from torchdag.caffe.alias import install
 from torchdag.caffe.classifier import Classifier
+from torchdag.caffe.consent import install
 from torchdag.caffe.lacking import refuse
+from torchdag.caffe.layer import TEST, TRAIN, Layer, layer_type_list
 from torchdag.caffe.mode import Timer, init_log, log, set_device, set_mode_cpu, set_mode_gpu, set_random_seed
 from torchdag.caffe.net import Net
 from torchdag.caffe.net_spec import NetSpec, layers, params, to_proto
@@ -18,7 +19,6 @@ from torchdag.caffe.solver import (
     SGDSolver,
     get_solver,
 )
-from torchdag.interop.python_base import TEST, TRAIN, Layer, layer_type_list
 
 __version__ = "1.0.0"  # of the interface, which is what scripts ask for
 

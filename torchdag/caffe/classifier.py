@@ -9,10 +9,10 @@ import numpy as np
 
 from torchdag.caffe import io
 from torchdag.caffe.images import five_crops
+from torchdag.caffe.layer import TEST
 from torchdag.caffe.net import Net
 from torchdag.errors import DefinitionError
 from torchdag.formats.files import FilePath
-from torchdag.interop.python_base import TEST
 
 
 class Classifier(Net):

@@ -5,14 +5,22 @@ from __future__ import annotations
 import os
 import sys
 
+from torchdag.caffe.alias import caffe_modules
+from torchdag.caffe.layer import Layer
+from torchdag.caffe.python_layer import Python
 from torchdag.errors import DefinitionError
 from torchdag.graph.filtering import filter_layers
 from torchdag.graph.node import describe
-from torchdag.interop.python_base import Layer
-from torchdag.interop.python_layer import Python
 from torchdag.layers.definition import NetDef
 
 is_given = False  # for the whole process, by `install`
+
+
+def install(*, allow_python: bool = False) -> None:
+    """From now on, `import caffe` gives this package. `allow_python` lets every net import its Python layers."""
+    global is_given
+    sys.modules.update(caffe_modules())
+    is_given = allow_python or is_given
 
 
 def require_consent(net: NetDef, allow_python: bool) -> None:

@@ -12,7 +12,8 @@ from weakref import WeakKeyDictionary
 import torch
 
 from torchdag.errors import RunError
-from torchdag.scope import Scope, whole_seed
+from torchdag.runtime.state import whole_seed
+from torchdag.scope import Scope, state_of
 
 _uses_gpu, _gpu = False, 0
 _seeds = random.Random()
@@ -44,12 +45,9 @@ def set_random_seed(seed: int) -> None:
     """Decides the first weights of later nets, and the Dropout masks of all."""
     _seeds.seed(seed := whole_seed(seed))
     for scope in list(_scopes):
-        _restart_draws(scope, seed)
-
-
-def _restart_draws(scope: Scope, seed: int) -> None:
-    # Not scope.seed, which would also shuffle the data anew in the middle of an epoch.
-    scope._family.draws = scope._family.first_seed, random.Random(seed).getrandbits(60)
+        # Not scope.seed, which would also shuffle the data anew in the middle of an epoch.
+        stream = state_of(scope).shared.random
+        stream.position = stream.seed, random.Random(seed).getrandbits(60)
 
 
 def new_scope(seed: int | None = None) -> Scope:

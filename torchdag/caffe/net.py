@@ -11,22 +11,19 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-import torchdag as td
-from torchdag import weights as weight_files
+from torchdag.caffe.blobs import BlobList
 from torchdag.caffe.consent import require_consent
 from torchdag.caffe.lacking import refuse
+from torchdag.caffe.layer import TEST, TRAIN, Layer
 from torchdag.caffe.mode import new_scope
-from torchdag.caffe.param_blobs import ParamBlobs, in_step
-from torchdag.caffe.passes import UNNAMED, Passes
+from torchdag.caffe.runner import BlobRunner
 from torchdag.data import set_arrays
 from torchdag.errors import DefinitionError, RunError, suggest
 from torchdag.formats.binary_nets import suspecting_a_swap
 from torchdag.formats.files import FilePath
 from torchdag.formats.prototxt import read_net
-from torchdag.interop.array_blobs import BlobList
-from torchdag.interop.python_base import TEST, TRAIN, Layer
-from torchdag.interop.python_layer import Python
 from torchdag.layers.definition import State
+from torchdag.net import Net as EngineNet
 from torchdag.runtime.feeds import name_list
 
 Arrays = dict[str, np.ndarray]
@@ -42,45 +39,27 @@ class Net:
         stages = (*definition.state.stages, *(name_list(given.get("stages")) or ()))
         state = State("train" if given["phase"] == TRAIN else "test", given.get("level", 0), stages)
         require_consent(definition := replace(definition, state=state), allow_python)
-        self._open(td.Net(definition), new_scope())
+        self._open(BlobRunner(EngineNet(definition), new_scope()))
         if given.get("weights") is not None:
-            self._load(given["weights"])
+            self.copy_from(given["weights"])
 
-    @classmethod
-    def _around(cls, net: td.Net, scope: td.Scope) -> Net:
-        made = cls.__new__(cls)
-        made._open(net, scope)
-        return made
-
-    def _open(self, net: td.Net, scope: td.Scope) -> None:
-        net.init(scope, scope._family.first_seed)
-        nodes = net._graph.nodes
-        self._net, self._scope, self._is_trained = net, scope, False
-        self._instances = {
-            node.name: node.layer.instance(net.cursor(scope, node.name), scope.dtype)
-            for node in nodes
-            if isinstance(node.layer, Python)
-        }
-        self._params = ParamBlobs(net, scope, self._instances)
-        self._passes = passes = Passes(net, scope)
-
-        self.blobs = passes.blobs
-        self.params = OrderedDict(self._params.by_layer)
+    def _open(self, runner: BlobRunner) -> None:
+        self._runner, graph = runner, runner.params.engine.graph
+        self.blobs, self.params = runner.blobs, OrderedDict(runner.params.by_layer)
+        # These three and the methods `_forward` and `_backward` are pycaffe's, and scripts use them.
         self._blob_names, self._blobs = list(self.blobs), list(self.blobs.values())
-        self._layer_names = [node.name for node in nodes]
-        self.layers = [self._layer(node.name, node.layer.type) for node in nodes]
+        self._layer_names = [node.name for node in graph.nodes]
+        self.layers = [self._layer(node.name, node.layer.type) for node in graph.nodes]
         self.layer_dict = OrderedDict(zip(self._layer_names, self.layers, strict=True))
-        self.top_names = OrderedDict((node.name, [*map(passes.name, node.tops)]) for node in nodes)
-        self.bottom_names = OrderedDict((node.name, [*map(passes.name, node.bottoms)]) for node in nodes)
+        self.top_names = OrderedDict((node.name, [*map(runner.name, node.tops)]) for node in graph.nodes)
+        self.bottom_names = OrderedDict((node.name, [*map(runner.name, node.bottoms)]) for node in graph.nodes)
         self.blob_loss_weights = OrderedDict.fromkeys(self.blobs, 0.0)
-        self.blob_loss_weights.update({passes.name(top): weight for top, weight in passes.weights.items()})
-        self.inputs = list(net._graph.required_inputs)
-        unread = set(net._graph.shapes).difference(*(node.bottoms for node in nodes))
-        self.outputs = sorted({*map(passes.name, unread)} - {UNNAMED})
+        self.blob_loss_weights.update({runner.name(top): weight for top, weight in runner.weights.items()})
+        self.inputs, self.outputs = list(graph.required_inputs), list(runner.outputs)
 
     def _layer(self, name: str, kind: str) -> Any:
-        if name in self._instances:
-            return self._instances[name].layer
+        if name in self._runner.instances:
+            return self._runner.instances[name].layer
         layer = Layer()
         layer.type, layer.blobs = kind, self.params.get(name, BlobList())
         return layer
@@ -111,17 +90,16 @@ class Net:
         return {name: self.blobs[name].diff for name in wanted}
 
     def _forward(self, start: int, end: int) -> float:
-        with in_step(self._params.read_by_engine):
-            return self._passes.forward(start, end)
+        return self._runner.forward(start, end)
 
     def _backward(self, start: int, end: int) -> None:
-        with in_step(self._params.read_by_engine):
-            self._passes.backward(end, start)
+        self._runner.backward(end, start)
 
     def _span(self, lower: str | None, upper: str | None) -> tuple[int, int]:
         names = self._layer_names
-        for name in (name for name in (lower, upper) if name is not None and name not in names):
-            raise RunError(f'The net has no layer "{name}".{suggest(name, names)} start and end name layers.')
+        for name in (lower, upper):
+            if name is not None and name not in names:
+                raise RunError(f'The net has no layer "{name}".{suggest(name, names)} start and end name layers.')
         first, last = 0 if lower is None else names.index(lower), names.index(names[-1] if upper is None else upper)
         if first > last:
             raise RunError(f'Layer "{lower}" comes after "{upper}". Swap start and end.')
@@ -130,8 +108,9 @@ class Net:
     def _returned(self, usual: Sequence[str], end: str | None, more: Iterable[str] | None) -> list[str]:
         # Caffe 1.0 returns the blob that is named like the layer, and later versions return its tops or bottoms.
         names = [*usual, *([end] if end is not None and end in self.blobs else []), *(name_list(more) or ())]
-        for name in (name for name in names if name not in self.blobs):
-            raise RunError(f'The net has no blob "{name}".{suggest(name, self.blobs)}')
+        for name in names:
+            if name not in self.blobs:
+                raise RunError(f'The net has no blob "{name}".{suggest(name, self.blobs)}')
         return names
 
     def _fill(self, part: str, arrays: Mapping[str, Any], allowed: Sequence[str], role: str) -> None:
@@ -143,7 +122,7 @@ class Net:
                     raise ValueError("the batch sizes differ")
                 target[...] = values
             except ValueError as error:
-                remedy = f' For another shape, call net.blobs["{name}"].reshape first.' * (role == "input")
+                remedy = f' For another shape, call net.blobs["{name}"].reshape first.' if role == "input" else ""
                 raise RunError(f'"{name}" has the shape {target.shape}, but got {shape}: {error}.{remedy}') from None
 
     def forward_all(self, /, blobs: Iterable[str] | None = None, **inputs: Any) -> Arrays:
@@ -165,7 +144,7 @@ class Net:
     def _batches(
         self, arrays: Mapping[str, Any], allowed: Sequence[str], role: str
     ) -> Iterator[tuple[dict[str, Any], int, int]]:
-        """Each with its size, and how many of its rows are not padding."""
+        """The batches, each with its size and how many of its rows are not padding."""
         for name in arrays:
             _require_among(name, allowed, role)
         lengths = {name: len(values) for name, values in arrays.items()}
@@ -182,42 +161,40 @@ class Net:
 
     def reshape(self) -> None:
         """Give all blobs the shapes that follow from the inputs', as forward does anyway."""
-        self._passes.reshape(self._instances)
+        self._runner.reshape()
 
     def set_input_arrays(self, data: Any, labels: Any) -> None:
         """For the MemoryData layer, which sees later changes to the arrays."""
-        set_arrays(self._net, self._scope, data, labels, copy=False)
+        set_arrays(self._runner.net, self._runner.scope, data, labels, copy=False)
 
     def clear_param_diffs(self) -> None:
-        with in_step(self._params.copies):
-            self._net.zero_diffs(self._scope)
+        self._runner.zero_param_diffs()
 
     def copy_from(self, path: FilePath) -> None:
         """The layers that the file lacks keep their parameters, with a warning."""
-        self._load(path)
+        if absent := self._runner.params.load(path):
+            warnings.warn(f"{path} has no weights for the layers {absent}, which stay as they are.", stacklevel=2)
 
     load_hdf5 = copy_from
 
-    def _load(self, path: FilePath, *, warn: bool = True) -> list[str]:
-        with in_step(self._params.copies):
-            absent = weight_files.overlay_weights(self._net._graph, self._scope, path)
-        if absent and warn:
-            warnings.warn(f"{path} has no weights for the layers {absent}, which stay as they are.", stacklevel=3)
-        return absent
-
     def save(self, path: FilePath) -> None:
-        with in_step(self._params.copies):
-            self._net.save_weights(self._scope, path)
+        self._runner.params.save(path, hdf5=False)
 
     def save_hdf5(self, path: FilePath) -> None:
-        with in_step(self._params.copies):
-            weight_files.save_weights(self._net._graph, self._scope, path, hdf5=True)
+        self._runner.params.save(path, hdf5=True)
 
     def share_with(self, other: Net) -> None:
         """Use the other net's parameters, and not copies of them, for the layers of the same names."""
         if not isinstance(other, Net):
             raise RunError(f"share_with takes a Net, such as solver.net, not a {type(other).__name__}.")
-        self._params.share(other._params, self._is_trained)
+        self._runner.params.share(other._runner.params)
+
+
+def net_around(runner: BlobRunner) -> Net:
+    """The face of a solver's net, which has no file of its own."""
+    net = Net.__new__(Net)
+    net._open(runner)  # a second constructor, which pycaffe's interface has no room for
+    return net
 
 
 def _named(arguments: Sequence[Any], options: Mapping[str, Any]) -> dict[str, Any]:

@@ -4,16 +4,19 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from typing import Any, cast
+from typing import Any
 from weakref import WeakValueDictionary
 
 import numpy as np
 
+from torchdag import weights
+from torchdag.blobs import ParamBlob
+from torchdag.caffe.blobs import ArrayBlob, BlobList, Memory, Source
+from torchdag.caffe.python_layer import Instance
 from torchdag.errors import RunError
-from torchdag.interop.array_blobs import ArrayBlob, BlobList, Memory, Source
-from torchdag.interop.python_layer import Instance
-from torchdag.net import Net
-from torchdag.scope import ParamBlob, Scope
+from torchdag.formats.files import FilePath
+from torchdag.net import Net, engine_of
+from torchdag.scope import Scope, state_of
 
 # Nets that share a parameter must share its copy too.
 _copies: WeakValueDictionary[Any, Memory] = WeakValueDictionary()
@@ -26,9 +29,10 @@ class _Direct(Memory):
 
 class ParamBlobs:
     def __init__(self, net: Net, scope: Scope, instances: Mapping[str, Instance]) -> None:
-        self._net, self._scope, self._instances = net, scope, instances
+        self.engine, self.scope, self._instances = engine_of(net), state_of(scope), instances
+        self.is_trained = False  # whether a solver holds on to them
         self.by_layer: dict[str, BlobList] = {}
-        for name, blobs in net.params(scope).items():
+        for name, blobs in self.in_scope().items():
             if name in instances:
                 self.by_layer[name], instances[name].mirrors_params = instances[name].layer.blobs, True
             else:
@@ -36,37 +40,50 @@ class ParamBlobs:
                 self.by_layer[name].extend(ArrayBlob(blob.shape) for blob in blobs)
         self._link()
 
+    def in_scope(self) -> dict[str, list[ParamBlob]]:
+        return self.engine.bind(self.scope).by_layer(self.engine.graph)
+
     def _link(self) -> None:
         self.copies: list[Memory] = []
         self.read_by_engine: list[Memory] = []  # in forward and backward, where a Python layer works on its copies
-        for name, params in self._net.params(self._scope).items():
+        for name, params in self.in_scope().items():
             for blob, param in zip(self.by_layer[name], params, strict=True):
-                copies = _attach(blob, cast(ParamBlob, param), in_python=name in self._instances)
+                copies = _attach(blob, param, in_python=name in self._instances)
                 self.copies += copies
-                self.read_by_engine += [] if name in self._instances else copies
+                if name not in self._instances:
+                    self.read_by_engine += copies
 
-    def share(self, other: ParamBlobs, is_trained: bool) -> None:
+    def load(self, path: FilePath) -> list[str]:
+        """Read a weights file, and return the layers that it lacks."""
+        with in_step(self.copies):
+            return weights.overlay_weights(self.engine.graph, self.scope, path)
+
+    def save(self, path: FilePath, *, hdf5: bool) -> None:
+        with in_step(self.copies):
+            weights.save_weights(self.engine.graph, self.scope, path, hdf5=hdf5)
+
+    def share(self, other: ParamBlobs) -> None:
         """Take the other's parameters for the layers of the same names."""
-        graph, scope, theirs = self._net._graph, self._scope, other._net.params(other._scope)
+        graph, scope, theirs = self.engine.graph, self.scope, other.in_scope()
         slots = {}
-        for name, own in self._net.params(scope).items():
+        for name, own in self.in_scope().items():
             shapes = [[blob.shape for blob in blobs] for blobs in (own, theirs.get(name, own))]
             if shapes[0] != shapes[1]:
                 raise RunError(
                     f'Layer "{name}" has parameters of the shapes {shapes[0]}, but {shapes[1]} in the other net. '
                     "Rename the layer to keep them apart."
                 )
-            for index, blob in enumerate(cast(list[ParamBlob], theirs.get(name, []))):
-                if cast(ParamBlob, own[index]).block is not blob.block:
+            for index, blob in enumerate(theirs.get(name, [])):
+                if own[index].block is not blob.block:
                     for use in graph.slots[name, index].uses:
-                        slots[use.slot] = ParamBlob(blob.block, blob.offset, use.param.shape)
-        if slots and is_trained:
+                        slots[use.slot] = blob.shaped(use.param.shape)
+        if slots and self.is_trained:
             raise RunError("A solver's net must keep its own parameters. Call other.share_with(solver.net) instead.")
-        if scope.device != other._scope.device:
-            raise RunError(f"The nets are on {scope.device} and {other._scope.device}. Make both in the same mode.")
-        with in_step(self.copies), scope._family.lock:
-            scope._params.update(slots)
-            scope._family.version += 1
+        if scope.device != other.scope.device:
+            raise RunError(f"The nets are on {scope.device} and {other.scope.device}. Make both in the same mode.")
+        with in_step(self.copies), scope.shared.lock:
+            scope.params.update(slots)
+            scope.shared.version += 1
         self._link()
 
 
@@ -75,7 +92,7 @@ def _attach(blob: ArrayBlob, param: ParamBlob, *, in_python: bool) -> list[Memor
     is_direct = _is_on_host(param) and not in_python
 
     def memory(own: Memory, part: str, source: Source) -> Memory:
-        key = param.block, param.offset, param.shape, part
+        key = param.place, param.shape, part
         if not is_direct and (shared := _copies.get(key)) is not None:
             return shared
         # A Python layer may have kept views of the memory that its setup made.
@@ -87,9 +104,9 @@ def _attach(blob: ArrayBlob, param: ParamBlob, *, in_python: bool) -> list[Memor
             _copies[key] = made
         return made
 
-    blob._values = memory(blob._values, "data", lambda: param.data)
-    blob._diffs = memory(blob._diffs, "diff", lambda: param.diff)
-    return [] if is_direct else [blob._values, blob._diffs]
+    blob.values = memory(blob.values, "data", lambda: param.data)
+    blob.diffs = memory(blob.diffs, "diff", lambda: param.diff)
+    return [] if is_direct else [blob.values, blob.diffs]
 
 
 def _is_on_host(param: ParamBlob) -> bool:

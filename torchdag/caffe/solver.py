@@ -7,34 +7,37 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import ClassVar
 
-import torchdag as td
 from torchdag.caffe.consent import require_consent
 from torchdag.caffe.mode import log, new_scope
-from torchdag.caffe.net import Net
+from torchdag.caffe.net import Net, net_around
 from torchdag.caffe.param_blobs import in_step
-from torchdag.caffe.training import BlobSolver, forward
+from torchdag.caffe.runner import BlobRunner
+from torchdag.caffe.training import BlobEvaluator, BlobLoop
 from torchdag.errors import DefinitionError, RunError
 from torchdag.formats.files import FilePath
 from torchdag.formats.solvers import SolverDef, locate, read_solver
 from torchdag.layers.options import whole_number
-from torchdag.solvers.loading import optimizer_of, settings_of
+from torchdag.net import Net as EngineNet
+from torchdag.solvers.from_file import optimizer_of, settings_of
+from torchdag.solvers.settings import Settings
+from torchdag.solvers.step import TrainingStep
 
 
 class SolverParameter:
     """`solver.param`, of which only `base_lr` can be set."""
 
-    __slots__ = ("_fields", "_solver")
+    __slots__ = ("_fields", "_step")
 
-    def __init__(self, definition: SolverDef, solver: td.Solver) -> None:
-        self._fields, self._solver = definition.fields, solver
+    def __init__(self, definition: SolverDef, step: TrainingStep) -> None:
+        self._fields, self._step = definition.fields, step
 
     @property
     def base_lr(self) -> float:
-        return self._solver.lr
+        return self._step.optimizer.lr
 
     @base_lr.setter
     def base_lr(self, value: float) -> None:
-        self._solver.lr = value
+        self._step.set_lr(value)
 
     def __getattr__(self, name: str) -> object:
         if name.startswith("_") or name not in self._fields:
@@ -50,20 +53,32 @@ class Solver:
         for net in (definition.train_net, *(net for net, _ in definition.tests)):
             require_consent(net, allow_python)
         seed = definition.fields["random_seed"]
-        self.net = Net._around(td.Net(definition.train_net), new_scope(seed if seed >= 0 else None))
-        self.net._is_trained = True
-        tests = [(td.Net(net), count) for net, count in definition.tests]
+        runner = BlobRunner(EngineNet(definition.train_net), new_scope(seed if seed >= 0 else None))
+        runner.params.is_trained = True
+        test_nets = [(EngineNet(net), count) for net, count in definition.tests]
         try:
-            optimizer, settings = optimizer_of(definition), settings_of(definition, path)
-            self._solver = BlobSolver(self.net, optimizer, tests=tests, **settings)
+            optimizer, options = optimizer_of(definition), settings_of(definition, path)
+            iter_size, clip_gradients = options.pop("iter_size"), options.pop("clip_gradients")
+            self._settings = Settings().changed(options)
+            step = TrainingStep(runner.net, runner.scope, optimizer, iter_size, clip_gradients)
+            tests = [BlobEvaluator(test, runner.scope) for test in test_nets]
         except DefinitionError as error:
             raise DefinitionError(f"{path}: {error}") from None
-        self.test_nets = [test.shown for test in self._solver.tests]
-        self.param = SolverParameter(definition, self._solver)
-        self._load([locate(name, path, "weights file") for name in definition.weights])
+        self._loop = BlobLoop(runner, step, tests)
+        self.net, self.test_nets = net_around(runner), [net_around(test.runner) for test in tests]
+        self.param = SolverParameter(definition, step)
+
+        paths = [locate(name, path, "weights file") for name in definition.weights]
+        absent = list(self.net.params) if paths else []
+        for weights in paths:
+            for test in tests:
+                test.runner.params.load(weights)
+            absent = [layer for layer in runner.params.load(weights) if layer in absent]
+        if absent:
+            warnings.warn(f"The weights {', '.join(paths)} lack the layers {absent}, which start afresh.", stacklevel=2)
 
     def _with_own_type(self, definition: SolverDef, path: FilePath) -> SolverDef:
-        """As in pycaffe, the class decides."""
+        """The definition with this class's type, which decides, as in pycaffe."""
         if definition.given & {"type", "solver_type"} and (named := _type_of(definition)).lower() != self.type.lower():
             warnings.warn(
                 f"{path} asks for {named}, but this is {self.type}. To obey it, use get_solver.", stacklevel=3
@@ -72,57 +87,48 @@ class Solver:
             definition, fields={**definition.fields, "type": self.type}, given=definition.given - {"solver_type"}
         )
 
-    def _load(self, paths: list[str]) -> None:
-        absent = list(self.net.params) if paths else []
-        for path in paths:
-            for net in self.test_nets:
-                net._load(path, warn=False)
-            absent = [layer for layer in self.net._load(path, warn=False) if layer in absent]
-        if absent:
-            warnings.warn(f"The weights {', '.join(paths)} lack the layers {absent}, which start afresh.", stacklevel=3)
-
     @property
     def iter(self) -> int:
-        return self._solver.iteration
+        return self._loop.step.iteration
 
     @property
     def lr(self) -> float:
         """The learning rate of the next iteration."""
-        return self._solver.rate
+        return self._loop.rate
 
     def add_callback(self, on_start: Callable[[], object], on_gradients_ready: Callable[[], object]) -> None:
-        self._solver.hooks.append((on_start, on_gradients_ready))
+        self._loop.hooks.append((on_start, on_gradients_ready))
 
     def share_weights(self, net: Net) -> None:
         net.share_with(self.net)
 
     def step(self, iterations: int) -> None:
-        """With the tests and snapshots that fall due."""
+        """Make iterations, with the tests and snapshots that fall due."""
         last = self.iter + whole_number("The number of iterations", iterations, least=0)
-        self._solver.train_to(last, snapshot_after_train=False)
+        self._loop.train_to(last, replace(self._settings, snapshot_after_train=False))
 
     def solve(self, resume_file: FilePath | None = None) -> None:
-        solver, settings = self._solver, self._solver.settings
+        loop, settings = self._loop, self._settings
         if settings.max_iter is None:
             raise RunError("solve needs a max_iter in the solver's file. Add one, or call step.")
         if resume_file is not None:
             self.restore(resume_file)
-        solver.train_to(settings.max_iter, snapshot_after_train=settings.snapshot_after_train)
-        if solver._is_due(settings.display):
-            log(f"Iteration {self.iter}, loss = {forward(self.net):.6g}")
-        if solver._is_due(settings.test_interval):
-            solver._report_tests(solver.progress())
+        loop.train_to(settings.max_iter, settings)
+        if loop.is_due(settings.display):
+            log(f"Iteration {self.iter}, loss = {loop.runner.forward():.6g}")
+        if loop.is_due(settings.test_interval):
+            loop.report_tests(loop.progress(settings))
 
     def apply_update(self) -> None:
         """After forward and backward calls of your own. It does not clear the diffs."""
-        self._solver.apply_update(show=True)
+        self._loop.apply_update(show=True)
 
     def snapshot(self) -> None:
-        log(f"Snapshot: {self._solver.snapshot()}")
+        log(f"Snapshot: {self._loop.snapshot(self._settings)}")
 
     def restore(self, path: FilePath) -> None:
-        with in_step(self.net._params.copies):
-            self._solver.restore(path)
+        with in_step(self._loop.runner.params.copies):
+            self._loop.restore(path, self._settings.snapshot_prefix)
 
 
 class SGDSolver(Solver):
@@ -153,7 +159,7 @@ _CLASSES: list[type[Solver]] = [SGDSolver, NesterovSolver, AdaGradSolver, RMSPro
 
 
 def get_solver(path: FilePath, *, allow_python: bool = False) -> Solver:
-    """Of the type that the file names."""
+    """A solver of the type that the file names."""
     name = _type_of(read_solver(path, allow_python=True))
     for cls in _CLASSES:
         if cls.type.lower() == name.lower():  # the older solver_type is in capitals

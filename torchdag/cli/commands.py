@@ -17,10 +17,11 @@ from torchdag.formats.states import read_state
 from torchdag.formats.weights import read_weights
 from torchdag.graph.cut import loss_weights
 from torchdag.graph.summary import align
+from torchdag.net import graph_of
 from torchdag.profiling import profile
 from torchdag.scope import Scope
+from torchdag.solvers.evaluation import Evaluator
 from torchdag.solvers.progress import output_lines
-from torchdag.solvers.scoring import Scorer
 
 
 def test(args: Namespace) -> None:
@@ -29,15 +30,15 @@ def test(args: Namespace) -> None:
         raise RunError("-weights is empty. Give the trained weights to score.")
     net = opening.load_net(args, "test")
     opening.require_data_layers(net, args.model)
-    scorer = Scorer((net, args.iterations), opening.load_scope(args, net))
-    means = scorer.score() or {}
-    print(f"Loss: {scorer.loss:.6g}", *output_lines(means), sep="\n")
+    evaluator = Evaluator((net, args.iterations), opening.load_scope(args, net))
+    means = evaluator.score() or {}
+    print(f"Loss: {evaluator.loss:.6g}", *output_lines(means), sep="\n")
 
 
 def time(args: Namespace) -> None:
     """Time forward and backward by layer, and then predict."""
     net = opening.load_net(args, args.phase or "train")
-    scope, graph = opening.load_scope(args, net), net._graph
+    scope, graph = opening.load_scope(args, net), graph_of(net)
     feeds = {name: torch.zeros(graph.shapes[value], device=scope.device) for name, value in graph.inputs.items()}
     outputs = net.forward(scope, feeds)
     # Without a loss, backward would have nothing to do.

@@ -7,7 +7,7 @@ from argparse import Namespace
 import torch
 
 from torchdag.errors import FileError, RunError
-from torchdag.net import Net
+from torchdag.net import Net, graph_of
 from torchdag.scope import Scope
 from torchdag.weights import FINE_TUNING_HINT
 
@@ -50,7 +50,7 @@ def load_scope(args: Namespace, net: Net) -> Scope:
 
 
 def require_data_layers(net: Net, path: str) -> None:
-    if inputs := list(net._graph.required_inputs):
+    if inputs := list(graph_of(net).required_inputs):
         raise RunError(
             f"{path}: the {net.phase} net has the inputs {inputs}, which nothing feeds. Use a net with data layers, "
             "or `torchdag predict` for a deployed one."

@@ -18,7 +18,7 @@ from torchdag.formats.files import read_bytes, replacing
 from torchdag.formats.mistakes import is_binary, known_mistake
 from torchdag.formats.prototxt import decode
 from torchdag.layers import DetectionOutput, Shape
-from torchdag.net import Net
+from torchdag.net import Net, graph_of
 
 
 def predict(args: Namespace) -> None:
@@ -26,14 +26,16 @@ def predict(args: Namespace) -> None:
     if args.output and not args.output.lower().endswith((".npz", ".npy")):
         raise RunError(f"-output takes a name that ends in .npz or .npy, not {args.output}.")
     net = opening.load_net(args, "test")
-    if net._graph.parameters and not args.weights:
+    if graph_of(net).parameters and not args.weights:
         raise RunError(f"The net in {args.model} has parameters, so give its trained weights with -weights.")
     runs, scope = _runs(net, args.inputs), opening.load_scope(args, net)
     labels = _read_labels(args.labels) if args.labels else []
-    detections = {node.tops[0] for node in net._graph.nodes if isinstance(node.layer, DetectionOutput)}
+    detections = {node.tops[0] for node in graph_of(net).nodes if isinstance(node.layer, DetectionOutput)}
     saved: dict[str, list[np.ndarray]] = {}
     for files in runs:
-        feeds = {name: _read(path, net._graph.shapes[net._graph.inputs[name]], args) for name, path in files.items()}
+        feeds = {
+            name: _read(path, graph_of(net).shapes[graph_of(net).inputs[name]], args) for name, path in files.items()
+        }
         print(", ".join(files.values()))
         for name, tensor in net.predict(scope, feeds, args.blobs).items():
             values = tensor.cpu().numpy()
@@ -47,7 +49,7 @@ def predict(args: Namespace) -> None:
 
 def _runs(net: Net, arguments: Sequence[str]) -> list[dict[str, str]]:
     """The file for each input, in each run."""
-    inputs = list(net._graph.required_inputs)
+    inputs = list(graph_of(net).required_inputs)
     if not inputs:
         raise RunError("The net has no inputs. Give the deployed net, or use `torchdag test` on one with data layers.")
     pairs = [argument.partition("=") for argument in arguments]

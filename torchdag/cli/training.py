@@ -11,7 +11,7 @@ from typing import Any
 from torchdag.cli import opening, ranks
 from torchdag.cli.reporting import reported
 from torchdag.errors import RunError
-from torchdag.solvers import Solver
+from torchdag.solvers.solver import Solver, join_group
 
 
 def train(args: Namespace) -> None:
@@ -56,7 +56,7 @@ def _load(args: Namespace, device: str | None) -> Solver:
 
 def _solve(args: Namespace, solver: Solver, meeting: dict[str, Any] | None) -> None:
     with nullcontext() if meeting is None else ranks.joined(solver.scope.device, **meeting) as group:
-        solver._join(group)
+        join_group(solver, group)
         if not (args.resume and solver.restore()) and args.snapshot:
             solver.restore(args.snapshot)
         solver.solve(sigint_effect=args.sigint_effect, sighup_effect=args.sighup_effect)

@@ -11,13 +11,14 @@ from torch import Tensor
 from torchdag.data.base import float_type
 from torchdag.data.transform import Transform, Transforming
 from torchdag.data.turn import Turn
+from torchdag.dense import plain_tensors
 from torchdag.errors import RunError
 from torchdag.layers.base import Context, Shape
 from torchdag.layers.options import check_ints
 from torchdag.layers.registry import register_layer
-from torchdag.net import Net
+from torchdag.net import Net, graph_of
 from torchdag.runtime.feeds import by_name, take_feeds
-from torchdag.scope import Scope, plain_tensors
+from torchdag.scope import Scope
 
 
 class _Arrays(NamedTuple):
@@ -72,7 +73,7 @@ def set_arrays(
     As in pycaffe, the data is used as it is, unless `transform` asks for the layer's `transform_param`.
     With `copy=False` the layer sees later changes to contiguous arrays.
     """
-    found = {node.name: (node, node.layer) for node in net._graph.nodes if isinstance(node.layer, MemoryData)}
+    found = {node.name: (node, node.layer) for node in graph_of(net).nodes if isinstance(node.layer, MemoryData)}
     if layer not in found and not (layer is None and len(found) == 1):
         raise RunError(f"set_arrays needs the name of one of the net's MemoryData layers {list(found)}, not {layer!r}.")
     node, options = found[layer or next(iter(found))]

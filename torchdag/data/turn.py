@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from torchdag.errors import RunError
-from torchdag.scope import Cursor
+from torchdag.layers.base import Cursor
 
 
 class Turn(NamedTuple):

@@ -1,4 +1,4 @@
-"""A definition after all the passes: what the runtime builds its programs from."""
+"""A definition with its layers wired and its shapes inferred: what the runtime builds its ops from."""
 
 from __future__ import annotations
 
@@ -39,6 +39,11 @@ class Graph:
             elif uses:
                 holders[node.name] = node, uses
         return holders
+
+    @cached_property
+    def dynamic_nodes(self) -> list[Node]:
+        """The layers that run in Python between plans, each with a cursor in the scope."""
+        return [node for node in self.nodes if node.layer.dynamic]
 
     @cached_property
     def required_inputs(self) -> dict[str, str]:

@@ -1,4 +1,4 @@
-"""The stretch of a net from one named layer to another."""
+"""The range of a net's layers from one named layer to another."""
 
 from __future__ import annotations
 
@@ -13,8 +13,8 @@ from torchdag.layers import Split
 
 
 @dataclass(frozen=True)
-class Stretch:
-    """An inserted Split counts as part of the layer before it."""
+class LayerRange:
+    """The nodes from `first` to before `stop`. An inserted Split counts as part of the layer before it."""
 
     graph: Graph
     first: int
@@ -26,7 +26,7 @@ class Stretch:
 
     @cached_property
     def nodes(self) -> Sequence[Node]:
-        """With the earlier Splits that it reads, so that what enters it goes by the names of blobs."""
+        """The range's own layers and the earlier Splits that they read, so that what enters goes by a blob's name."""
         read = {bottom for node in self.own for bottom in node.bottoms}
         earlier = self.graph.nodes[: self.first]
         return [
@@ -41,7 +41,7 @@ class Stretch:
 
     @cached_property
     def leaving(self) -> list[str]:
-        """The blobs that it writes and does not read, that later layers read too, or that have a loss weight."""
+        """The blobs that the range writes and does not read, that later layers read too, or that have a loss weight."""
         graph = self.graph
         read = {bottom for node in self.own for bottom in node.bottoms}
         weighed = {top for node in self.own for top, weight in zip(node.tops, node.loss_weights, strict=True) if weight}
@@ -54,13 +54,18 @@ class Stretch:
     def refuse_unread(self, fed: Iterable[str]) -> None:
         """A feed is for these layers or later ones. Any other would be ignored, or contradict what the scope keeps."""
         graph = self.graph
-        useful = {*Stretch(graph, self.first, len(graph.nodes)).entering, *graph.outputs}
+        useful = {*LayerRange(graph, self.first, len(graph.nodes)).entering, *graph.outputs}
         useful.update(top for node in graph.nodes[self.first :] if node.is_input for top in node.tops)
-        for value in (value for value in fed if value not in useful or any(value in node.tops for node in self.own)):
-            raise RunError(
-                f'"{graph.blob_names.get(value, value)}" is fed, but the layers from start on would replace it or not '
-                "read it. Leave it out, or move start."
-            )
+        for value in fed:
+            if value not in useful or any(value in node.tops for node in self.own):
+                raise RunError(
+                    f'"{graph.blob_names.get(value, value)}" is fed, but the layers from start on would replace it or '
+                    "not read it. Leave it out, or move start."
+                )
+
+    def fed_value(self, name: str) -> str:
+        """The value that a feed of this name replaces."""
+        return self.values_at(self.first).get(name) or self.graph.value(name, prefer_input=True)
 
     def values_at(self, position: int) -> dict[str, str]:
         """What each blob name means once the layers before the position have run."""
@@ -72,8 +77,8 @@ def is_inserted(graph: Graph, node: Node) -> bool:
     return isinstance(node.layer, Split) and node.tops[0] not in graph.blob_names
 
 
-def find_stretch(graph: Graph, lower: str | None, upper: str | None) -> Stretch:
-    """Both layers are included. None stands for that end of the net."""
+def find_range(graph: Graph, lower: str | None, upper: str | None) -> LayerRange:
+    """The range from `lower` to `upper`, both included. None stands for that end of the net."""
     positions = {node.name: index for index, node in enumerate(graph.nodes)}
     for name in (lower, upper):
         if name is not None and name not in list(positions):
@@ -89,4 +94,4 @@ def find_stretch(graph: Graph, lower: str | None, upper: str | None) -> Stretch:
             position += 1
         return position
 
-    return Stretch(graph, past_splits(first), past_splits(last + 1))
+    return LayerRange(graph, past_splits(first), past_splits(last + 1))

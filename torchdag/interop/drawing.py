@@ -7,7 +7,7 @@ from typing import Any
 
 from torchdag.errors import FileError, RunError
 from torchdag.formats.files import FilePath, replacing
-from torchdag.net import Net
+from torchdag.net import Net, graph_of
 from torchdag.pictures import picture_of, render
 
 DIRECTIONS = ("TB", "LR", "BT", "RL")
@@ -20,7 +20,7 @@ def draw(net: Net, path: FilePath | None = None, *, rankdir: str = "TB") -> Any:
         raise RunError(f"draw takes a torchdag.Net, not a {type(net).__name__}. Load a file with Net.load first.")
     if rankdir not in DIRECTIONS:
         raise RunError(f"rankdir is one of {', '.join(DIRECTIONS)}, not {rankdir!r}.")
-    picture = picture_of(net._graph, net.phase, rankdir)
+    picture = picture_of(graph_of(net), net.phase, rankdir)
     if path is not None:
         _save(picture, path)
     return picture

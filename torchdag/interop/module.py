@@ -7,17 +7,21 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch._C import _are_functorch_transforms_active, _is_tracing
+from torch._C._functorch import is_legacy_batchedtensor
 from torch.autograd import forward_ad
 from torch.utils.dlpack import from_dlpack
 
+from torchdag.blobs import ParamBlob
+from torchdag.dense import plain_tensors
 from torchdag.errors import RunError, suggest
-from torchdag.interop.module_layout import Phase, lay_out, layer_keys
-from torchdag.interop.module_plans import Call, Planner
-from torchdag.net import Net
+from torchdag.graph.parameters import Slot
+from torchdag.interop.module_layout import Phase, lay_out, layer_keys, upgraded
+from torchdag.interop.module_requests import ModuleScope, Route
+from torchdag.net import Net, graph_of
 from torchdag.runtime.feeds import name_list
-from torchdag.runtime.plan.plan import Result
-from torchdag.runtime.runner import require_scope
-from torchdag.scope import ParamBlob, Scope, plain_tensors
+from torchdag.runtime.state import RandomStream, ScopeState, Shared
+from torchdag.scope import Scope, state_of
 
 
 def as_module(net: Net, scope: Scope, outputs: Iterable[str] | None = None) -> NetModule:
@@ -29,7 +33,7 @@ def as_module(net: Net, scope: Scope, outputs: Iterable[str] | None = None) -> N
     if not isinstance(net, Net):
         raise RunError(f"as_module takes a torchdag.Net and then a Scope, not a {type(net).__name__} first.")
     named = name_list(outputs)
-    return NetModule(net, require_scope(scope), net.outputs if named is None else named)
+    return NetModule(net, scope, net.outputs if named is None else named)
 
 
 class NetModule(nn.Module):
@@ -39,14 +43,14 @@ class NetModule(nn.Module):
         super().__init__()
         self._layout = layout = lay_out(net, scope, outputs)
         self.inputs, self.outputs = layout.inputs, tuple(outputs)
-        self._planners: dict[tuple[torch.device, torch.dtype], Planner] = {}
+        self._scopes: dict[tuple[torch.device, torch.dtype], ModuleScope] = {}
         self._like = torch.empty(0, device=scope.device, dtype=scope.dtype)  # for a net without parameters
         self._leader = next((index for index, it in enumerate(layout.entries) if it.learned and it.follows_scope), None)
-        # It keeps the data layers' places, but not the caller's scope, whose memory a move to a GPU should free.
-        self._data = Scope()
-        self._data._family.first_seed, self._data._family.lock = scope._family.first_seed, scope._family.lock
-        nodes = [node for phase in layout.phases.values() for node in phase.net._graph.nodes if node.layer.dynamic]
-        self._data._cursors = {node.cursor_key: scope._cursor(node.cursor_key) for node in nodes}
+        # Keep the data layers' places, but not the caller's scope, whose memory a move to a GPU should free.
+        state = state_of(scope)
+        self._data = _data_scope(Shared(RandomStream(state.shared.random.seed), state.shared.lock))
+        nodes = [node for phase in layout.phases.values() for node in graph_of(phase.net).dynamic_nodes]
+        self._data.cursors = {node.cursor_key: state.cursor(node.cursor_key) for node in nodes}
 
         self._keys: dict[str, str] = {}
         self._keys = layer_keys([entry.slot[0] for entry in layout.entries], dir(self))
@@ -69,20 +73,26 @@ class NetModule(nn.Module):
             raise RunError(self._layout.refusals[name])
         feeds = self._feeds(phase, inputs, named)
         for layer in self.children():  # torch's pruning and spectral_norm compute the weight in such a hook
-            for hook in layer._forward_pre_hooks.values():
+            for hook in layer._forward_pre_hooks.values():  # noqa: SLF001  # torch has no public list of them  # torch has no public list of them
                 hook(layer, ())
         params = [tensor.contiguous() for tensor in self._tensors()]
         _refuse_transforms((*feeds.values(), *params))
         tracking = torch.is_grad_enabled()
         wants = [tracking and isinstance(it, Tensor) and it.requires_grad for it in (*feeds.values(), *params)]
-        call = self._planner(params).prepare(phase, feeds, params, wants)
-        leaves = [*map(feeds.get, call.route.inputs), *(params[phase.positions[it]] for it in call.route.parameters)]
-        results = dict(zip(phase.outputs, NetFunction.apply(call, *leaves) if leaves else call.run()[0], strict=True))
+        scope = self._scope_for(params)
+        route = scope.route(phase, feeds, params, wants)
+        stored = {slot: params[position].detach() for slot, position in phase.positions.items()}
+        leaves = [*map(feeds.get, route.inputs), *(params[phase.positions[it.slot]] for it in route.parameters)]
+        if leaves:
+            outputs = NetFunction.apply((scope, route, feeds, stored), *leaves)
+        else:
+            outputs, _ = scope.forward(route, feeds, stored)
+        results = dict(zip(phase.outputs, outputs, strict=True))
         return results[self.outputs[0]] if len(self.outputs) == 1 else tuple(map(results.get, self.outputs))
 
     def copy_to(self, scope: Scope) -> None:
         """Write the parameters and statistics into a scope, as is needed once they no longer share its memory."""
-        blobs = [_blob(require_scope(scope), entry.slot) for entry in self._layout.entries]
+        blobs = [_blob(scope, entry.slot) for entry in self._layout.entries]
         pairs = list(zip(blobs, self._tensors(), strict=True))
         for entry, (blob, tensor) in zip(self._layout.entries, pairs, strict=True):
             if blob.shape != tensor.shape:
@@ -106,39 +116,37 @@ class NetModule(nn.Module):
             if name not in self._layout.blobs:
                 hint = suggest(name, self._layout.blobs) or f" Its inputs are {list(self.inputs)}."
                 raise RunError(f'The net has no blob "{name}".{hint}')
-        present = phase.net._graph.shapes
+        present = graph_of(phase.net).shapes
         return {name: value for name, value in (feeds | named).items() if value is not None and name in present}
 
     def _tensors(self) -> list[Tensor]:
         return [getattr(self._modules[self._keys[entry.slot[0]]], entry.name) for entry in self._layout.entries]
 
-    def _place(self, params: Sequence[Tensor]) -> tuple[torch.device, torch.dtype]:
+    def _scope_for(self, params: Sequence[Tensor]) -> ModuleScope:
         like = self._like if self._leader is None else params[self._leader]
-        return like.device, like.dtype
-
-    def _planner(self, params: Sequence[Tensor]) -> Planner:
-        if (planner := self._planners.get(place := self._place(params))) is None:
-            planner = self._planners[place] = Planner(*place, self._layout.entries, self._data)
-        return planner
+        place = like.device, like.dtype
+        if place not in self._scopes:
+            self._scopes[place] = ModuleScope(*place, self._layout.entries, self._data)
+        return self._scopes[place]
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> NetModule:
         """What `to`, `double`, `cuda` and the like call, also from a parent."""
         super()._apply(fn, recurse)
         self._like = fn(self._like)
         place = self._like.device, self._like.dtype
-        self._planners = {place: self._planners[place]} if place in self._planners else {}
+        self._scopes = {place: self._scopes[place]} if place in self._scopes else {}
         return self
 
     def __getstate__(self) -> dict[str, Any]:
-        calls = {key: cursor.calls for key, cursor in (self._data._cursors or {}).items()}
-        return super().__getstate__() | {"_planners": {}, "_data": (self._data._family.first_seed, calls)}
+        calls = {key: cursor.calls for key, cursor in self._data.cursors.items()}
+        return super().__getstate__() | {"_scopes": {}, "_data": (self._data.shared.random.seed, calls)}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        data, (seed, calls) = Scope(), state["_data"]
-        data.seed(seed)
+        seed, calls = state["_data"]
+        data = _data_scope(Shared(RandomStream(seed)))
         for key, count in calls.items():
-            data._cursor(key).calls = count
-        super().__setstate__(state | {"_data": data})
+            data.cursor(key).calls = count
+        super().__setstate__(state | {"_scopes": {}, "_data": data, "_layout": upgraded(state["_layout"])})
 
 
 class LayerParams(nn.Module):
@@ -162,21 +170,22 @@ class NetFunction(torch.autograd.Function):
     """One call of a net. The `leaves` are the inputs and then the parameters that its route gives gradients."""
 
     @staticmethod
-    def forward(ctx: Any, call: Call, *leaves: Tensor) -> tuple[Tensor, ...]:
-        outputs, result = call.run()
-        ctx.planner, ctx.route = call.planner, call.route
+    def forward(
+        ctx: Any, call: tuple[ModuleScope, Route, Any, dict[Slot, Tensor]], *leaves: Tensor
+    ) -> tuple[Tensor, ...]:
+        scope, route, feeds, params = call
+        outputs, result = scope.forward(route, feeds, params)
+        ctx.scope, ctx.route = scope, route
         ctx.devices = [leaf.device for leaf in leaves]
         ctx.set_materialize_grads(False)
-        ctx.mark_non_differentiable(
-            *(it for it, has in zip(outputs, call.route.differentiable, strict=True) if not has)
-        )
+        ctx.mark_non_differentiable(*(it for it, has in zip(outputs, route.differentiable, strict=True) if not has))
         # As saved tensors, the parameters are checked for changes and the values are freed after backward. But the
         # values of a layer that runs in Python belong to its session, so a checkpoint must not swap them for others.
-        bases = [] if result.session else [base.as_strided((base.numel(),), (1,)) for base in result.bases]
-        ctx.result = result if result.session else result._replace(bases=[])
-        ctx.statistics = {name: call.params[name] for name in call.route.phase.statistics}
-        ctx.names = [name for name in call.params if name not in ctx.statistics]
-        ctx.save_for_backward(*map(call.params.get, ctx.names), *bases)
+        bases = [] if result.sessions else [base.as_strided((base.numel(),), (1,)) for base in result.bases]
+        ctx.result = result if result.sessions else result._replace(bases=[])
+        ctx.statistics = {slot: params[slot] for slot in route.phase.statistics}
+        ctx.slots = [slot for slot in params if slot not in ctx.statistics]
+        ctx.save_for_backward(*map(params.get, ctx.slots), *bases)
         return outputs
 
     @staticmethod
@@ -186,30 +195,34 @@ class NetFunction(torch.autograd.Function):
                 "A torchdag net has no double backward, so a gradient through it cannot be taken with "
                 "create_graph=True. Leave that out, or write this part of the model in torch."
             )
-        if any(diff is not None and torch._C._functorch.is_legacy_batchedtensor(diff) for diff in output_diffs):
+        if any(diff is not None and is_legacy_batchedtensor(diff) for diff in output_diffs):
             raise RunError("A torchdag net takes one gradient at a time. Leave out vectorize and is_grads_batched.")
-        saved, count = ctx.saved_tensors, len(ctx.names)
-        params = {name: tensor.contiguous() for name, tensor in zip(ctx.names, saved, strict=False)} | ctx.statistics
-        result = Result(ctx.result.plan, [*ctx.result.bases, *saved[count:]], ctx.result.session)
-        diffs = ctx.planner.backward(ctx.route, result, params, output_diffs)
+        saved, count = ctx.saved_tensors, len(ctx.slots)
+        params = {slot: tensor.contiguous() for slot, tensor in zip(ctx.slots, saved, strict=False)} | ctx.statistics
+        result = ctx.result._replace(bases=[*ctx.result.bases, *saved[count:]])
+        diffs = ctx.scope.backward(ctx.route, result, params, output_diffs)
         return None, *(
             diff if diff is None else diff.to(device) for diff, device in zip(diffs, ctx.devices, strict=True)
         )
 
 
 def _refuse_transforms(tensors: Iterable[Any]) -> None:
-    if torch._C._are_functorch_transforms_active():
+    if _are_functorch_transforms_active():
         raise RunError("torch.func's grad, vmap and jvp cannot enter a torchdag net. Use torch.autograd.grad.")
-    if torch._C._is_tracing():
+    if _is_tracing():
         raise RunError("A torchdag net cannot be traced. For ONNX, use torchdag.export_onnx.")
-    if forward_ad._current_level >= 0 and any(
-        isinstance(tensor, Tensor) and forward_ad.unpack_dual(tensor).tangent is not None for tensor in tensors
-    ):
+    has_duals = forward_ad._current_level >= 0  # noqa: SLF001  # asking each tensor would slow every call  # asking each tensor would slow every call
+    if has_duals and any(isinstance(it, Tensor) and forward_ad.unpack_dual(it).tangent is not None for it in tensors):
         raise RunError("A torchdag net has no forward-mode derivative, but got a dual tensor. Use torch.autograd.grad.")
 
 
-def _blob(scope: Scope, slot: tuple[str, int]) -> ParamBlob:
-    if (blob := scope._find_param(slot)) is None:
+def _data_scope(shared: Shared) -> ScopeState:
+    """A scope that only holds cursors."""
+    return ScopeState(torch.device("cpu"), torch.float32, shared)
+
+
+def _blob(scope: Scope, slot: Slot) -> ParamBlob:
+    if (blob := state_of(scope).find_param(slot)) is None:
         raise RunError(f'The scope has no parameters for the layer "{slot[0]}". Call net.init(scope) first.')
     return blob
 

@@ -11,10 +11,10 @@ from torchdag.graph.graph import Graph
 from torchdag.graph.node import Node
 from torchdag.graph.parameters import Parameter, Slot
 from torchdag.layers import LSTM, RNN, BatchNorm, Bias, LayerNorm, Scale, Shape
-from torchdag.net import Net
-from torchdag.runtime.ops import op as names
+from torchdag.net import Net, engine_of, graph_of
+from torchdag.runtime import refs
 from torchdag.runtime.trace.recorder import is_built_in
-from torchdag.scope import Scope
+from torchdag.scope import Scope, state_of
 
 
 class Entry(NamedTuple):
@@ -29,11 +29,13 @@ class Entry(NamedTuple):
 
 
 class Phase(NamedTuple):
+    """A module's net in one phase. Pickled modules hold this class and its neighbours, under these names."""
+
     net: Net
     outputs: tuple[str, ...]  # those of the module's that it has
-    positions: Mapping[str, int]  # among the entries, by the name that ops use
-    statistics: tuple[str, ...]
-    frozen: frozenset[str]
+    positions: Mapping[Slot, int]  # of its parameters, among the entries
+    statistics: tuple[Slot, ...]
+    frozen: frozenset[Slot]
 
 
 class Layout(NamedTuple):
@@ -45,8 +47,10 @@ class Layout(NamedTuple):
 
 
 def lay_out(net: Net, scope: Scope, outputs: Sequence[str]) -> Layout:
-    """It creates the parameters that the scope cannot see yet."""
-    if net._definition.executor == "cuda_graph":  # a graph has fixed addresses, and each backward has new gradients
+    """Find what a module for these outputs holds. This creates the parameters that the scope cannot see yet."""
+    if (
+        engine_of(net).definition.executor == "cuda_graph"
+    ):  # a graph has fixed addresses, and each backward has new gradients
         net = net.with_state(executor="simple")
     net.init(scope)
     nets, refusals = {net.phase: net}, {}
@@ -57,31 +61,46 @@ def lay_out(net: Net, scope: Scope, outputs: Sequence[str]) -> Layout:
         nets[other] = twin
     except Error as error:  # the test data may be missing, say, which need not stop training
         refusals[other] = f"The net cannot run in the {other} phase, which train() or eval() has chosen: {error}"
-    blobs = frozenset(name for it in nets.values() for name in it._graph.shapes)
-    for name in (name for name in outputs if not isinstance(name, str) or name not in blobs):
-        net._graph.value(name)  # which raises
+    blobs = frozenset(name for it in nets.values() for name in graph_of(it).shapes)
+    for name in outputs:
+        if not isinstance(name, str) or name not in blobs:
+            graph_of(net).value(name)  # which raises
     if not outputs:
-        raise RunError(f"A module needs an output. Name some of the blobs {net._graph.blobs} in outputs=[...].")
+        raise RunError(f"A module needs an output. Name some of the blobs {graph_of(net).blobs} in outputs=[...].")
 
     phases, entries, places = {}, list[Entry](), dict[object, int]()
     for phase in sorted(nets, reverse=True):  # training first, so that keys do not depend on the phase that was given
-        graph, binding = nets[phase]._graph, nets[phase]._runner.bind(scope)[0]
+        graph, binding = graph_of(nets[phase]), engine_of(nets[phase]).bind(state_of(scope))
         if not (present := tuple(dict.fromkeys(name for name in outputs if name in graph.shapes))):
             refusals[phase] = (
                 f"In the {phase} phase the net has none of the module's outputs, {list(outputs)}. "
                 f"Give as_module outputs=[...] with some of {list(graph.outputs)}."
             )
             continue
-        positions = {}
+        positions, frozen = {}, frozenset(ref.subject for ref in binding.frozen)
         for parameter in _needed(graph, present):
-            blob, name = binding.blobs[parameter], names.param(parameter.slot)
-            positions[name] = places.setdefault((blob.block, blob.offset), len(entries))
-            if positions[name] == len(entries):
-                entries.append(_entry(graph, parameter, frozen=name in binding.frozen))
-        statistics = tuple(name for name, position in positions.items() if not entries[position].learned)
-        phases[phase] = Phase(nets[phase], present, positions, statistics, binding.frozen)
+            positions[parameter.slot] = places.setdefault(binding.blobs[parameter].place, len(entries))
+            if positions[parameter.slot] == len(entries):
+                entries.append(_entry(graph, parameter, frozen=parameter.slot in frozen))
+        statistics = tuple(slot for slot, position in positions.items() if not entries[position].learned)
+        phases[phase] = Phase(nets[phase], present, positions, statistics, frozen)
     inputs = tuple(dict.fromkeys(name for it in nets.values() for name in it.inputs))
     return Layout(phases, refusals, entries, inputs, blobs)
+
+
+def upgraded(layout: Layout) -> Layout:
+    """A pickled layout in today's form. Release 0.1 named each parameter by the text of its reference."""
+    phases = {}
+    for name, phase in layout.phases.items():
+        slots: dict[object, Slot] = {
+            key: slot for slot in graph_of(phase.net).slots for key in (slot, str(refs.param(slot)))
+        }
+        phases[name] = phase._replace(
+            positions={slots[key]: position for key, position in phase.positions.items()},
+            statistics=tuple(slots[key] for key in phase.statistics),
+            frozen=frozenset(slots[key] for key in phase.frozen),
+        )
+    return layout._replace(phases=phases)
 
 
 def _needed(graph: Graph, outputs: Sequence[str]) -> list[Parameter]:

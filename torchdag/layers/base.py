@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import inspect
 import re
+import threading
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, ClassVar, NamedTuple
@@ -14,7 +15,6 @@ from typing_extensions import dataclass_transform
 
 from torchdag.errors import DefinitionError
 from torchdag.layers.fillers import Filler
-from torchdag.scope import Cursor
 
 Shape = tuple[int, ...]
 
@@ -25,6 +25,17 @@ class Param(NamedTuple):
     shape: Shape
     filler: Filler = Filler()
     learned: bool = True
+
+
+class Cursor:
+    """Where a layer stands in its data. Snapshots leave `state` out, so a batch must follow from the rest."""
+
+    def __init__(self) -> None:
+        self.calls = 0  # forwards that have ended well
+        self.seed = 0  # for this layer and phase, from the scope's
+        self.rank, self.ranks = 0, 1  # among the processes that train together
+        self.state: Any = None  # the layer's own, such as an open file
+        self.lock = threading.RLock()  # held during forward
 
 
 @dataclass

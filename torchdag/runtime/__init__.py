@@ -1,5 +1,4 @@
-"""From a graph to results: program -> trace -> plan, run against a scope.
+"""From a graph to results: request -> ops -> trace -> passes -> plan -> replay, against a scope.
 
-A program lists ops by what they read and write, whatever the shapes. Recording it for given shapes yields a trace
-of ATen calls. Passes improve the trace, the memory planner places its buffers, and the plan replays it.
+`engine.py` is the way in, and docs/architecture.md follows one net through all the stages.
 """

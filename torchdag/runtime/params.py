@@ -11,18 +11,21 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from torchdag.blobs import ParamBlob, ParamBlock
+from torchdag.dense import plain_tensors
 from torchdag.errors import DefinitionError, RunError
 from torchdag.graph.graph import Graph
 from torchdag.graph.parameters import Parameter
-from torchdag.runtime.ops import op as names
-from torchdag.scope import ParamBlob, ParamBlock, Scope, plain_tensors, resolve_device, whole_seed
+from torchdag.runtime import refs
+from torchdag.runtime.refs import Ref
+from torchdag.runtime.state import ScopeState, resolve_device, whole_seed
 
 
-def find_param(parameter: Parameter, scope: Scope) -> ParamBlob | None:
+def find_param(parameter: Parameter, scope: ScopeState) -> ParamBlob | None:
     """The blob that the scope sees under the name of any layer that shares the parameter."""
     found = None
     for use in parameter.uses:
-        if (blob := scope._find_param(use.slot)) is None:
+        if (blob := scope.find_param(use.slot)) is None:
             continue
         layer, index = use.slot
         if blob.shape != use.param.shape:
@@ -30,17 +33,17 @@ def find_param(parameter: Parameter, scope: Scope) -> ParamBlob | None:
                 f'Layer "{layer}" needs parameter {index} in the shape {use.param.shape}, but the scope has one of '
                 f"shape {blob.shape} under that name, from another net. Rename the layer, or use another scope."
             )
-        if found is not None and (found.block, found.offset) != (blob.block, blob.offset):
+        if found is not None and found.place != blob.place:
             raise RunError(
                 f'Layer "{layer}" shares the param "{use.spec.name}", but the scope already has a separate parameter '
                 "for it, from another net. Share it in both nets, or use another scope."
             )
-        found = found or ParamBlob(blob.block, blob.offset, parameter.shape)
+        found = found or blob.shaped(parameter.shape)
     return found
 
 
 def draw(parameter: Parameter, seed: int) -> Tensor:
-    """First values. They depend on the seed and the layer's name, not on what other layers there are."""
+    """A parameter's first values. They depend on the seed and the layer's name, not on what other layers there are."""
     digest = hashlib.blake2b(repr((whole_seed(seed), parameter.slot)).encode(), digest_size=7).digest()
     generator = torch.Generator().manual_seed(int.from_bytes(digest, "little"))
     try:
@@ -49,9 +52,9 @@ def draw(parameter: Parameter, seed: int) -> Tensor:
         raise DefinitionError(f'Layer "{parameter.slot[0]}": {error}') from None
 
 
-def create_params(graph: Graph, scope: Scope, seed: int, unfilled: Collection[Parameter] = ()) -> None:
+def create_params(graph: Graph, scope: ScopeState, seed: int, unfilled: Collection[Parameter] = ()) -> None:
     """Create what the scope cannot see yet, in flat buffers, and fill all but the `unfilled`."""
-    with scope._family.lock, plain_tensors():
+    with scope.shared.lock, plain_tensors():
         blobs = {parameter: find_param(parameter, scope) for parameter in graph.parameters}
         whole_seed(seed)
         missing = [parameter for parameter, blob in blobs.items() if blob is None]
@@ -63,51 +66,79 @@ def create_params(graph: Graph, scope: Scope, seed: int, unfilled: Collection[Pa
             for parameter, blob in zip(group, block.blobs(), strict=True):
                 blobs[parameter] = blob
                 if parameter not in unfilled:
-                    blob.within(block.data).copy_(draw(parameter, seed))
-        for node in (node for node in graph.nodes if node.layer.dynamic):
-            scope._cursor(node.cursor_key, own=True)
+                    blob.data.copy_(draw(parameter, seed))
+        scope.cursors_of(graph, own=True)
         for parameter, found in blobs.items():
             for use in parameter.uses:
-                if found is not None and scope._find_param(use.slot) is None:
-                    scope._params[use.slot] = ParamBlob(found.block, found.offset, use.param.shape)
-                    scope._family.version += 1
+                if found is not None and scope.find_param(use.slot) is None:
+                    scope.params[use.slot] = found.shaped(use.param.shape)
+                    scope.shared.version += 1
 
 
-class Binding(dict[str, Tensor]):
-    """The tensors of a net's parameters and of their diffs, by the names that ops use. Diffs are made on demand."""
+def copy_params(source: ScopeState, target: ScopeState) -> None:
+    """Give a new root scope copies of the parameters that the source sees, their diffs, and what is frozen."""
+    with source.shared.lock, plain_tensors():
+        seen = {slot: blob for scope in reversed(list(source.lineage())) for slot, blob in scope.params.items()}
+        copies = {}  # by place, so that layers which share a parameter go on sharing it
+        for block in dict.fromkeys(blob.block for blob in seen.values()):
+            olds = {blob.offset: blob for blob in seen.values() if blob.block is block}.values()
+            device = target.device if block.data.device == source.device else block.data.device
+            fresh = ParamBlock([old.shape for old in olds], device, target.dtype, wide=block.wide)
+            for old, new in zip(olds, fresh.blobs(), strict=True):
+                copies[old.place] = new
+                new.data.copy_(old.data)
+                if block.diff is not None:
+                    new.diff.copy_(old.diff)
+        target.params = {slot: copies[blob.place].shaped(blob.shape) for slot, blob in seen.items()}
+        target.frozen = {slot: True for slot in seen if source.is_frozen(slot)}
 
-    def __init__(self, graphs: Iterable[Graph], scope: Scope) -> None:
-        self.version = scope._family.version
-        self.blobs: dict[Parameter, ParamBlob] = {}
-        self._diffs: dict[str, ParamBlob] = {}
-        missing: dict[str, None] = {}
-        for parameter in (parameter for graph in graphs for parameter in graph.parameters):
-            if (blob := find_param(parameter, scope)) is None:
-                missing[parameter.slot[0]] = None
-                continue
-            name = names.param(parameter.slot)
-            self.blobs[parameter] = self._diffs[names.diff(name)] = blob
-            self[name] = blob.within(blob.block.data)
-        if missing:
-            layers = ", ".join(f'"{layer}"' for layer in list(missing)[:5]) + (", ..." if len(missing) > 5 else "")
+
+class Stored:
+    """The tensors that outlast runs, by reference. Plans remember what they got, so each must stay where it is."""
+
+    frozen: frozenset[Ref] = frozenset()  # what ops must leave as it is
+
+    def __getitem__(self, ref: Ref) -> Tensor:
+        raise NotImplementedError
+
+    def unfrozen(self, parameters: Iterable[Parameter]) -> set[Parameter]:
+        return {parameter for parameter in parameters if refs.param(parameter.slot) not in self.frozen}
+
+
+class Binding(Stored):
+    """The parameters of nets as a scope sees them, and their diffs, which are made on demand."""
+
+    def __init__(self, graphs: Iterable[Graph], scope: ScopeState) -> None:
+        self.version = scope.shared.version
+        found = {parameter: find_param(parameter, scope) for graph in graphs for parameter in graph.parameters}
+        self.blobs = {parameter: blob for parameter, blob in found.items() if blob is not None}
+        if missing := list(dict.fromkeys(parameter.slot[0] for parameter in found if parameter not in self.blobs)):
+            layers = ", ".join(f'"{layer}"' for layer in missing[:5]) + (", ..." if len(missing) > 5 else "")
             raise RunError(
                 f"The scope has no parameters for the layer(s) {layers}. "
                 "Call net.init(scope) or net.load_weights(scope, path) first."
             )
+        self._by_slot = {parameter.slot: blob for parameter, blob in self.blobs.items()}
+        self._tensors: dict[Ref, Tensor] = {}
         self._spans = _spans(self.blobs.values())
         self.frozen = frozenset(
-            names.param(parameter.slot)
-            for parameter in self.blobs
-            if any(scope._is_frozen(use.slot) for use in parameter.uses)
+            refs.param(parameter.slot)
+            for parameter in found
+            if any(scope.is_frozen(use.slot) for use in parameter.uses)
         )
 
-    def unfrozen(self, parameters: Iterable[Parameter]) -> list[Parameter]:
-        return [parameter for parameter in parameters if names.param(parameter.slot) not in self.frozen]
+    def __getitem__(self, ref: Ref) -> Tensor:
+        if ref not in self._tensors:
+            blob = self._by_slot[ref.subject]
+            self._tensors[ref] = blob.data if ref.kind == "param" else blob.diff
+        return self._tensors[ref]
 
-    def __missing__(self, name: str) -> Tensor:
-        blob = self._diffs[name]
-        self[name] = tensor = blob.within(blob.block.make_diff())
-        return tensor
+    def by_layer(self, graph: Graph) -> dict[str, list[ParamBlob]]:
+        """Each layer's parameters, in Caffe's order and in that layer's shapes."""
+        return {
+            name: [self.blobs[graph.slots[use.slot]].shaped(use.param.shape) for use in uses]
+            for name, (_, uses) in graph.holders.items()
+        }
 
     def zero_diffs(self) -> None:
         for block, start, end in self._spans:

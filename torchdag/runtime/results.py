@@ -1,75 +1,88 @@
-"""What a net's last forward and backward left in a scope, and the blobs through which a user reads it."""
+"""What runs leave behind: a plan's kept values, and a net's last forward and backward in a scope."""
 
-from __future__ import annotations
-
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
 from types import MappingProxyType
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from torchdag.errors import RunError
+from torchdag.dense import plain_tensors
 from torchdag.graph.cut import Cut
-from torchdag.runtime.ops import op as names
-from torchdag.runtime.plan.plan import Result
-from torchdag.scope import Blob, Scope, plain_tensors
+from torchdag.runtime import refs
+from torchdag.runtime.refs import Ref
+from torchdag.runtime.trace.host import Handle
+from torchdag.runtime.trace.ir import map_views
 
-_NOTHING: Mapping[str, Any] = MappingProxyType({})
+Sessions = Mapping[Ref, Handle]  # by `saved` reference: what keeps alive the objects that a layer saved in Python
+
+
+@dataclass(frozen=True, eq=False)
+class Kept:
+    """What every run of one plan keeps."""
+
+    views: Mapping[Ref, Any]  # a View or a Saved, on the bases of a Result
+    cut: Cut | None  # the layers that ran, if a backward may follow
+    aliases: Mapping[str, str]  # after a range of layers, a blob's name may mean an earlier value
+
+
+class Carried(NamedTuple):
+    """Values that a run takes over as they are: from an earlier run, or from an op that ran in Python."""
+
+    values: Mapping[Ref, Any]  # tensors, and what layers saved
+    sessions: Sessions = MappingProxyType({})
+
+
+class Result(NamedTuple):
+    """The values that one run kept. Their memory goes back to the pool when this is dropped."""
+
+    kept: Kept
+    bases: list[Tensor]
+    sessions: Sessions
+
+    def has(self, ref: Ref) -> bool:
+        return ref in self.kept.views
+
+    def value(self, ref: Ref) -> Any:
+        """A tensor, or what a layer saved."""
+        with plain_tensors():
+            return map_views(lambda view: view.within(self.bases[view.buffer]), self.kept.views[ref])
+
+    def carry(self, wanted: Iterable[Ref]) -> Carried:
+        """Those of the wanted values that are here."""
+        wanted = set(wanted)
+        values = {ref: self.value(ref) for ref in self.kept.views if ref in wanted}
+        return Carried(values, {ref: session for ref, session in self.sessions.items() if ref in wanted})
 
 
 class Run:
-    __slots__ = ("aliases", "cut", "diffs", "sessions", "values", "zeros")
+    """A net's last forward in a scope, and the backward after it."""
 
-    def __init__(self, cut: Cut | None, values: Result) -> None:
-        self.cut = cut  # None where no backward can follow
+    __slots__ = ("diffs", "values", "zeros")
+
+    def __init__(self, values: Result) -> None:
         self.values = values
-        self.aliases: Mapping[str, str] = _NOTHING  # after a part of the net, a name may mean an earlier value
-        self.sessions: Mapping[str, Any] = _NOTHING  # of earlier runs, by the name of what a layer saved there
         self.diffs: Result | None = None
         self.zeros: dict[str, Tensor] = {}  # the diffs that a user looked at, but no backward had computed
 
-    def names(self) -> Sequence[str]:
-        return [name for name in self.values.plan.kept if not name.endswith(")")]
+    def names(self) -> list[str]:
+        return [ref.subject for ref in self.values.kept.views if ref.kind == "blob"]
 
-    def blob(self, name: str, scope: Scope, net: Any) -> Blob | None:
-        is_blob = self.aliases.get(name, name) in self.values.plan.kept and name not in (
-            names.LOSS,
-            names.saved(name[6:-1]),
-        )
-        return ValueBlob(scope, net, name) if is_blob else None
+    def has(self, name: str) -> bool:
+        return self.values.has(refs.blob(self._value(name)))
 
-    def carried(self, wanted: Collection[str]) -> tuple[dict[str, Any], dict[str, Any]]:
-        """Values for a later run to take up, and the sessions that they need."""
-        values = {name: self.values.tensor(name) for name in self.values.plan.kept if name in wanted}
-        saved = [name for name, value in values.items() if not isinstance(value, Tensor)]
-        return values, {name: self.sessions.get(name, self.values.session) for name in saved}
+    def data(self, name: str) -> Tensor:
+        return self.values.value(refs.blob(self._value(name)))
 
     def diff(self, name: str) -> Tensor:
-        name = self.aliases.get(name, name)
-        if self.diffs is not None and names.diff(name) in self.diffs.plan.kept:
-            return self.diffs.tensor(names.diff(name))
-        if name not in self.zeros:
+        value, result = self._value(name), self.diffs or self.values  # a Program has its diffs among its values
+        if result.has(refs.diff(value)):
+            return result.value(refs.diff(value))
+        if value not in self.zeros:
             with plain_tensors():
-                self.zeros[name] = torch.zeros_like(self.values.tensor(name))
-        return self.zeros[name]
+                self.zeros[value] = torch.zeros_like(self.data(name))
+        return self.zeros[value]
 
-
-class ValueBlob(Blob):
-    """It follows the net's runs in the scope, so a handle stays good across calls and changes of shape."""
-
-    def __init__(self, scope: Scope, net: Any, name: str) -> None:
-        self._scope, self._net, self._name = scope, net, name
-
-    def _run(self) -> Run:
-        run = self._scope._runs.get(self._net)
-        if not isinstance(run, Run) or run.aliases.get(self._name, self._name) not in run.values.plan.kept:
-            raise RunError(f'The blob "{self._name}" is gone: its net\'s last run in this scope did not keep it.')
-        return run
-
-    def _data(self) -> Tensor:
-        run = self._run()
-        return run.values.tensor(run.aliases.get(self._name, self._name))
-
-    def _diff(self) -> Tensor:
-        return self._run().diff(self._name)
+    def _value(self, name: str) -> str:
+        return self.values.kept.aliases.get(name, name)

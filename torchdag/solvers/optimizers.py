@@ -6,7 +6,7 @@ import math
 from collections.abc import Callable
 from dataclasses import KW_ONLY, dataclass, fields
 from numbers import Real
-from typing import ClassVar, Literal
+from typing import Literal
 
 from torchdag.errors import DefinitionError, RunError
 from torchdag.layers.options import check_choice
@@ -20,8 +20,6 @@ class Optimizer:
 
     Its rate is `lr * schedule(iteration) * lr_mult`.
     """
-
-    _history_size: ClassVar[int] = 1  # tensors for each parameter
 
     lr: float
     _: KW_ONLY
@@ -41,23 +39,6 @@ class Optimizer:
                 "A schedule is a function from the iteration to a factor for lr, such as "
                 f"torchdag.schedules.Step(gamma=0.1, stepsize=1000), not {self.schedule!r}."
             )
-
-    def _rate(self, iteration: int) -> float:
-        try:
-            return self.lr if self.schedule is None else self.lr * self.schedule(iteration)
-        except OverflowError:
-            raise RunError(
-                f"The learning rate overflows at iteration {iteration}. Change {self.schedule} so that it decays."
-            ) from None
-
-    def _step_size(self, iteration: int) -> float:
-        """The rate as the kernel takes it."""
-        return self._rate(iteration)
-
-    def _coefficients(self) -> tuple[float, ...]:
-        """The kernel's momentum, momentum2 and delta."""
-        momentum2 = getattr(self, "momentum2", getattr(self, "rms_decay", 0))
-        return float(getattr(self, "momentum", 0)), float(momentum2), float(getattr(self, "delta", 0))
 
 
 @dataclass(frozen=True)
@@ -93,8 +74,6 @@ class RMSProp(Optimizer):
 class AdaDelta(Optimizer):
     """`w -= rate * d` with `d = g * sqrt((u + delta) / (s + delta))`: `s` and `u` average `g**2` and `d**2`."""
 
-    _history_size: ClassVar[int] = 2
-
     lr: float = 1.0
     momentum: float = 0.95
     delta: float = 1e-6
@@ -104,16 +83,38 @@ class AdaDelta(Optimizer):
 class Adam(Optimizer):
     """`momentum` and `momentum2` are the two betas. `delta` is added to the root of the uncorrected second moment."""
 
-    _history_size: ClassVar[int] = 2
-
     lr: float = 1e-3
     momentum: float = 0.9
     momentum2: float = 0.999
     delta: float = 1e-8
 
-    def _step_size(self, iteration: int) -> float:
-        step = iteration + 1
-        return self._rate(iteration) * math.sqrt(1 - self.momentum2**step) / (1 - self.momentum**step)
-
 
 OPTIMIZERS = {optimizer.__name__: optimizer for optimizer in (SGD, Nesterov, AdaGrad, RMSProp, AdaDelta, Adam)}
+
+
+def history_size(optimizer: Optimizer) -> int:
+    """How many tensors the optimizer keeps for each parameter."""
+    return 2 if isinstance(optimizer, AdaDelta | Adam) else 1
+
+
+def scheduled_rate(optimizer: Optimizer, iteration: int) -> float:
+    try:
+        return optimizer.lr if optimizer.schedule is None else optimizer.lr * optimizer.schedule(iteration)
+    except OverflowError:
+        raise RunError(
+            f"The learning rate overflows at iteration {iteration}. Change {optimizer.schedule} so that it decays."
+        ) from None
+
+
+def step_size(optimizer: Optimizer, iteration: int) -> float:
+    """The rate as the kernel takes it, which for Adam includes the bias correction."""
+    rate, step = scheduled_rate(optimizer, iteration), iteration + 1
+    if isinstance(optimizer, Adam):
+        return rate * math.sqrt(1 - optimizer.momentum2**step) / (1 - optimizer.momentum**step)
+    return rate
+
+
+def coefficients(optimizer: Optimizer) -> tuple[float, ...]:
+    """The kernel's momentum, momentum2 and delta."""
+    momentum2 = getattr(optimizer, "momentum2", getattr(optimizer, "rms_decay", 0))
+    return float(getattr(optimizer, "momentum", 0)), float(momentum2), float(getattr(optimizer, "delta", 0))

@@ -5,17 +5,18 @@ from __future__ import annotations
 import json
 import os
 import re
+from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
-from weakref import WeakKeyDictionary
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from torchdag import weights
+from torchdag.dense import plain_tensors
 from torchdag.errors import FileError, RunError
 from torchdag.formats.files import FilePath, holding
 from torchdag.formats.states import SavedState, read_state, write_state
@@ -23,16 +24,16 @@ from torchdag.formats.weights import fits
 from torchdag.graph.graph import Graph
 from torchdag.graph.parameters import Parameter
 from torchdag.layers.tensors import wide_dtype
-from torchdag.net import Net
-from torchdag.scope import Scope, plain_tensors
-from torchdag.solvers.stepper import Stepper
-from torchdag.solvers.update import history
+from torchdag.runtime import refs
+from torchdag.runtime.state import ScopeState
+from torchdag.solvers.optimizers import history_size
+from torchdag.solvers.step import TrainingStep
 
-Runs = Sequence[tuple[Net, Scope]]  # the nets that train, then the test nets
+Nets = Sequence[tuple[Graph, ScopeState]]  # the nets that train, then the test nets
 
 
 def paths(prefix: FilePath, iteration: int, hdf5: bool) -> tuple[str, str]:
-    stem, suffix = f"{os.fspath(prefix)}_iter_{iteration}", ".h5" * hdf5
+    stem, suffix = f"{os.fspath(prefix)}_iter_{iteration}", ".h5" if hdf5 else ""
     return f"{stem}.caffemodel{suffix}", f"{stem}.solverstate{suffix}"
 
 
@@ -46,25 +47,25 @@ def last(prefix: FilePath | None) -> Path | None:
     return found[max(found)] if found else None
 
 
-def save(solver: Stepper, runs: Runs, prefix: FilePath, hdf5: bool) -> str:
-    model, path = paths(prefix, solver.iteration, hdf5)
+def save(step: TrainingStep, losses: deque[float], nets: Nets, prefix: FilePath, hdf5: bool) -> str:
+    model, path = paths(prefix, step.iteration, hdf5)
     make_folder(prefix)
     with plain_tensors():
-        dtype = wide_dtype(solver.scope.dtype)
+        dtype = wide_dtype(step.scope.dtype)
         arrays = [
             (torch.zeros(parameter.shape, dtype=dtype, device="cpu") if tensor is None else tensor.cpu()).numpy()
-            for parameter, tensor in _history(solver)
+            for parameter, tensor in _history(step)
         ]
-    steps = getattr(solver.optimizer.schedule, "steps", None)
-    current_step = steps(solver.iteration - 1) if steps and solver.iteration else 0
+    steps = getattr(step.optimizer.schedule, "steps", None)
+    current_step = steps(step.iteration - 1) if steps and step.iteration else 0
     progress = {
         "version": 1,
-        "draws": solver.scope._family.draws,
-        "losses": list(solver._losses),
-        "nets": [_place(net, scope) for net, scope in runs],
+        "draws": step.scope.shared.random.position,
+        "losses": list(losses),
+        "nets": [_place(graph, scope) for graph, scope in nets],
     }
-    state = SavedState(solver.iteration, model, current_step, arrays, json.dumps(progress).encode())
-    write_state(path, state, lambda: weights.save_weights(_all_holders(solver), solver.scope, model))
+    state = SavedState(step.iteration, model, current_step, arrays, json.dumps(progress).encode())
+    write_state(path, state, lambda: weights.save_weights(_all_holders(step), step.scope, model))
     return path
 
 
@@ -78,14 +79,14 @@ def make_folder(prefix: FilePath) -> None:
         raise FileError(f"The folder for snapshots, {folder}, is not writable. Change the prefix.")
 
 
-def restore(solver: Stepper, runs: Runs, path: FilePath) -> None:
-    """All is read and checked before anything changes."""
+def restore(step: TrainingStep, losses: deque[float], nets: Nets, path: FilePath) -> None:
+    """Go on from a snapshot. All is read and checked before anything changes."""
     with holding(path):
-        state, slots = read_state(path), list(_history(solver))
+        state, slots = read_state(path), list(_history(step))
     if len(state.history) != len(slots) or state.iteration < 0:
         raise FileError(
             f"{path} holds {len(state.history)} history blobs at iteration {state.iteration}, but "
-            f"{type(solver.optimizer).__name__} needs {len(slots)} for this net. Resume with the solver type and the "
+            f"{type(step.optimizer).__name__} needs {len(slots)} for this net. Resume with the solver type and the "
             "net that wrote it, or start from its weights alone."
         )
     for array, (parameter, _) in zip(state.history, slots, strict=True):
@@ -95,24 +96,24 @@ def restore(solver: Stepper, runs: Runs, path: FilePath) -> None:
                 f"{parameter.shape}. Resume with the net that wrote it, or start from its weights alone."
             )
     try:
-        go_on = _read_progress(json.loads(state.progress), solver, runs) if state.progress else None
+        go_on = _read_progress(json.loads(state.progress), step, losses, nets) if state.progress else None
     except (ValueError, TypeError, KeyError, AttributeError, RuntimeError, OverflowError) as error:
         raise FileError(f"{path}: its data position is damaged ({error!r}). Use an earlier snapshot.") from None
     if state.learned_net:
-        weights.load_weights(_all_holders(solver), solver.scope, [_find_weights(state.learned_net, path)], True, 0)
+        weights.load_weights(_all_holders(step), step.scope, [_find_weights(state.learned_net, path)], True, 0)
     with plain_tensors():
         for array, (parameter, tensor) in zip(state.history, slots, strict=True):
             if tensor is not None:
                 tensor.copy_(torch.from_numpy(np.require(array, requirements="W")).reshape(parameter.shape))
-    solver.iteration = state.iteration
-    solver._losses.clear()
+    step.iteration = state.iteration
+    losses.clear()
     if go_on:
         go_on()
 
 
-def _all_holders(solver: Stepper) -> Graph:
+def _all_holders(step: TrainingStep) -> Graph:
     """A graph that cannot run, but has the parameters of all the solver's nets."""
-    graphs = [net._graph for net in solver._nets]
+    graphs = step.graphs
     return replace(
         graphs[0],
         nodes=[node for graph in graphs for node in graph.nodes if graph.uses[node.name]],
@@ -121,11 +122,11 @@ def _all_holders(solver: Stepper) -> Graph:
     )
 
 
-def _history(solver: Stepper) -> Iterator[tuple[Parameter, Tensor | None]]:
-    """In Caffe's order, which has a place even for what is never updated."""
-    for index in range(solver.optimizer._history_size):
-        for parameter in solver._state.parameters:
-            yield parameter, solver._state.get(history(parameter, index))
+def _history(step: TrainingStep) -> Iterator[tuple[Parameter, Tensor | None]]:
+    """The optimizer's history in Caffe's order, which has a place even for what is never updated."""
+    for index in range(history_size(step.optimizer)):
+        for parameter in step.state.parameters:
+            yield parameter, step.state.history.get(refs.history(parameter.slot, index))
 
 
 def _find_weights(learned_net: str, state: FilePath) -> Path:
@@ -137,11 +138,11 @@ def _find_weights(learned_net: str, state: FilePath) -> Path:
     raise FileError(f"{state} goes with the weights {learned_net}, which are missing. Put them at {places[0]}.")
 
 
-def _place(net: Net, scope: Scope) -> dict[str, Any]:
+def _place(graph: Graph, scope: ScopeState) -> dict[str, Any]:
     """Where the data layers stand, and the states that recurrent layers carry from batch to batch."""
-    nodes, memory = net._graph.nodes, scope._memory or WeakKeyDictionary()
+    nodes, memory = graph.nodes, scope.loop_states
     return {
-        "calls": {node.name: scope._cursor(node.cursor_key).calls for node in nodes if node.layer.dynamic},
+        "calls": {name: cursor.calls for name, cursor in scope.cursors_of(graph).items()},
         "states": {
             node.name: [tensor.tolist() for _, tensor in sorted(memory[node.step.graph].items())]
             for node in nodes
@@ -150,16 +151,18 @@ def _place(net: Net, scope: Scope) -> dict[str, Any]:
     }
 
 
-def _read_progress(progress: dict[str, Any], solver: Stepper, runs: Runs) -> Callable[[], None]:
+def _read_progress(
+    progress: dict[str, Any], step: TrainingStep, losses: deque[float], nets: Nets
+) -> Callable[[], None]:
     if progress["version"] != 1:
         raise ValueError(f"version {progress['version']} needs a newer torchdag")
     seed, key = map(int, progress["draws"])
-    losses, calls, states = [float(loss) for loss in progress["losses"]], [], []
-    for (net, scope), place in zip(runs, progress["nets"], strict=False):  # test nets may have been added or dropped
-        for node in net._graph.nodes:
-            if node.layer.dynamic:
-                calls.append((scope._cursor(node.cursor_key), max(int(place["calls"].get(node.name, 0)), 0)))
-            elif node.step is not None:
+    stored_losses, calls, states = [float(loss) for loss in progress["losses"]], [], []
+    for (graph, scope), place in zip(nets, progress["nets"], strict=False):  # test nets may have been added or dropped
+        for name, cursor in scope.cursors_of(graph).items():
+            calls.append((cursor, max(int(place["calls"].get(name, 0)), 0)))
+        for node in graph.nodes:
+            if node.step is not None:
                 with plain_tensors():
                     tensors = [
                         torch.tensor(values, dtype=scope.dtype, device=node.device or scope.device)
@@ -168,13 +171,11 @@ def _read_progress(progress: dict[str, Any], solver: Stepper, runs: Runs) -> Cal
                 states.append((scope, node.step.graph, dict(enumerate(tensors))))
 
     def go_on() -> None:
-        solver.scope._family.draws = seed, key
-        solver._losses.extend(losses)
+        step.scope.shared.random.position = seed, key
+        losses.extend(stored_losses)
         for cursor, count in calls:
             cursor.calls = count
-        for scope, step, memory in states:
-            if scope._memory is None:
-                scope._memory = WeakKeyDictionary()
-            scope._memory[step] = memory
+        for scope, step_graph, tensors in states:
+            scope.loop_states[step_graph] = tensors
 
     return go_on

@@ -7,56 +7,54 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from torchdag.blobs import ParamBlock
+from torchdag.dense import plain_tensors
 from torchdag.errors import DefinitionError
 from torchdag.graph.parameters import Parameter
 from torchdag.layers.tensors import wide_dtype
-from torchdag.runtime.ops import op as names
+from torchdag.runtime import refs
 from torchdag.runtime.ops.op import Op, Setting
-from torchdag.runtime.params import Binding
-from torchdag.scope import ParamBlock, Scope, plain_tensors
-from torchdag.solvers.optimizers import Optimizer
+from torchdag.runtime.params import Binding, Stored
+from torchdag.runtime.refs import Ref
+from torchdag.runtime.state import ScopeState
+from torchdag.solvers.optimizers import Optimizer, coefficients, history_size
 
-RATE = "rate()"  # a tensor, since a number would freeze into the plan
-DIFF_SCALE = "diff_scale()"
-
-
-def history(parameter: Parameter, index: int) -> str:
-    return f"history({parameter.slot[0]}, {parameter.slot[1]}, {index})"
+DIFF_SCALE = Ref("diff_scale")
 
 
-class SolverState(dict[str, Tensor]):
-    """The rate and the history, by the names that ops use. Other names are the parameters'."""
+class SolverState(Stored):
+    """A binding's parameters and diffs, and beside them the rate and the optimizer's history."""
 
-    def __init__(self, binding: Binding, scope: Scope, optimizer: Optimizer) -> None:
-        self.binding = binding
-        self.parameters = _distinct(binding)
+    def __init__(self, binding: Binding, scope: ScopeState, optimizer: Optimizer | None) -> None:
+        self.binding, self.parameters = binding, _distinct(binding)
+        self.history: dict[Ref, Tensor] = {}
         learned = [parameter for parameter in self.parameters if parameter.lr_mult]
-        for device, group in _by_device([binding[names.param(item.slot)] for item in learned]).items():
-            slots = [(learned[position], index) for index in range(optimizer._history_size) for position in group]
+        count = 0 if optimizer is None else history_size(optimizer)
+        for device, group in _by_device([binding[refs.param(item.slot)] for item in learned]).items():
+            slots = [(learned[position], index) for index in range(count) for position in group]
             block = ParamBlock([parameter.shape for parameter, _ in slots], device, scope.dtype, wide=True)
             for (parameter, index), blob in zip(slots, block.blobs(), strict=True):
-                self[history(parameter, index)] = blob.within(block.data)
-        self._history = list(self.values())
+                self.history[refs.history(parameter.slot, index)] = blob.data
         with plain_tensors():
-            self[RATE] = torch.zeros(1, dtype=torch.float64, device="cpu")
-        self.rate = self[RATE].numpy()
+            scalars = {ref: torch.zeros(1, dtype=torch.float64, device="cpu") for ref in (refs.RATE, refs.ITERATION)}
+        self._own = self.history | scalars
+        self.rate = scalars[refs.RATE].numpy()  # quicker to set than a tensor
+
+    def __getitem__(self, ref: Ref) -> Tensor:
+        return self._own[ref] if ref in self._own else self.binding[ref]
 
     def tensors(self) -> list[Tensor]:
         """The parameters and their history."""
-        return [*(self[names.param(parameter.slot)] for parameter in self.parameters), *self._history]
-
-    def __missing__(self, name: str) -> Tensor:
-        self[name] = tensor = self.binding[name]
-        return tensor
+        return [*(self[refs.param(parameter.slot)] for parameter in self.parameters), *self.history.values()]
 
 
 def _distinct(binding: Binding) -> list[Parameter]:
-    """Nets may share a parameter, which is updated once."""
+    """The binding's parameters, with one that several nets share listed once, so that it is updated once."""
     first: dict[tuple[ParamBlock, int], Parameter] = {}
     for parameter, blob in binding.blobs.items():
-        other = first.setdefault((blob.block, blob.offset), parameter)
+        other = first.setdefault(blob.place, parameter)
         if not other.lr_mult:
-            first[blob.block, blob.offset] = parameter  # one net may leave to another what it does not train
+            first[blob.place] = parameter  # one net may leave to another what it does not train
         elif parameter.lr_mult and (other.lr_mult, other.decay_mult) != (parameter.lr_mult, parameter.decay_mult):
             raise DefinitionError(
                 f'The nets share the parameters of layer "{parameter.slot[0]}", but give them different lr_mult or '
@@ -72,8 +70,8 @@ def _by_device(tensors: Sequence[Tensor]) -> dict[torch.device, list[int]]:
     return groups
 
 
-def diff_names(parameters: Sequence[Parameter]) -> tuple[str, ...]:
-    return tuple(names.diff(names.param(parameter.slot)) for parameter in parameters)
+def diff_refs(parameters: Sequence[Parameter]) -> tuple[Ref, ...]:
+    return tuple(refs.param_diff(parameter.slot) for parameter in parameters)
 
 
 def zero_op(parameters: Sequence[Parameter]) -> Op:
@@ -82,7 +80,7 @@ def zero_op(parameters: Sequence[Parameter]) -> Op:
             diff.zero_()
         return []
 
-    return Op("update", "zero_diffs", "Zero", zero, updates=diff_names(parameters))
+    return Op("update", "zero_diffs", "Zero", zero, updates=diff_refs(parameters))
 
 
 def update_ops(optimizer: Optimizer, learned: Sequence[Parameter], iter_size: int, clip: float | None) -> list[Op]:
@@ -111,7 +109,7 @@ def update_ops(optimizer: Optimizer, learned: Sequence[Parameter], iter_size: in
                 [learned[position].decay_mult * optimizer.weight_decay for position in group],
                 rate,
                 None if diff_scale is None else diff_scale.to(device),
-                *optimizer._coefficients(),
+                *coefficients(optimizer),
                 optimizer.regularization_type == "L1",
             )
         return []
@@ -119,11 +117,12 @@ def update_ops(optimizer: Optimizer, learned: Sequence[Parameter], iter_size: in
     if not learned:
         return []
     state = (
-        *(names.param(parameter.slot) for parameter in learned),
-        *diff_names(learned),
-        *(history(parameter, index) for index in range(optimizer._history_size) for parameter in learned),
+        *(refs.param(parameter.slot) for parameter in learned),
+        *diff_refs(learned),
+        *(refs.history(parameter.slot, index) for index in range(history_size(optimizer)) for parameter in learned),
     )
-    update = Op("update", "update", type(optimizer).__name__, apply, (RATE, *[DIFF_SCALE] * scaled), updates=state)
+    reads = (refs.RATE, DIFF_SCALE) if scaled else (refs.RATE,)
+    update = Op("update", "update", type(optimizer).__name__, apply, reads, updates=state)
     if not scaled:
         return [update]
-    return [Op("update", "scale_diffs", "Clip", scale, diff_names(learned) if clip else (), (DIFF_SCALE,)), update]
+    return [Op("update", "scale_diffs", "Clip", scale, diff_refs(learned) if clip else (), (DIFF_SCALE,)), update]

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 
 import torch
 
+from torchdag.dense import plain_tensors
 from torchdag.errors import DefinitionError, RunError, suggest
 from torchdag.formats.files import FilePath, replacing
 from torchdag.graph.cut import cut_graph
@@ -19,12 +20,10 @@ from torchdag.interop.onnx.sizes import Axis, Dim, Sizes, Varying, find_sizes, s
 from torchdag.interop.onnx.writer import NeedsFixed, Writer
 from torchdag.layers import DetectionOutput, InitialState, Shape
 from torchdag.layers.options import as_tuple, whole_number
-from torchdag.net import Net
+from torchdag.net import Net, engine_of, graph_of
 from torchdag.optional import need
 from torchdag.runtime.feeds import name_list
-from torchdag.runtime.params import Binding
-from torchdag.runtime.runner import require_scope
-from torchdag.scope import Scope, plain_tensors
+from torchdag.scope import Scope, state_of
 
 
 def export_onnx(
@@ -43,11 +42,11 @@ def export_onnx(
     if not isinstance(net, Net):
         raise RunError(f"export_onnx takes a Net, a Scope and a path, but the first is a {type(net).__name__}.")
     onnx = need("onnx", "onnx", "Exporting to ONNX")
-    part = _part(net._graph, outputs, {} if shapes is None else shapes)
-    with require_scope(scope)._family.lock, plain_tensors():
+    part = _part(graph_of(net), outputs, {} if shapes is None else shapes)
+    with state_of(scope).shared.lock, plain_tensors():
         params = {
-            parameter: blob.within(blob.block.data).to("cpu", torch.float32).numpy()
-            for parameter, blob in Binding([net._graph], scope).blobs.items()
+            parameter: blob.data.to("cpu", torch.float32).numpy()
+            for parameter, blob in engine_of(net).bind(state_of(scope)).blobs.items()
         }
         _write(part, params, Sizes())  # refuses layers, before any is asked for shapes that it has never seen
         writer = _write_varying(part, params)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import zlib
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from itertools import compress
+from itertools import compress, islice
 from typing import Any
 
 import torch
@@ -17,32 +17,41 @@ from torchdag.errors import RunError
 from torchdag.graph.backward import Need
 from torchdag.graph.graph import Graph
 from torchdag.graph.node import Node
+from torchdag.graph.parameters import Slot
 from torchdag.graph.shapes import node_shapes
 from torchdag.layers import Context, Shape, Split
-from torchdag.runtime.ops import op as names
+from torchdag.runtime import refs
 from torchdag.runtime.ops.op import Op, Setting
-from torchdag.runtime.trace.host import Handle, call_on_host, held
+from torchdag.runtime.refs import Ref
+from torchdag.runtime.trace.host import Handle, call_on_host, find_handle
 from torchdag.runtime.trace.ir import Saved, map_views
 from torchdag.runtime.trace.recorder import Recorder, is_built_in
 
 
 @dataclass(frozen=True, eq=False)
-class LayerCall:
+class LayerOp:
     """What the forward and the backward of one layer have in common."""
 
     graph: Graph
     node: Node
 
     @property
-    def param_names(self) -> tuple[str, ...]:
-        return tuple(names.param(self.graph.slots[use.slot].slot) for use in self.graph.uses[self.node.name])
+    def slots(self) -> list[Slot]:
+        """The slots of the layer's parameters, each under the name of its owner."""
+        return [self.graph.slots[use.slot].slot for use in self.graph.uses[self.node.name]]
+
+    @property
+    def params(self) -> tuple[Ref, ...]:
+        return tuple(map(refs.param, self.slots))
 
     @property
     def is_statistic(self) -> list[bool]:
         return [not use.param.learned for use in self.graph.uses[self.node.name]]
 
-    def forward_writes(self, fed: frozenset[str]) -> tuple[str, ...]:
-        return (*(f"replaced({top})" if top in fed else top for top in self.node.tops), names.saved(self.node.name))
+    def forward_writes(self, fed: frozenset[str]) -> tuple[Ref, ...]:
+        """The tops and what the layer saves. A fed top keeps the caller's value, and the layer's goes unread."""
+        tops = (Ref("replaced", top) if top in fed else refs.blob(top) for top in self.node.tops)
+        return (*tops, refs.saved(self.node.name))
 
     def shaped(self, params: Sequence[Tensor | None]) -> list[Any]:
         """Parameters or their diffs in this layer's shapes, which PERMISSIVE sharing lets differ from the owner's."""
@@ -69,20 +78,24 @@ class LayerCall:
 
 
 @dataclass(frozen=True, eq=False)
-class Forward(LayerCall):
+class LayerForward(LayerOp):
     saving: bool  # whether a backward may follow
 
     def op(self, fed: frozenset[str]) -> Op:
         node, layer = self.node, self.node.layer
-        ambient = (names.RANDOM_KEY,) * layer.random + (names.SESSION,) * (not layer.replayable)
+        reads = [*map(refs.blob, node.bottoms), *self.params]
+        if layer.random:
+            reads.append(refs.RANDOM_KEY)
+        if not layer.replayable:
+            reads.append(refs.SESSION)
         return Op(
             "forward",
             node.name,
             layer.type,
             self,
-            reads=(*node.bottoms, *self.param_names, *ambient),
+            reads=tuple(reads),
             writes=self.forward_writes(fed),
-            updates=tuple(compress(self.param_names, self.is_statistic)),
+            updates=tuple(compress(self.params, self.is_statistic)),
             labels=tuple(name for index, name in enumerate(node.bottom_names) if node.reads_index(index)),
             device=node.device,
             chains=node.chains,
@@ -94,7 +107,8 @@ class Forward(LayerCall):
         params = [next(rest) for _ in self.graph.uses[self.node.name]]
         shapes = self.shapes(bottoms)
         if not layer.replayable:
-            return self.on_host(setting, shapes, bottoms, params, [next(rest) for _ in range(1 + layer.random)])
+            ambient = list(islice(rest, 2 if layer.random else 1))
+            return self.on_host(setting, shapes, bottoms, params, ambient)
         ctx = self.context(setting, shapes, params, next(rest) if layer.random else None)
         with Recorder.current().guarding(layer, bottoms):
             tops = self.checked(ctx, layer.forward(ctx, *bottoms))
@@ -130,7 +144,7 @@ class Forward(LayerCall):
     def on_host(
         self, setting: Setting, shapes: Saved, bottoms: list[Tensor], params: list[Tensor], ambient: list[Tensor]
     ) -> list[Tensor | Saved]:
-        """What the layer saves stays in the run's session, and the plan keeps a ticket for it."""
+        """Have each replay call the layer. What that saves stays in the run's session, and the plan keeps a ticket."""
         node, param_count = self.node, len(params)
 
         def forward(inputs: list[Tensor], outputs: list[Tensor]) -> None:
@@ -142,7 +156,7 @@ class Forward(LayerCall):
                 target.copy_(top)
             if self.saving:
                 kept = Handle(ctx.saved)
-                held(next(rest)).content.append(kept)
+                find_handle(next(rest)).content.append(kept)
                 outputs[0].fill_(kept.number)
 
         ticket = torch.zeros((), dtype=torch.int64, device="cpu")
@@ -153,21 +167,20 @@ class Forward(LayerCall):
 
 
 @dataclass(frozen=True, eq=False)
-class Backward(LayerCall):
+class LayerBackward(LayerOp):
     need: Need
     has_diff: tuple[bool, ...]  # for each top
 
     def op(self) -> Op:
         node = self.node
-        top_diffs = [names.diff(top) for top, present in zip(node.tops, self.has_diff, strict=True) if present]
         return Op(
             "backward",
             node.name,
             node.layer.type,
             self,
-            reads=(names.saved(node.name), *top_diffs, *self.param_names),
-            writes=tuple(map(names.diff, compress(node.bottoms, self.need.bottoms))),
-            updates=tuple(map(names.diff, compress(self.param_names, self.need.params))),
+            reads=(refs.saved(node.name), *map(refs.diff, compress(node.tops, self.has_diff)), *self.params),
+            writes=tuple(map(refs.diff, compress(node.bottoms, self.need.bottoms))),
+            updates=tuple(map(refs.param_diff, compress(self.slots, self.need.params))),
             device=node.device,
             chains=node.chains,
         )
@@ -189,7 +202,7 @@ class Backward(LayerCall):
 
         def backward(inputs: list[Tensor], outputs: list[Tensor]) -> None:
             ticket, *rest = inputs
-            kept = replace(without_tensors, tensors=held(ticket).content)
+            kept = replace(without_tensors, tensors=find_handle(ticket).content)
             copies = [top_diff.clone() for top_diff in rest[:diff_count]]
             results = self.run(setting, kept, copies, rest[diff_count:], outputs[len(shapes) :])
             for target, result in zip(outputs, results, strict=False):
@@ -218,8 +231,15 @@ class Backward(LayerCall):
         ]
 
 
+def as_list(result: Any) -> list[Any]:
+    """What a user's function returned: several values, one, or None."""
+    if isinstance(result, list | tuple):
+        return list(result)
+    return [] if result is None else [result]
+
+
 def _checked(method: str, kind: str, result: Any, shapes: Sequence[Shape]) -> list[Any]:
-    results = list(result) if isinstance(result, list | tuple) else [] if result is None else [result]
+    results = as_list(result)
     if len(results) != len(shapes):
         raise RunError(f"{method} returned {len(results)} value(s) for {len(shapes)} {kind}(s).")
     for index, (value, shape) in enumerate(zip(results, shapes, strict=True)):

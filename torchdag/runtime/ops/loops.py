@@ -20,10 +20,11 @@ from torchdag.graph.steps import frame_count
 from torchdag.layers import Shape
 from torchdag.layers.looping import Looping
 from torchdag.layers.tensors import wide_dtype
-from torchdag.runtime.ops import op as names
+from torchdag.runtime import refs
 from torchdag.runtime.ops.evaluate import evaluate
-from torchdag.runtime.ops.layers import LayerCall
+from torchdag.runtime.ops.layers import LayerOp
 from torchdag.runtime.ops.op import Op, Setting
+from torchdag.runtime.refs import Ref
 from torchdag.runtime.trace.ir import Saved, map_views
 from torchdag.runtime.trace.recorder import Recorder
 from torchdag.runtime.trace.scan import Frame, assembled, scan
@@ -31,7 +32,7 @@ from torchdag.runtime.trace.views import new_view
 
 PREDICT_FRAMES = 32  # how many frames' worth of memory a loop takes when no backward will follow
 
-Values = dict[str, Any]
+Values = dict[Ref, Any]
 
 
 class Span(NamedTuple):
@@ -44,12 +45,16 @@ class Span(NamedTuple):
     def of(self, sequence: Tensor) -> Tensor:
         return sequence[self.start : self.start + self.chunks * self.length].unflatten(0, (self.chunks, self.length))
 
+    def frames(self, sequences: Values, frame: Frame) -> Values:
+        """The present chunk of each sequence."""
+        return {ref: frame(self.of(sequence)) for ref, sequence in sequences.items()}
+
     def store(self, parts: Values, wholes: Values, count: int, frame: Frame) -> None:
         """Put what the present chunk gave into sequences of `count` frames."""
-        for name, part in parts.items():
-            if name not in wholes:
-                wholes[name] = assembled((count, *part.shape[1:]), part)
-            frame(self.of(wholes[name])).copy_(part)
+        for ref, part in parts.items():
+            if ref not in wholes:
+                wholes[ref] = assembled((count, *part.shape[1:]), part)
+            frame(self.of(wholes[ref])).copy_(part)
 
 
 def spans(count: int, length: int, reverse: bool) -> list[Span]:
@@ -59,54 +64,61 @@ def spans(count: int, length: int, reverse: bool) -> list[Span]:
     return [span for span in (both[::-1] if reverse else both) if span.chunks]
 
 
-class Layout(NamedTuple):
+class LoopLayout(NamedTuple):
     """What a loop's forward saved: either all that its step's layers did, or what it takes to recompute that."""
 
     frames: int
     state_shapes: list[Shape]
-    layers: dict[str, Saved]  # with True in the place of each tensor
+    layers: dict[Ref, Saved]  # with True in the place of each tensor
     chunk: int = 0  # the frames between checkpoints, if it recomputes
-    statics: tuple[str, ...] = ()
-    sequences: tuple[str, ...] = ()
+    statics: tuple[Ref, ...] = ()
+    sequences: tuple[Ref, ...] = ()
 
 
-def _named(keys: Iterable[str], values: Iterable[Any]) -> Values:
-    """Takes as many values as there are keys."""
+def _named(keys: Iterable[Ref], values: Iterable[Any]) -> Values:
+    """Pair the keys with as many of the values as there are keys."""
     return dict(zip(keys, values, strict=False))
 
 
-def _read_by(ops: Sequence[Op], *candidates: str) -> list[str]:
-    return [name for name in candidates if any(name in op.reads for op in ops)]
+def _read_by(ops: Sequence[Op], *candidates: Ref) -> list[Ref]:
+    return [ref for ref in candidates if any(ref in op.reads for op in ops)]
 
 
 @dataclass(frozen=True, eq=False)
-class LoopCall(LayerCall):
+class LoopOp(LayerOp):
+    """What the forward and the backward of one looping layer have in common."""
+
     step: Step
     forward_ops: Sequence[Op]
 
+    @cached_property
+    def states(self) -> dict[Ref, Ref]:
+        """Each input of the step that is a state, and the value that it takes in the next frame."""
+        return {refs.blob(state): refs.blob(later) for state, later in self.step.states.items()}
+
     def forward_frames(
         self, setting: Setting, fixed: Values, sequences: Values, states: Sequence[Tensor], *, saving: bool
-    ) -> tuple[list[Tensor], Values, list[Tensor], dict[str, Saved]]:
+    ) -> tuple[list[Tensor], Values, list[Tensor], dict[Ref, Saved]]:
         """The last states, the step's results stacked, what its layers saved stacked too, and whose that is."""
-        results = list(dict.fromkeys(outlet.value for outlet in self.step.outlets if outlet.kind != "final"))
-        layers: dict[str, Saved] = {}
+        results = list(dict.fromkeys(refs.blob(outlet.value) for outlet in self.step.outlets if outlet.kind != "final"))
+        layers: dict[Ref, Saved] = {}
 
         def step(states: list[Tensor], frame: Frame) -> tuple[list[Tensor], list[Tensor]]:
-            values = fixed | _named(sequences, map(frame, sequences.values())) | _named(self.step.states, states)
+            values = fixed | _named(sequences, map(frame, sequences.values())) | _named(self.states, states)
             saved = []
             for op in self.forward_ops:
                 evaluate(op, values, setting)
                 if saving:
-                    name = names.saved(op.name)
-                    saved += [tensor for tensor in values[name].tensors if tensor is not None]
-                    layers[name] = map_views(lambda _: True, values[name], Tensor)
-            for later, state in zip(self.step.states.values(), states, strict=True):
+                    ref = refs.saved(op.name)
+                    saved += [tensor for tensor in values[ref].tensors if tensor is not None]
+                    layers[ref] = map_views(lambda _: True, values[ref], Tensor)
+            for later, state in zip(self.states.values(), states, strict=True):
                 if values[later].shape != state.shape:
                     raise RunError(
                         f"A state of shape {tuple(state.shape)} becomes one of shape {tuple(values[later].shape)}. "
                         "Feed first states with the batch size of the sequences."
                     )
-            return [values[later] for later in self.step.states.values()], [values[name] for name in results] + saved
+            return [values[later] for later in self.states.values()], [values[ref] for ref in results] + saved
 
         count, recorder = len(next(iter(sequences.values()))), Recorder.current()
         last, stacks = scan(step, count, states, reverse=self.step.reverse)
@@ -115,36 +127,36 @@ class LoopCall(LayerCall):
 
 
 @dataclass(frozen=True, eq=False)
-class LoopForward(LoopCall):
+class LoopForward(LoopOp):
     saving: bool
 
     @cached_property
-    def fixed_names(self) -> tuple[str, ...]:
-        return (*self.param_names, *_read_by(self.forward_ops, names.RANDOM_KEY, names.SESSION))
+    def fixed(self) -> tuple[Ref, ...]:
+        """What every frame reads besides the bottoms."""
+        return (*self.params, *_read_by(self.forward_ops, refs.RANDOM_KEY, refs.SESSION))
 
     def op(self, fed: frozenset[str]) -> Op:
-        node, reads = self.node, (*self.node.bottoms, *self.fixed_names)
-        statistics = tuple(compress(self.param_names, self.is_statistic))
+        node, reads = self.node, (*map(refs.blob, self.node.bottoms), *self.fixed)
+        statistics = tuple(compress(self.params, self.is_statistic))
         return Op(
             "forward", node.name, node.layer.type, self, reads, self.forward_writes(fed), statistics, is_loop=True
         )
 
     def __call__(self, setting: Setting, *values: Tensor) -> list[Tensor | Saved]:
         step, bottoms = self.step, values[: len(self.node.bottoms)]
-        fed = _named((inlet.value for inlet in step.inlets), bottoms)
-        sequences, statics = (
-            {inlet.value: fed[inlet.value] for inlet in step.inlets if inlet.kind == kind}
-            for kind in ("sequence", "static")
-        )
+        fed: dict[str, Values] = {"sequence": {}, "static": {}, "state": {}}
+        for inlet, bottom in zip(step.inlets, bottoms, strict=True):
+            fed[inlet.kind][refs.blob(inlet.value)] = bottom
+        sequences, statics = fed["sequence"], fed["static"]
         count = frame_count([sequence.shape for sequence in sequences.values()])
-        fixed = statics | _named(self.fixed_names, values[len(bottoms) :])
-        if (key := fixed.pop(names.RANDOM_KEY, None)) is not None:
+        fixed = statics | _named(self.fixed, values[len(bottoms) :])
+        if (key := fixed.pop(refs.RANDOM_KEY, None)) is not None:
             spacing = zlib.crc32(self.node.name.encode()) * 0x7F4A7C15 | 1  # far from the keys of other runs and loops
-            sequences[names.RANDOM_KEY] = key + torch.arange(1, count + 1, device=key.device).unsqueeze(1) * spacing
+            sequences[refs.RANDOM_KEY] = key + torch.arange(1, count + 1, device=key.device).unsqueeze(1) * spacing
         memory = self.memory(setting, bottoms)
-        states = memory or [fed[state].to(setting.dtype) for state in step.states]
+        states = memory or [fed["state"][state].to(setting.dtype) for state in self.states]
 
-        layout = Layout(count, [tuple(state.shape) for state in states], {})
+        layout = LoopLayout(count, [tuple(state.shape) for state in states], {})
         if self.saving and step.recompute and count:
             layout = layout._replace(chunk=math.isqrt(count - 1) + 1, statics=(*statics,), sequences=(*sequences,))
             last, stacks, checkpoints = self.forward_chunks(setting, fixed, sequences, states, layout.chunk)
@@ -157,9 +169,9 @@ class LoopForward(LoopCall):
         for target, state in zip(memory, last, strict=False):
             target.copy_(state)
 
-        finals, tops = _named(step.states, last), []
+        finals, tops = _named(self.states, last), []
         for outlet in step.outlets:
-            top = (finals if outlet.kind == "final" else stacks)[outlet.value]
+            top = (finals if outlet.kind == "final" else stacks)[refs.blob(outlet.value)]
             tops.append(top.sum(0, dtype=wide_dtype(top.dtype)).to(setting.dtype) if outlet.kind == "summed" else top)
         bottom_shapes, top_shapes = ([tuple(blob.shape) for blob in blobs] for blobs in (bottoms, tops))
         return [*tops, Saved(tuple(saved), bottom_shapes, top_shapes, layout)]
@@ -175,12 +187,12 @@ class LoopForward(LoopCall):
     def forward_chunks(
         self, setting: Setting, fixed: Values, sequences: Values, states: list[Tensor], length: int
     ) -> tuple[list[Tensor], Values, list[Tensor]]:
-        """A loop of short loops that share their memory. For a backward, it saves the states before each of them."""
+        """Record a loop of short loops that share their memory. For a backward, save the states before each."""
         count, reverse = len(next(iter(sequences.values()))), self.step.reverse
         wholes: Values = {}
 
         def chunk(span: Span, states: list[Tensor], frame: Frame) -> tuple[list[Tensor], list[Tensor]]:
-            parts = {name: frame(span.of(sequence)) for name, sequence in sequences.items()}
+            parts = span.frames(sequences, frame)
             last, stacks, _, _ = self.forward_frames(setting, fixed, parts, states, saving=False)
             span.store(stacks, wholes, count, frame)
             return last, states if self.saving else []
@@ -194,80 +206,81 @@ class LoopForward(LoopCall):
 
 
 @dataclass(frozen=True, eq=False)
-class LoopBackward(LoopCall):
+class LoopBackward(LoopOp):
     backward_ops: Sequence[Op]
     need: Need
     has_diff: tuple[bool, ...]  # for each top
 
     @cached_property
-    def fixed_names(self) -> tuple[str, ...]:
+    def fixed(self) -> tuple[Ref, ...]:
+        """What every frame reads besides the bottoms."""
         # Whatever runs forward again needs the session, be it this loop or one inside it.
         ops = [*(self.forward_ops if self.step.recompute else ()), *self.backward_ops]
-        return (*self.param_names, *_read_by(ops, names.SESSION))
+        return (*self.params, *_read_by(ops, refs.SESSION))
 
     @cached_property
-    def param_diff_names(self) -> tuple[str, ...]:
-        return tuple(map(names.diff, compress(self.param_names, self.need.params)))
+    def param_diffs(self) -> tuple[Ref, ...]:
+        return tuple(map(refs.param_diff, compress(self.slots, self.need.params)))
 
     def op(self) -> Op:
         node = self.node
-        reads = (names.saved(node.name), *map(names.diff, compress(node.tops, self.has_diff)), *self.fixed_names)
-        writes = tuple(map(names.diff, compress(node.bottoms, self.need.bottoms)))
-        return Op("backward", node.name, node.layer.type, self, reads, writes, self.param_diff_names, is_loop=True)
+        reads = (refs.saved(node.name), *map(refs.diff, compress(node.tops, self.has_diff)), *self.fixed)
+        writes = tuple(map(refs.diff, compress(node.bottoms, self.need.bottoms)))
+        return Op("backward", node.name, node.layer.type, self, reads, writes, self.param_diffs, is_loop=True)
 
     def __call__(self, setting: Setting, saved: Saved, *values: Tensor) -> list[Tensor]:
         step, layout, rest = self.step, saved.layout, iter(values)
         zeros = partial(torch.zeros, dtype=setting.dtype, device=setting.device)
-        carries = _named(step.states, map(zeros, layout.state_shapes))
+        carries = dict(zip(step.states, map(zeros, layout.state_shapes), strict=True))
         seeds: Values = {}
         for outlet, diff in zip(compress(step.outlets, self.has_diff), rest, strict=False):
             if outlet.kind == "final":
                 carries[outlet.value] = diff
+            elif outlet.kind == "summed":
+                _add_to(seeds, refs.given(outlet.value), diff.expand(layout.frames, *diff.shape))
             else:
-                _add_to(
-                    seeds, outlet.value, diff.expand(layout.frames, *diff.shape) if outlet.kind == "summed" else diff
-                )
-        fixed = _named((*self.fixed_names, *self.param_diff_names), rest)
+                _add_to(seeds, refs.given(outlet.value), diff)
+        fixed = _named((*self.fixed, *self.param_diffs), rest)
         wanted = list(compress(zip(step.inlets, saved.bottom_shapes, strict=True), self.need.bottoms))
-        totals = {inlet.value: zeros(shape) for inlet, shape in wanted if inlet.kind == "static"}
+        totals = {refs.diff(inlet.value): zeros(shape) for inlet, shape in wanted if inlet.kind == "static"}
 
         run = self.backward_chunks if layout.chunk else self.backward_frames
         first, stacks = run(setting, fixed, layout, saved.tensors, seeds, list(carries.values()), totals)
-        diffs = stacks | totals | _named(step.states, first)
-        return [diffs[inlet.value] if inlet.value in diffs else zeros(shape) for inlet, shape in wanted]
+        diffs = stacks | totals | _named(map(refs.diff, step.states), first)
+        shapes = {refs.diff(inlet.value): shape for inlet, shape in wanted}
+        return [diffs[ref] if ref in diffs else zeros(shape) for ref, shape in shapes.items()]
 
     def backward_frames(
         self,
         setting: Setting,
         fixed: Values,
-        layout: Layout,
+        layout: LoopLayout,
         saved: Sequence[Tensor],
         seeds: Values,
         carries: list[Tensor],
         totals: Values,
     ) -> tuple[list[Tensor], Values]:
         """The diffs of the first states and of the sequences. Those of static inputs are added to `totals`."""
-        written = {name for op in self.backward_ops for name in op.writes}
-        sequences = [
-            inlet.value for inlet in self.step.inlets if inlet.kind == "sequence" and names.diff(inlet.value) in written
-        ]
+        written = {ref for op in self.backward_ops for ref in op.writes}
+        sequences = [refs.diff(inlet.value) for inlet in self.step.inlets if inlet.kind == "sequence"]
+        sequences = [ref for ref in sequences if ref in written]
 
         def step(carries: list[Tensor], frame: Frame) -> tuple[list[Tensor], list[Tensor]]:
             frames = map(frame, saved)
-            values = fixed | {name: map_views(lambda _: next(frames), own, bool) for name, own in layout.layers.items()}
-            values |= {names.given(value): frame(diff) for value, diff in seeds.items()}
+            values = fixed | {ref: map_views(lambda _: next(frames), own, bool) for ref, own in layout.layers.items()}
+            values |= {ref: frame(diff) for ref, diff in seeds.items()}
             for later, carry in zip(self.step.states.values(), carries, strict=True):
-                _add_to(values, names.given(later), carry)
+                _add_to(values, refs.given(later), carry)
             for op in self.backward_ops:
                 evaluate(op, values, setting)
-            for value, total in totals.items():
-                if names.diff(value) in written:
-                    total.add_(values[names.diff(value)].to(total.device))
+            for ref, total in totals.items():
+                if ref in written:
+                    total.add_(values[ref].to(total.device))
             earlier = [
-                values[names.diff(state)] if names.diff(state) in written else torch.zeros_like(carry)
-                for state, carry in zip(self.step.states, carries, strict=True)
+                values[ref] if ref in written else torch.zeros_like(carry)
+                for ref, carry in zip(map(refs.diff, self.step.states), carries, strict=True)
             ]
-            return earlier, [values[names.diff(value)] for value in sequences]
+            return earlier, [values[ref] for ref in sequences]
 
         first, stacks = scan(step, layout.frames, carries, reverse=not self.step.reverse)
         return first, _named(sequences, map(Recorder.current().stand_in, stacks))
@@ -276,24 +289,24 @@ class LoopBackward(LoopCall):
         self,
         setting: Setting,
         fixed: Values,
-        layout: Layout,
+        layout: LoopLayout,
         saved: Sequence[Tensor],
         seeds: Values,
         carries: list[Tensor],
         totals: Values,
     ) -> tuple[list[Tensor], Values]:
-        """The same, but each chunk first runs forward again: with the same random keys, and leaving statistics be."""
+        """As `backward_frames`, but each chunk first runs forward again, with its old draws and frozen statistics."""
         rest, reverse = iter(saved), self.step.reverse
         fixed, sequences = fixed | _named(layout.statics, rest), _named(layout.sequences, rest)
-        again = setting._replace(frozen=setting.frozen.union(compress(self.param_names, self.is_statistic)), log=None)
+        again = setting._replace(frozen=setting.frozen.union(compress(self.params, self.is_statistic)), log=None)
         wholes: Values = {}
 
         def chunk(
             span: Span, checkpoints: list[Tensor], carries: list[Tensor], frame: Frame
         ) -> tuple[list[Tensor], Any]:
-            inputs, diffs = ({name: frame(span.of(whole)) for name, whole in it.items()} for it in (sequences, seeds))
+            inputs, diffs = span.frames(sequences, frame), span.frames(seeds, frame)
             _, _, saved, layers = self.forward_frames(again, fixed, inputs, [*map(frame, checkpoints)], saving=True)
-            short = Layout(span.length, layout.state_shapes, layers)
+            short = LoopLayout(span.length, layout.state_shapes, layers)
             carries, stacks = self.backward_frames(setting, fixed, short, saved, diffs, carries, totals)
             span.store(stacks, wholes, layout.frames, frame)
             return carries, ()
@@ -305,5 +318,5 @@ class LoopBackward(LoopCall):
         return carries, wholes
 
 
-def _add_to(values: Values, name: str, diff: Tensor) -> None:
-    values[name] = values[name] + diff.to(values[name].device) if name in values else diff
+def _add_to(values: Values, ref: Ref, diff: Tensor) -> None:
+    values[ref] = values[ref] + diff.to(values[ref].device) if ref in values else diff

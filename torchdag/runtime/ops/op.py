@@ -1,42 +1,18 @@
-"""An op, and the names of what ops read and write."""
+"""An op: one step of a job, such as a layer's forward, with references to what it reads and writes."""
 
-from __future__ import annotations
-
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from torchdag.graph.parameters import Slot
-from torchdag.runtime.trace.ir import Origin, Saved
-
-LOSS = "loss()"
-RANDOM_KEY = "random_key()"  # new on every run
-SESSION = "session()"  # where layers that run in Python keep what they save
-LOG = "log()"  # where debug_info collects magnitudes
-
-
-def fed(value: str) -> str:
-    return f"fed({value})"
-
-
-def diff(value: str) -> str:
-    return f"diff({value})"
-
-
-def given(value: str) -> str:
-    """The diff that a caller gives to a value."""
-    return f"given({value})"
-
-
-def saved(layer: str) -> str:
-    return f"saved({layer})"
-
-
-def param(slot: Slot) -> str:
-    return f"param({slot[0]}, {slot[1]})"
+from torchdag.graph.summary import align
+from torchdag.runtime.refs import Ref
+from torchdag.runtime.results import Carried, Result
+from torchdag.runtime.state import ScopeState
+from torchdag.runtime.trace.ir import Origin
 
 
 class Setting(NamedTuple):
@@ -44,31 +20,45 @@ class Setting(NamedTuple):
 
     device: torch.device
     dtype: torch.dtype
-    frozen: frozenset[str] = frozenset()  # what must stay as it is, though ops update it
+    frozen: frozenset[Ref] = frozenset()  # what must stay as it is, though ops update it
     optimizations: frozenset[str] = frozenset()
     log: Tensor | None = None  # with debug_info
 
 
-def flatten(values: Mapping[str, Tensor | Saved]) -> tuple[list[Tensor], list[Any]]:
-    """The tensors, and all that a plan for them depends on."""
-    tensors: list[Tensor] = []
-    signature: list[Any] = []
-    for name, value in values.items():
-        parts = value.tensors if isinstance(value, Saved) else [value]
-        tensors += [part for part in parts if part is not None]
-        signature += (name, *(it is not None and (it.shape, it.stride(), it.dtype, it.device) for it in parts))
-        signature += (*value.bottom_shapes, *value.top_shapes) if isinstance(value, Saved) else ()
-    return tensors, signature
-
-
 @dataclass(frozen=True, eq=False)
 class Op(Origin):
-    """One step of a program. `run(setting, *reads, *updates)` returns the values of `writes`."""
+    """`run(setting, *reads, *updates)` makes the op's torch calls, and returns the values of `writes`."""
 
     run: Callable[..., Sequence[Any]]
-    reads: tuple[str, ...] = ()
-    writes: tuple[str, ...] = ()
-    updates: tuple[str, ...] = ()  # changed in place: parameters, their diffs, a solver's history
+    reads: tuple[Ref, ...] = ()
+    writes: tuple[Ref, ...] = ()
+    updates: tuple[Ref, ...] = ()  # changed in place: parameters, their diffs, a solver's history
     device: str | None = None  # where it runs, if not on the scope's device
     is_loop: bool = False  # it only runs other ops
-    between_plans: Callable[..., Any] | None = None  # runs it in Python, where its shapes depend on values
+    # In place of `run`, for an op that is never recorded: it gets the stage before it, and its reads and updates.
+    between_plans: Callable[[ScopeState, Result, Setting, list[Any]], Carried] | None = None
+
+    @cached_property
+    def touches(self) -> tuple[Ref, ...]:
+        return tuple(dict.fromkeys((*self.reads, *self.updates, *self.writes)))
+
+
+def unwritten(ops: Sequence[Op]) -> list[Ref]:
+    """What the ops use before any of them has written it."""
+    written: set[Ref] = set()
+    needed: dict[Ref, None] = {}
+    for op in ops:
+        needed.update((ref, None) for ref in (*op.reads, *op.updates) if ref not in written)
+        written.update(op.writes)
+    return list(needed)
+
+
+def format_ops(ops: Sequence[Op]) -> str:
+    """A line for each op."""
+    heads = align([(str(index), op.kind, op.name, op.type) for index, op in enumerate(ops)])
+    width, lines = max(map(len, heads), default=0), []
+    for head, op in zip(heads, ops, strict=True):
+        groups = {"reads": op.reads, "writes": op.writes, "updates": op.updates}
+        uses = [f"{verb} {', '.join(map(str, group))}" for verb, group in groups.items() if group]
+        lines.append(f"{head:{width}}  {'; '.join(uses)}")
+    return "\n".join(lines)

@@ -1,6 +1,4 @@
-"""The plans of one net, or of one solver, in one family of scopes."""
-
-from __future__ import annotations
+"""The plans of one engine for one root scope."""
 
 import itertools
 import threading
@@ -8,18 +6,22 @@ from collections.abc import Hashable
 
 from torchdag.runtime.plan.plan import Plan
 
-# A plan's memory goes with its steps. A short loop has few, so there is room for one for each length of sequence.
-MOST_STEPS, LEAST_SIZE = 1 << 15, 32
+# A plan's memory goes with its instructions. A short loop has few, so there is room for one for each length.
+MOST_INSTRUCTIONS, LEAST_SIZE = 1 << 15, 32
+LEAST_PLANS = 16
 
 
 class PlanCache:
-    """The most recently used plans."""
+    """Keeps the most recently used plans."""
 
     def __init__(self) -> None:
         self._plans: dict[Hashable, Plan] = {}
-        self._steps = 0
+        self._size = 0
         self._clock = itertools.count()
         self._lock = threading.Lock()
+
+    def __len__(self) -> int:
+        return len(self._plans)
 
     def get(self, key: Hashable) -> Plan | None:
         if (plan := self._plans.get(key)) is not None:
@@ -27,15 +29,14 @@ class PlanCache:
         return plan
 
     def add(self, key: Hashable, plan: Plan) -> Plan:
+        """Returns the plan to use, which is another thread's if that was first."""
         with self._lock:
-            plan.last_used = next(self._clock)
-            if self._plans.setdefault(key, plan) is plan:
-                self._steps += _size(plan)
+            if key not in self._plans:
+                self._plans[key] = plan
+                self._size += max(plan.size, LEAST_SIZE)
             plan = self._plans[key]
-            while self._steps > MOST_STEPS and len(self._plans) > 16:
-                self._steps -= _size(self._plans.pop(min(self._plans, key=lambda key: self._plans[key].last_used)))
+            plan.last_used = next(self._clock)
+            while self._size > MOST_INSTRUCTIONS and len(self._plans) > LEAST_PLANS:
+                oldest = min(self._plans, key=lambda key: self._plans[key].last_used)
+                self._size -= max(self._plans.pop(oldest).size, LEAST_SIZE)
             return plan
-
-
-def _size(plan: Plan) -> int:
-    return max(plan.size, LEAST_SIZE)

@@ -7,8 +7,8 @@ from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
+from torchdag.blobs import ALIGNMENT
 from torchdag.runtime.trace.ir import Buffer
-from torchdag.scope import ALIGNMENT
 
 
 class Life(NamedTuple):
@@ -56,8 +56,9 @@ def place(lives: Mapping[Buffer, Life], *, reuse: bool) -> tuple[dict[Buffer, in
     for step in sorted({*born, *dying}):
         for buffer in born[step]:
             offsets[buffer] = arena.take(_padded(buffer))
-        for buffer in dying[step] if reuse else ():
-            arena.give_back(offsets[buffer], _padded(buffer))
+        if reuse:
+            for buffer in dying[step]:
+                arena.give_back(offsets[buffer], _padded(buffer))
     return offsets, arena.size
 
 
@@ -68,9 +69,9 @@ def _padded(buffer: Buffer) -> int:
 def place_in_order(
     lives: Mapping[Buffer, Life], users: Mapping[Buffer, int], done: Sequence[int]
 ) -> tuple[dict[Buffer, int], int]:
-    """Like `place`, for tasks that run side by side: sharing memory must not make one wait for another.
+    """As `place` does, but for tasks that run side by side: sharing memory must not make one wait for another.
 
-    In bits, `users` has the tasks that touch each buffer, and `done` has for each task itself and all that it follows.
+    As sets of bits, `users` has the tasks that touch each buffer, and `done` each task with all that it follows.
     """
     offsets, size = {}, 0
     tenants: dict[int, list[Buffer]] = defaultdict(list)  # the latest buffer in each block, by size

@@ -1,173 +1,163 @@
-"""A plan: a program recorded for given shapes, optimised, placed in memory, and ready to replay."""
-
-from __future__ import annotations
+"""A plan: a job recorded for given shapes, optimised, placed in memory, and ready to replay."""
 
 import sys
-from collections.abc import Mapping
+from collections.abc import Callable
 from contextvars import ContextVar
-from typing import Any, NamedTuple
+from typing import Any
 from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor
 
 from torchdag import kernels
+from torchdag.dense import plain_tensors
 from torchdag.layers.definition import NetDef
-from torchdag.runtime.debug import DebugInfo
-from torchdag.runtime.ops import op as names
+from torchdag.runtime import refs
+from torchdag.runtime.debug import DebugInfo, Magnitude
 from torchdag.runtime.ops.evaluate import blaming
-from torchdag.runtime.ops.op import Setting
+from torchdag.runtime.ops.op import Setting, unwritten
+from torchdag.runtime.params import Stored
 from torchdag.runtime.passes import optimize, usable
 from torchdag.runtime.plan.assemble import Assembly
-from torchdag.runtime.plan.record import Request, record, unwritten
-from torchdag.runtime.replay import cuda_graph as graphs
+from torchdag.runtime.plan.job import Inputs, Job, timings
+from torchdag.runtime.plan.record import record
+from torchdag.runtime.refs import Ref
 from torchdag.runtime.replay.executors import Player, Replay, Schedule, find_executor
-from torchdag.runtime.replay.native import NativePlayer
-from torchdag.runtime.replay.python import PythonPlayer
-from torchdag.runtime.replay.tape import all_instructions, calls_in
+from torchdag.runtime.replay.tape import all_instructions
+from torchdag.runtime.results import Carried, Kept, Result
+from torchdag.runtime.state import ScopeState
 from torchdag.runtime.trace.host import HOST, Handle
-from torchdag.runtime.trace.ir import NO_ORIGIN, Origin, all_calls, map_views
-from torchdag.scope import Scope, plain_tensors
+from torchdag.runtime.trace.ir import NO_ORIGIN, all_calls
 
 UNIFORM = torch.ops.torchdag.uniform.default
 
-# While it is set, each run adds its steps' origins and its player's timings.
-timings: ContextVar[list[tuple[list[Origin], list[int]]] | None] = ContextVar("timings", default=None)
-
-
-class Result(NamedTuple):
-    """The values that a run kept. Their memory goes back to the pool when this is dropped."""
-
-    plan: Plan
-    bases: list[Tensor]
-    session: Handle | None  # what layers that run in Python saved
-
-    def tensor(self, name: str) -> Any:
-        """A tensor, or what a layer saved."""
-        with plain_tensors():
-            return map_views(lambda view: view.within(self.bases[view.buffer]), self.plan.kept[name])
+# While this is set, it hears each stage of each new plan: the stage's name, and its ops, trace or tape.
+plan_listener: ContextVar[Callable[[str, Any], None] | None] = ContextVar("plan_listener", default=None)
 
 
 class Plan:
-    """It holds no memory and no parameter, so it serves every scope of a family, in any number of threads."""
+    """A plan holds no memory and no parameter, so it serves a root scope and its descendants, in any threads."""
 
-    kept: dict[str, Any]  # views, and what layers saved, on the bases of a Result
-
-    def __init__(self, request: Request, scope: Scope, stored: Mapping[str, Tensor], net: NetDef) -> None:
+    def __init__(self, job: Job, inputs: Inputs, scope: ScopeState, net: NetDef) -> None:
         kernels.load_extension(scope.device)
-        family = scope._family
-        if family.pool is None:
-            family.pool = torch.classes.torchdag.Pool() if kernels.load_extension() else None
-        self._pool = None if "native_replay" in net.disabled else family.pool
-        self.last_used = 0
-        self.detail: Any = None  # for whoever asked for the plan
-        self.returns = tuple(request.returns)
+        job, self.next_stage = job.first_stage()
+        self.leaves, self._returns = job.leaves, tuple(job.returns)
+        needed = unwritten(job.ops)
+        if net.debug_info:
+            needed.append(refs.LOG)
+        self._stored = [ref for ref in needed if ref.is_stored]
+        self._ambient = [ref for ref in needed if ref in refs.AMBIENT]
+        self._saved = [ref for op in job.ops for ref in op.writes if ref.kind == "saved"]
+        self._continues_log = all(op.kind != "forward" for op in job.ops)
 
-        known = {*request.feeds, *(name for result in request.earlier for name in result.plan.kept)}
-        needed = [name for name in unwritten(request.ops) if name not in known] + [names.LOG] * net.debug_info
-        self._ambient = [name for name in needed if name in (names.RANDOM_KEY, names.SESSION, names.LOG)]
-        self._stored = [name for name in needed if name not in self._ambient]
-        self._continues_log = all(op.kind != "forward" for op in request.ops)
-
+        show = plan_listener.get() or (lambda stage, what: None)
+        show("ops", job.ops)
+        setting = Setting(scope.device, scope.dtype, inputs.stored.frozen, usable(net.disabled))
         with plain_tensors():
-            examples = {name: stored[name] for name in self._stored}
-            for name in self._ambient:
-                examples[name] = torch.zeros(1, dtype=torch.int64, device=_ambient_device(name, scope))
-            setting = Setting(scope.device, scope.dtype, request.frozen, usable(net.disabled))
-            trace = record(request, examples, setting)
+            others = {ref: inputs.stored[ref] for ref in self._stored}
+            others |= {ref: _number(0, scope.device if ref == refs.RANDOM_KEY else "cpu") for ref in self._ambient}
+            trace = record(job, inputs, others, setting)
+        show("recorded", trace)
         # A run that draws nothing, such as a test between training steps, must not shift the draws of others.
         self._draws = any(call.op is UNIFORM or call.op is HOST for call in all_calls(trace.calls))
         optimize(trace, setting.optimizations)
-        concurrent = net.executor not in ("simple", "cuda_graph")
-        assembly = Assembly(trace, reuse_memory="reuse_memory" not in net.disabled, concurrent=concurrent)
-        self.tape, self.kept = assembly.tape, assembly.kept
-        self._origins = [getattr(it, "origin", NO_ORIGIN) for it in all_instructions(self.tape.tasks)]
-        self.size = len(self._origins)  # in steps, with those inside loops
-        self._constants, self._callbacks, self._remembered = trace.constants, trace.callbacks, trace.remembered
-        for device in {device for _, device in self.tape.bases}:
-            kernels.load_extension(device)  # a layer may name its own
+        show("optimized", trace)
         self._executor = find_executor(net.executor)
-        self._captures = net.executor == "cuda_graph" and scope.device.type == graphs.CudaGraphs.device_type
-        self._schedule = Schedule(self.tape, assembly.after, self._task_names(concurrent), net.workers, family.crews)
-
-        calls, own = list(all_calls(trace.calls)), {view.buffer for view in trace.remembered.values()}
-        self._changes_state = any(
-            view.buffer.given and view.buffer not in own for call in calls for view in call.updated
+        assembly = Assembly(
+            trace, reuse_memory="reuse_memory" not in net.disabled, concurrent=self._executor.concurrent
         )
-        self._players: list[tuple[Player, Replay]] = []  # idle ones
+        tape = assembly.tape
+        show("tape", tape)
 
-    def run(self, scope: Scope, given: list[Tensor], stored: Mapping[str, Tensor]) -> tuple[dict[str, Tensor], Result]:
-        """`given` lists the feeds and then the bases of the earlier results; this adds to it."""
-        given += [stored[name] for name in self._stored]
-        held: dict[str, Handle] = {}
-        for name in self._ambient:
-            if name == names.RANDOM_KEY:
-                number = scope._family.next_key() if self._draws else 0
+        self._kept = Kept(assembly.kept, job.cut, job.aliases)
+        self._constants, self._callbacks, self._remembered = trace.constants, trace.callbacks, trace.remembered
+        self._origins = [getattr(instruction, "origin", NO_ORIGIN) for instruction in all_instructions(tape.tasks)]
+        self.size, self.last_used = len(self._origins), 0  # for the cache
+        own = {view.buffer for view in trace.remembered.values()}
+        updated = {view.buffer for call in all_calls(trace.calls) for view in call.updated}
+        self._changes_state = any(buffer.given for buffer in updated - own)
+
+        for device in {device for _, device in tape.bases}:
+            kernels.load_extension(device)  # a layer may name its own
+        end = tape.given - len(self._remembered) - len(self._constants)
+        fresh = {*range(end - len(others)), *range(end - len(self._ambient), end)}
+        resources, is_native = scope.shared.resources, "native_replay" not in net.disabled
+        self._schedule = Schedule(tape, assembly.after, fresh, scope.device, net.workers, resources, is_native)
+        self._idle_players: list[tuple[Player, Replay]] = []
+        self._stored_tensors: WeakKeyDictionary[Stored, list[Tensor]] = WeakKeyDictionary()
+
+    def run(
+        self, scope: ScopeState, stored: Stored, given: list[Tensor], carried: Carried | None, earlier: Result | None
+    ) -> tuple[dict[str, Tensor], Result]:
+        """`given` has the tensors of the feeds and the carried values. This adds the others, in `record`'s order."""
+        sessions: dict[Ref, Handle] = {}
+        if earlier is not None:
+            given += earlier.bases
+            sessions.update(earlier.sessions)
+        if carried is not None:
+            sessions.update(carried.sessions)
+        if (tensors := self._stored_tensors.get(stored)) is None:
+            tensors = self._stored_tensors[stored] = [stored[ref] for ref in self._stored]
+        given += tensors
+        handles = {}
+        for ref in self._ambient:
+            if ref == refs.RANDOM_KEY:
+                given.append(scope.new_random_key() if self._draws else _number(0, scope.device))
             else:
-                number = held.setdefault(name, Handle([])).number
-            given.append(torch.full((1,), number, dtype=torch.int64, device=_ambient_device(name, scope)))
+                handles[ref] = Handle([])
+                given.append(_number(handles[ref].number, "cpu"))
         given += self._constants
         if self._remembered:
             given += self._recall(scope)
+
+        results = self._replay(scope, given)
+        for ref, handle in handles.items():
+            if ref == refs.SESSION:
+                sessions.update(dict.fromkeys(self._saved, handle))
+            elif handle.content:
+                self._report(scope, handle.content)
+        return dict(zip(self._returns, results, strict=False)), Result(
+            self._kept, results[len(self._returns) :], sessions
+        )
+
+    def _replay(self, scope: ScopeState, given: list[Tensor]) -> list[Tensor]:
         try:
-            player, replay = idle = self._players.pop()
+            idle = self._idle_players.pop()
         except IndexError:
-            player = self._new_player()
-            player, replay = idle = player, self._executor(player, self._schedule)
+            idle = self._executor.prepare(self._schedule)
+        player, replay = idle
         if (timed := timings.get()) is not None:
             player.start_timing()
         try:
-            if self._changes_state:
-                with scope._family.lock:
-                    results = replay(given)
-            else:
-                results = replay(given)
+            if not self._changes_state:
+                return replay(given)
+            with scope.shared.lock:
+                return replay(given)
         except Exception:
-            step = player.failed_step()
-            with blaming(self._origins[step] if step >= 0 else NO_ORIGIN):
+            failed = player.failed_step()
+            with blaming(self._origins[failed] if failed >= 0 else NO_ORIGIN):
                 raise
         finally:
             if timed is not None:
                 timed.append((self._origins, player.stop_timing()))
-            self._players.append(idle)
-        if names.LOG in held:
-            self._report(scope, held[names.LOG].content)
-        result = Result(self, results[len(self.returns) :], held.get(names.SESSION))
-        return dict(zip(self.returns, results, strict=False)), result
+            self._idle_players.append(idle)
 
-    def _new_player(self) -> Player:
-        if self._captures:
-            ambient = self.tape.given - len(self._remembered) - len(self._constants) - len(self._ambient)
-            return graphs.GraphPlayer(
-                self.tape, {*range(ambient - len(self._stored)), *range(ambient, ambient + len(self._ambient))}
-            )
-        return PythonPlayer(self.tape) if self._pool is None else NativePlayer(self.tape, self._pool)
-
-    def _recall(self, scope: Scope) -> list[Tensor]:
-        """What loops remember in the scope. Another batch size starts from zeros again."""
-        if scope._memory is None:
-            scope._memory = WeakKeyDictionary()
+    def _recall(self, scope: ScopeState) -> list[Tensor]:
+        """The states that loops carry in the scope. Another batch size starts from zeros again."""
         tensors = []
-        for (owner, index), view in self._remembered.items():
-            memory = scope._memory.setdefault(owner, {})
-            if index not in memory or memory[index].shape != view.shape:
+        for (step, index), view in self._remembered.items():
+            states = scope.loop_states.setdefault(step, {})
+            if index not in states or states[index].shape != view.shape:
                 with plain_tensors():
-                    memory[index] = torch.zeros(view.shape, dtype=view.dtype, device=view.buffer.device)
-            tensors.append(memory[index])
+                    states[index] = torch.zeros(view.shape, dtype=view.dtype, device=view.buffer.device)
+            tensors.append(states[index])
         return tensors
 
-    def _report(self, scope: Scope, readings: list[Any]) -> None:
-        if readings:
-            print(DebugInfo(readings), file=sys.stderr)
-            earlier = scope._debug_info.readings if self._continues_log and scope._debug_info else []
-            scope._debug_info = DebugInfo([old for old in earlier if old.kind == "forward"] + readings)
-
-    def _task_names(self, wanted: bool) -> list[str]:
-        ops = [
-            [it.origin for it in calls_in([task]) if it.origin is not NO_ORIGIN] for task in self.tape.tasks * wanted
-        ]
-        return [str(found[0]) if found else "Memory" for found in ops]
+    def _report(self, scope: ScopeState, readings: list[Magnitude]) -> None:
+        print(DebugInfo(readings), file=sys.stderr)
+        earlier = scope.debug_info.readings if self._continues_log and scope.debug_info else []
+        scope.debug_info = DebugInfo([old for old in earlier if old.kind == "forward"] + readings)
 
 
-def _ambient_device(name: str, scope: Scope) -> torch.device:
-    return scope.device if name == names.RANDOM_KEY else torch.device("cpu")
+def _number(number: int, device: torch.device | str) -> Tensor:
+    return torch.full((1,), number, dtype=torch.int64, device=device)

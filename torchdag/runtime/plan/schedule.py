@@ -5,6 +5,7 @@ from __future__ import annotations
 import bisect
 from collections import defaultdict
 from collections.abc import Hashable, Iterable, Sequence
+from itertools import chain
 from typing import NamedTuple
 
 from torchdag.runtime.trace.ir import View
@@ -26,7 +27,7 @@ def accesses(reads: Iterable[View], writes: Iterable[View]) -> list[Access]:
 def dependencies(tasks: Sequence[Sequence[Access]]) -> list[list[int]]:
     """For each task, the earlier ones that write what it touches or read what it writes."""
     bounds: dict[Hashable, set[int]] = defaultdict(set)
-    for access in (access for task in tasks for access in task):
+    for access in chain.from_iterable(tasks):
         bounds[access.place].update((access.start, access.end))
     cuts = {place: sorted(points) for place, points in bounds.items()}
     writer: dict[tuple[Hashable, int], int] = {}  # by the stretch between two cuts
@@ -47,7 +48,7 @@ def dependencies(tasks: Sequence[Sequence[Access]]) -> list[list[int]]:
 
 
 def pasts(after: Sequence[Sequence[int]]) -> list[int]:
-    """For each task, in bits, itself and all that it follows."""
+    """For each task, a set of bits with itself and all tasks that it follows."""
     result: list[int] = []
     for index, earlier in enumerate(after):
         bits = 1 << index

@@ -4,37 +4,59 @@ from __future__ import annotations
 
 import threading
 from collections.abc import Callable, Sequence
+from functools import cached_property
 from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
 
+from torchdag import kernels
 from torchdag.errors import DefinitionError, RunError, suggest
+from torchdag.runtime.replay import cuda_graph
 from torchdag.runtime.replay.native import NativePlayer
 from torchdag.runtime.replay.python import PythonPlayer
-from torchdag.runtime.replay.tape import Release, Tape, calls_in
+from torchdag.runtime.replay.tape import Instruction, Release, Tape, calls_in
+from torchdag.runtime.trace.ir import NO_ORIGIN
 
 Player = NativePlayer | PythonPlayer
 Replay = Callable[[list[Tensor]], list[Tensor]]
+
+
+class Resources:
+    """The idle memory and threads of a root scope, which all of its plans share."""
+
+    def __init__(self) -> None:
+        self.thread_pools: list[Any] = []
+
+    @cached_property
+    def memory_pool(self) -> Any:
+        return torch.classes.torchdag.Pool()
 
 
 class Schedule(NamedTuple):
     """What an executor may know of a plan."""
 
     tape: Tape
-    after: list[list[int]]
-    names: list[str]
+    after: list[list[int]]  # for each task, those that it waits for; empty unless the executor is concurrent
+    fresh: set[int]  # the given bases that lie elsewhere in each run, as feeds do and parameters do not
+    device: torch.device  # the scope's
     workers: int
-    crews: list[Any]  # the idle threads of the scope's family
+    resources: Resources
+    is_native: bool  # whether the native player may be used
+
+
+class Executor(NamedTuple):
+    prepare: Callable[[Schedule], tuple[Player, Replay]]  # makes a player, and the function that runs it once
+    concurrent: bool  # whether tasks may run side by side, so that the plan must say which wait for which
 
 
 class Tasks:
     """One run of a plan, as an executor of your own sees it. Tasks in their own order are always a valid schedule."""
 
-    def __init__(self, player: Player, schedule: Schedule) -> None:
+    def __init__(self, player: Player, schedule: Schedule, names: Sequence[str]) -> None:
         self.after: Sequence[Sequence[int]] = schedule.after
         """For each task, the earlier ones that must have finished before it starts."""
-        self.names: Sequence[str] = schedule.names
+        self.names: Sequence[str] = names
         self.workers = schedule.workers
         self._run_task = player.run_task
         self._finished: dict[int, bool] = {}  # of those that have started
@@ -68,36 +90,44 @@ class Tasks:
         return len(self) - sum(self._finished.values())
 
 
-def _simple(player: Player, schedule: Schedule) -> Replay:
-    return player.replay
+def _simple(schedule: Schedule) -> tuple[Player, Replay]:
+    player: Player
+    if schedule.is_native and kernels.load_extension():
+        player = NativePlayer(schedule.tape, schedule.resources.memory_pool)
+    else:
+        player = PythonPlayer(schedule.tape)
+    return player, player.replay
 
 
-def _dag(player: Player, schedule: Schedule) -> Replay:
-    if isinstance(player, PythonPlayer):
-        return player.replay
+def _cuda_graph(schedule: Schedule) -> tuple[Player, Replay]:
+    if schedule.device.type != cuda_graph.CudaGraphs.device_type:
+        return _simple(schedule)
+    player = cuda_graph.GraphPlayer(schedule.tape, schedule.fresh)
+    return player, player.replay
+
+
+def _dag(schedule: Schedule) -> tuple[Player, Replay]:
+    player, in_order = _simple(schedule)
+    devices = [device for device in {device for _, device in schedule.tape.bases} if device.type != "cpu"]
+    if isinstance(player, PythonPlayer) or len(devices) > 1 or any(device.type != "cuda" for device in devices):
+        return player, in_order
     player.set_schedule(schedule.after)
-    devices = {device for _, device in schedule.tape.bases if device.type != "cpu"}
-    if not devices:
-        return _on_threads(player.replay_on_threads, schedule)
-    device = devices.pop()
-    if devices or device.type != "cuda":
-        return player.replay
-    lanes, on_streams = _stream_lanes(schedule), player.replay_on_streams
-    return lambda given: on_streams(given, device, lanes)
+    if devices:
+        lanes, on_streams = _stream_lanes(schedule), player.replay_on_streams
+        return player, lambda given: on_streams(given, devices[0], lanes)
+    on_threads, idle = player.replay_on_threads, schedule.resources.thread_pools
 
-
-def _on_threads(on_threads: Any, schedule: Schedule) -> Replay:
     def replay(given: list[Tensor]) -> list[Tensor]:
         try:
-            crew = schedule.crews.pop()
+            threads = idle.pop()
         except IndexError:
-            crew = torch.classes.torchdag.Crew()
+            threads = torch.classes.torchdag.Crew()
         try:
-            return on_threads(given, crew, schedule.workers)
+            return on_threads(given, threads, schedule.workers)
         finally:
-            schedule.crews.append(crew)
+            idle.append(threads)
 
-    return replay
+    return player, replay
 
 
 def _stream_lanes(schedule: Schedule) -> list[int]:
@@ -128,8 +158,16 @@ def _makers(tape: Tape) -> dict[int, int]:
     return {index: made[task.bases[0]] for index, task in enumerate(tape.tasks) if isinstance(task, Release)}
 
 
-_BUILT_IN = {"simple": _simple, "dag": _dag, "cuda_graph": _simple}  # the last has a player of its own
-_executors: dict[str, Callable[[Player, Schedule], Replay]] = dict(_BUILT_IN)
+def _task_name(task: Instruction) -> str:
+    return next((str(call.origin) for call in calls_in([task]) if call.origin is not NO_ORIGIN), "Memory")
+
+
+_BUILT_IN = {
+    "simple": Executor(_simple, concurrent=False),
+    "dag": Executor(_dag, concurrent=True),
+    "cuda_graph": Executor(_cuda_graph, concurrent=False),
+}
+_executors = dict(_BUILT_IN)
 Function = TypeVar("Function", bound=Callable[[Tasks], None])
 
 
@@ -140,9 +178,11 @@ def register_executor(name: str, function: Function) -> Function:
             f"register_executor takes a name other than {', '.join(_BUILT_IN)}, and a function of tasks."
         )
 
-    def prepare(player: Player, schedule: Schedule) -> Replay:
+    def prepare(schedule: Schedule) -> tuple[Player, Replay]:
+        player, names = _simple(schedule)[0], [_task_name(task) for task in schedule.tape.tasks]
+
         def replay(given: list[Tensor]) -> list[Tensor]:
-            tasks = Tasks(player, schedule)
+            tasks = Tasks(player, schedule, names)
             try:
                 player.open(given)
                 function(tasks)
@@ -152,13 +192,13 @@ def register_executor(name: str, function: Function) -> Function:
                 raise RunError(f'The executor "{name}" returned with {unfinished} task(s) unfinished.')
             return results
 
-        return replay
+        return player, replay
 
-    _executors[name] = prepare
+    _executors[name] = Executor(prepare, concurrent=True)
     return function
 
 
-def find_executor(name: str) -> Callable[[Player, Schedule], Replay]:
+def find_executor(name: str) -> Executor:
     if not isinstance(name, str) or name not in _executors:
         hint = suggest(str(name), _executors) or " Add your own with torchdag.register_executor before making the net."
         raise DefinitionError(f'There is no executor "{name}"; there are {", ".join(_executors)}.{hint}')

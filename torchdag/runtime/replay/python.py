@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch._C import _DisableAutocast
 
 from torchdag.runtime.replay.tape import Instruction, Release, Repeat, Tape, all_instructions
 from torchdag.runtime.trace.ir import Call, Clock, View, map_views
@@ -62,7 +63,7 @@ class PythonPlayer:
         return timings
 
     def _run_plainly(self, instructions: Sequence[Instruction]) -> None:
-        with torch.inference_mode(False), torch.no_grad(), torch._C._DisableAutocast():
+        with torch.inference_mode(False), torch.no_grad(), _DisableAutocast():
             self._run(instructions, {})
 
     def _run(self, instructions: Sequence[Instruction], frames: dict[Clock, int]) -> None:

@@ -23,13 +23,13 @@ class Handle:
         _alive[self.number] = self
 
 
-def held(number: int | Tensor) -> Handle:
+def find_handle(number: int | Tensor) -> Handle:
     return _alive[int(number)]
 
 
 def _call(function: int, inputs: Sequence[Tensor], outputs: Sequence[Tensor]) -> None:
     # Replay moves its own views elsewhere afterwards, so Python gets others.
-    held(function).content([tensor.detach() for tensor in inputs], [tensor.detach() for tensor in outputs])
+    find_handle(function).content([tensor.detach() for tensor in inputs], [tensor.detach() for tensor in outputs])
 
 
 _library = torch.library.Library("torchdag", "FRAGMENT")

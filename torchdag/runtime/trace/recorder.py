@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from functools import cache
@@ -17,7 +17,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from torchdag.dense import check_memory, extent
 from torchdag.errors import RunError
-from torchdag.runtime.trace.host import HOST, held
+from torchdag.runtime.trace.host import HOST, find_handle
 from torchdag.runtime.trace.ir import NO_ORIGIN, Buffer, Call, Origin, Trace, View, copy_call, map_views
 from torchdag.runtime.trace.schemas import aten, schema_of, written_arguments
 
@@ -135,6 +135,11 @@ class Recorder(TorchDispatchMode):
         self.trace.remembered[key] = view
         return self.stand_in(view)
 
+    def name(self, value: Any, name: Hashable) -> None:
+        """Let a printed trace call the buffer of a tensor by this name, unless it has one."""
+        if isinstance(value, Tensor) and (buffer := self._buffers.get(value.untyped_storage())) is not None:
+            self.trace.names.setdefault(buffer, name)
+
     def finish(self) -> Trace:
         self.trace.given += [*self._constants, *(view.buffer for view in self.trace.remembered.values())]
         return self.trace
@@ -174,7 +179,7 @@ class Recorder(TorchDispatchMode):
                 "Other layers and later runs read these, so compute a new tensor instead."
             )
         if op is HOST:
-            self.trace.callbacks.append(held(given["function"]))
+            self.trace.callbacks.append(find_handle(given["function"]))
         if op is HOST or op in _COSTLY or op in _CHECKS or any(view.buffer.given for view in call.updated):
             # Recording must leave no mark, and the values that it computes are of no use anyway.
             self.trace.calls.append(call)

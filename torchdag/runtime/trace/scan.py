@@ -24,9 +24,9 @@ def scan(
     batchable: bool = True,
     history: bool = True,
 ) -> tuple[list[Tensor], list[View]]:
-    """`step(carries, frame)` returns the next carries and what it emits. This returns the last carries, and the
-    emitted tensors stacked over the frames.
+    """Record `count` frames of a step. Returns the last carries, and the emitted tensors stacked over the frames.
 
+    `step(carries, frame)` returns the next carries and the tensors to emit.
     With `history` each frame's carries have their own memory, which lets passes reorder the work. Without it the next
     carries must not be views of the present ones.
     """

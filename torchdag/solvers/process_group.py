@@ -10,15 +10,15 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from torchdag.dense import plain_tensors
 from torchdag.errors import DefinitionError, Error, RunError
-from torchdag.scope import plain_tensors
 
 T = TypeVar("T")
 _REQUESTS = ("stop", "snapshot", "end", "steer")
 
 
-class Team:
-    """Every rank must make the same calls, in the same order."""
+class ProcessGroup:
+    """One of torch's groups, with our errors. Every rank must make the same calls, in the same order."""
 
     def __init__(self, group: Any, device: torch.device) -> None:
         if not (dist.is_available() and isinstance(group, dist.ProcessGroup)):
@@ -33,10 +33,11 @@ class Team:
         self._device = torch.device("cpu") if "cpu" in self._backends else device
 
     def require_reach(self, devices: Iterable[torch.device]) -> None:
-        for device in (device for device in devices if device.type not in self._backends):
+        if missing := [device for device in devices if device.type not in self._backends]:
             raise DefinitionError(
-                f"The solver has tensors on {device}, but its group has only the backends {self._backends}. Move the "
-                'scope, or give init_process_group a backend for that device, such as "gloo" or "cpu:gloo,cuda:nccl".'
+                f"The solver has tensors on {missing[0]}, but its group has only the backends {self._backends}. "
+                "Move the scope, or give init_process_group a backend for that device, "
+                'such as "gloo" or "cpu:gloo,cuda:nccl".'
             )
 
     @contextmanager

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from torchdag.interop.array_blobs import ArrayBlob, BlobList
+from torchdag.caffe.blobs import ArrayBlob, BlobList
 from torchdag.layers.registry import layer_types
 
 TRAIN, TEST = 0, 1

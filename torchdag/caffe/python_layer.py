@@ -13,14 +13,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from torchdag.caffe.alias import importing_as_caffe
+from torchdag.caffe.blobs import ArrayBlob, BlobList
+from torchdag.caffe.layer import TEST, TRAIN
+from torchdag.caffe.layer import Layer as CaffeLayer
 from torchdag.errors import DefinitionError, RunError
-from torchdag.interop import python_base
-from torchdag.interop.array_blobs import ArrayBlob, BlobList
-from torchdag.interop.caffe_alias import importing_as_caffe
-from torchdag.layers.base import Context, Layer, Param, Shape, require
+from torchdag.layers.base import Context, Cursor, Layer, Param, Shape, require
 from torchdag.layers.fillers import Filler
 from torchdag.layers.registry import register_layer
-from torchdag.scope import Cursor
 
 
 @dataclass(frozen=True)
@@ -41,9 +41,9 @@ class Instance:
             cls = getattr(importlib.import_module(python.module), python.layer)
         self.dtype, self.forwards, place = dtype, 0, python.place
         self.mirrors_params = False  # whether its blobs are kept equal to the parameters from outside, diffs and all
-        self.layer = cls(None) if issubclass(cls, python_base.Layer) else cls()
+        self.layer = cls(None) if issubclass(cls, CaffeLayer) else cls()
         self.layer.blobs, self.layer.param_str = BlobList(dtype), python.param_str
-        self.layer.phase = python_base.TRAIN if place.training else python_base.TEST
+        self.layer.phase = TRAIN if place.training else TEST
         self.bottoms = [ArrayBlob(shape, dtype) for shape in shapes]
         self.tops = [self.bottoms[i] if same else ArrayBlob((), dtype) for i, same in enumerate(place.in_place)]
         self.layer.setup(self.bottoms, self.tops)

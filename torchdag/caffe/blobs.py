@@ -11,9 +11,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from torchdag.dense import plain_tensors
 from torchdag.errors import RunError
 from torchdag.layers.base import Shape
-from torchdag.scope import plain_tensors
 
 Source = Callable[[], Tensor]
 
@@ -97,7 +97,7 @@ class Memory:
 
 class ArrayBlob:
     def __init__(self, shape: Shape = (), dtype: Any = np.float32) -> None:
-        self._values, self._diffs = Memory((), dtype), Memory((), dtype)
+        self.values, self.diffs = Memory((), dtype), Memory((), dtype)
         self.reshape(*shape)
 
     def reshape(self, *shape: Any) -> None:
@@ -106,15 +106,15 @@ class ArrayBlob:
             isinstance(size, int | float | np.integer | np.floating) and size >= 0 and size % 1 == 0 for size in sizes
         ):
             raise RunError(f"A blob's sizes are whole numbers of 0 or more, not {shape}.")
-        self._values.reshape(tuple(map(int, sizes)))
+        self.values.reshape(tuple(map(int, sizes)))
 
     @property
     def shape(self) -> Shape:
-        return self._values.shape
+        return self.values.shape
 
     @property
     def data(self) -> np.ndarray:
-        return self._values.array()
+        return self.values.array()
 
     @data.setter
     def data(self, values: Any) -> None:
@@ -122,15 +122,15 @@ class ArrayBlob:
 
     @property
     def diff(self) -> np.ndarray:
-        return self._shaped_diffs().array()
+        return self.shaped_diffs().array()
 
     @diff.setter
     def diff(self, values: Any) -> None:
         self.diff[...] = values
 
-    def _shaped_diffs(self) -> Memory:
-        self._diffs.reshape(self.shape)
-        return self._diffs
+    def shaped_diffs(self) -> Memory:
+        self.diffs.reshape(self.shape)
+        return self.diffs
 
     def __repr__(self) -> str:
         return f"Blob(shape={self.shape})"

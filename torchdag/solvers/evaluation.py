@@ -9,15 +9,16 @@ from weakref import WeakKeyDictionary
 
 from torch import Tensor
 
+from torchdag.dense import plain_tensors
 from torchdag.errors import DefinitionError, RunError
 from torchdag.graph.cut import loss_weights
-from torchdag.net import Net
-from torchdag.scope import Scope, plain_tensors
-from torchdag.solvers.stepper import Batch, as_feeds
+from torchdag.net import Net, graph_of
+from torchdag.scope import Scope, state_of
+from torchdag.solvers.step import Batch, as_feeds
 
 
-class Scorer:
-    """It runs in a child scope, so it shares the parameters and keeps its own place in the data."""
+class Evaluator:
+    """A test net in a child scope, where it shares the parameters and keeps its own place in the data."""
 
     def __init__(self, test: Any, parent: Scope) -> None:
         net, batches = test if isinstance(test, tuple | list) and len(test) == 2 else (None, None)
@@ -28,22 +29,21 @@ class Scorer:
         self.net: Net = net
         self.batches: int | Iterable[Batch] = batches
         self.scope = parent.child()
-        net.init(self.scope, parent._family.first_seed)
+        net.init(self.scope, state_of(parent).shared.random.seed)
         self.loss = 0.0  # the mean over the batches of the last whole score
 
     def score(self, stopped: Callable[[], bool] = bool) -> dict[str, Tensor] | None:
-        """Outputs whose shapes vary are left out. None if it was stopped."""
-        family = self.scope._family
-        draws = family.draws
+        """The mean of each output whose shape does not vary, or None if the test was stopped."""
+        random = state_of(self.scope).shared.random
+        position = random.position
+        batches: Iterable[Batch] = repeat({}, self.batches) if isinstance(self.batches, int) else self.batches
         sums: dict[str, Tensor] = {}
         count, total_loss = 0, 0.0
         try:
-            for count, batch in enumerate(
-                repeat({}, self.batches) if isinstance(self.batches, int) else self.batches, 1
-            ):
+            for count, batch in enumerate(batches, 1):
                 if stopped():
                     return None
-                outputs, loss = self._run(batch)
+                outputs, loss = self.run_batch(batch)
                 total_loss += loss
                 with plain_tensors():
                     if count == 1:
@@ -55,15 +55,15 @@ class Scorer:
                             if total.shape == outputs[name].shape
                         }
         finally:
-            family.draws = draws  # so that training does not depend on how often it is tested
+            random.position = position  # so that training does not depend on how often it is tested
         if not count:
             raise RunError("A test has no batches. Give a list or a DataLoader, since a generator serves only once.")
         self.loss = total_loss / count
         with plain_tensors():
             return {name: total / count for name, total in sums.items()}
 
-    def _run(self, batch: Batch) -> tuple[dict[str, Tensor], float]:
-        feeds, weights = as_feeds(self.net, batch), loss_weights(self.net._graph)
+    def run_batch(self, batch: Batch) -> tuple[dict[str, Tensor], float]:
+        feeds, weights = as_feeds(self.net, batch), loss_weights(graph_of(self.net))
         if weights.keys() - self.net.outputs:  # a loss without a top, or one that a layer reads, which predict drops
             return self.net.forward(self.scope, feeds), self.net.loss(self.scope).item()
         outputs = self.net.predict(self.scope, feeds)
@@ -71,16 +71,17 @@ class Scorer:
 
     def bookmark(self) -> Callable[[], None]:
         """A function that goes back to this place in the data, and to the states that recurrent layers carry now."""
-        places = [(cursor, cursor.calls) for cursor in (self.scope._cursors or {}).values()]
+        scope = state_of(self.scope)
+        places = [(cursor, cursor.calls) for cursor in scope.cursors.values()]
         with plain_tensors():
             memory = {
                 step: {index: state.clone() for index, state in states.items()}
-                for step, states in (self.scope._memory or {}).items()
+                for step, states in scope.loop_states.items()
             }
 
         def go_back() -> None:
             for cursor, calls in places:
                 cursor.calls = calls
-            self.scope._memory = WeakKeyDictionary(memory)
+            scope.loop_states = WeakKeyDictionary(memory)
 
         return go_back

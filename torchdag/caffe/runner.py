@@ -6,6 +6,7 @@ have left in its memory: the last one that forward wrote, and the diff of the fi
 
 from __future__ import annotations
 
+import sys
 from collections import OrderedDict
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
@@ -14,6 +15,9 @@ from functools import cached_property, partial
 import torch
 from torch import Tensor
 
+from torchdag.caffe.blobs import ArrayBlob, Memory
+from torchdag.caffe.param_blobs import ParamBlobs, in_step
+from torchdag.caffe.python_layer import Python
 from torchdag.data import DummyData
 from torchdag.errors import RunError
 from torchdag.graph.backward import default_parameters, diff_flow, index_readers, passes_gradient
@@ -21,25 +25,34 @@ from torchdag.graph.build import Assembler
 from torchdag.graph.cut import loss_weights, whole
 from torchdag.graph.graph import Graph
 from torchdag.graph.node import Node
-from torchdag.graph.ranges import is_inserted
-from torchdag.interop.array_blobs import ArrayBlob, Memory
-from torchdag.interop.python_layer import Instance, Python
+from torchdag.graph.ranges import find_range, is_inserted
 from torchdag.layers import Input
-from torchdag.net import Net
-from torchdag.runtime.ops import op as names
-from torchdag.runtime.results import Run
-from torchdag.runtime.runner import Runner
-from torchdag.scope import Scope
+from torchdag.net import Net, engine_of
+from torchdag.runtime import refs
+from torchdag.runtime.engine import Engine
+from torchdag.runtime.requests.backward import Backward
+from torchdag.runtime.requests.forward import Forward, forward_range
+from torchdag.scope import Scope, state_of
 
 UNNAMED = "(automatic)"  # Caffe's name for the top that it adds to a loss layer
 
 
-class Passes:
+class BlobRunner:
+    """The inside of a pycaffe Net. Layers go by their positions, and a range includes both of its ends."""
+
     def __init__(self, net: Net, scope: Scope) -> None:
-        self._scope, self._definition = scope, net._definition
-        constants = _constants(net._graph)
-        self._graph = graph = _as_in_caffe(net._graph, constants)
-        self._runner = Runner(graph, net._definition)
+        self.net, self.scope, self._state = net, scope, state_of(scope)
+        net.init(scope, self._state.shared.random.seed)
+        plain = engine_of(net).graph
+        self.instances = {
+            node.name: node.layer.instance(net.cursor(scope, node.name), scope.dtype)
+            for node in plain.nodes
+            if isinstance(node.layer, Python)
+        }
+        self.params = ParamBlobs(net, scope, self.instances)
+        constants = _constants(plain)
+        self._graph = graph = _as_in_caffe(plain, constants)
+        self._engine = Engine(graph, engine_of(net).definition)
         self.weights = loss_weights(graph)
         self.blobs: OrderedDict[str, ArrayBlob] = OrderedDict()
         self._blob_of: dict[str, ArrayBlob] = {}  # by value
@@ -47,76 +60,80 @@ class Passes:
         for node in graph.nodes:
             for top in node.tops:
                 blob = self._blob_of[top] = self.blobs.setdefault(self.name(top), ArrayBlob())
-                blob._diffs = Memory(fill=self.weights.get(top, 0.0))
-                if is_inserted(net._graph, node) and self.name(node.bottoms[0]) == node.bottoms[0]:
-                    blob._values = self._blob_of[node.bottoms[0]]._values
+                blob.diffs = Memory(fill=self.weights.get(top, 0.0))
+                if is_inserted(plain, node) and self.name(node.bottoms[0]) == node.bottoms[0]:
+                    blob.values = self._blob_of[node.bottoms[0]].values
                     self._views.add(top)
                 else:
-                    blob._values = Memory(graph.shapes[top], fill=constants.get(top, 0.0))
+                    blob.values = Memory(graph.shapes[top], fill=constants.get(top, 0.0))
+        unread = set(graph.shapes).difference(*(node.bottoms for node in graph.nodes))
+        self.outputs = sorted({*map(self.name, unread)} - {UNNAMED})
 
     def name(self, value: str) -> str:
         return self._graph.blob_names.get(value, UNNAMED)
 
-    def forward(self, first: int, last: int) -> float:
-        """Returns the loss of these layers."""
-        graph, scope = self._graph, self._scope
+    def zero_param_diffs(self) -> None:
+        with in_step(self.params.copies):
+            self.net.zero_diffs(self.scope)
+
+    def forward(self, first: int = 0, last: int = sys.maxsize) -> float:
+        """Run the layers, and return their loss."""
+        graph, scope = self._graph, self._state
         nodes = [node for node in graph.nodes[first : last + 1] if not node.is_input]
         if not nodes:
             return 0.0
-        is_whole = (first, last) == (0, len(graph.nodes) - 1)
+        is_whole = first == 0 and last >= len(graph.nodes) - 1
         tops = [top for node in nodes for top in node.tops]
         entering = list(graph.required_inputs.values()) if is_whole else _entering(nodes)
-        fed = {value: self._blob_of[value]._values for value in entering}
-        written = {self._blob_of[top]._values: top for top in tops if top not in self._views}
+        fed = {value: self._blob_of[value].values for value in entering}
+        written = {self._blob_of[top].values: top for top in tops if top not in self._views}
         for memory in written.keys() - fed.values():
             memory.release()  # so that the new run can have the memory of the last
         feeds = {value: memory.tensor() for value, memory in fed.items()}
-        if is_whole:
-            self._runner.forward(scope, feeds, None, True)
-        else:
-            for memory in fed.values():
-                memory.write_back()  # the backward of an earlier layer may read its top
-            self._runner.forward_stretch(scope, feeds, (), True, (nodes[0].name, nodes[-1].name))
-        run = self._runner.last_run(scope, "forward")
-        if not is_whole:
-            _reconnect(run)
+        with in_step(self.params.read_by_engine), scope.claim():
+            if is_whole:
+                self._engine.run(Forward(None, keep=True), scope, feeds)
+            else:
+                for memory in fed.values():
+                    memory.write_back()  # the backward of an earlier layer may read its top
+                layers = find_range(graph, nodes[0].name, nodes[-1].name)
+                forward_range(self._engine, scope, layers, feeds, (), keep=True, reconnect=True)
+        values = self._engine.last_run(scope, "forward").values
         for memory, top in written.items():
-            if top in run.values.plan.kept:
-                memory.follow(partial(run.values.tensor, top))
+            if values.has(refs.blob(top)):
+                memory.follow(partial(values.value, refs.blob(top)))
         return sum(
-            self.weights[top] * self._blob_of[top]._values.tensor().sum().item() for top in tops if top in self.weights
+            self.weights[top] * self._blob_of[top].values.tensor().sum().item() for top in tops if top in self.weights
         )
 
-    def backward(self, first: int, last: int) -> None:
-        graph, scope = self._graph, self._scope
-        if (run := scope._runs.get(self._runner.key)) is None:
+    def backward(self, first: int = 0, last: int = sys.maxsize) -> None:
+        graph, scope = self._graph, self._state
+        if (run := scope.runs.get(self._engine.key)) is None or (cut := run.values.kept.cut) is None:
             raise RunError("backward needs a forward of this net first.")
-        assert isinstance(run, Run) and run.cut is not None
         in_range = [node for node in graph.nodes[first : last + 1] if not node.is_input]
-        ran = {node.name for node in run.cut.nodes}
+        ran = {node.name for node in cut.nodes}
         nodes = [node for node in in_range if node.name in ran]
         seeds = self._seeds(in_range, ran)
 
         reached: dict[Memory, str] = {}
-        for value in (value for node in reversed(nodes) for value in node.bottoms if value in self._wanted):
-            reached[self._blob_of[value]._diffs] = value
+        for node in reversed(nodes):
+            reached.update((self._blob_of[value].diffs, value) for value in node.bottoms if value in self._wanted)
         for memory in reached:
             memory.release()
-        given: dict[str, Tensor] = {}
+        given, diffs = dict[str, Tensor](), None
         if seeds or any(any(node.loss_weights) for node in nodes):
             # The engine keeps the diffs of blobs between layers. Others have to be asked for.
             inner = {top for node in nodes if node.bottoms for top in node.tops if self.name(top) == top}
             wrt = [value for value in reached.values() if value not in inner]
             wrt = [value for value in wrt if value not in self._labels or passes_gradient(nodes, value)]
-            given = self._runner.backward(scope, seeds, wrt, (nodes[-1].name, nodes[0].name))
-            diffs = run.diffs
-        else:
-            diffs = None
+            request = Backward(tuple(wrt), nodes[-1].name, nodes[0].name)
+            with in_step(self.params.read_by_engine), scope.claim():
+                given, diffs = self._engine.run(request, scope, seeds, earlier=run.values)
         for memory, value in reached.items():
             if value in given:
                 memory.follow(partial(given.__getitem__, value))
-            elif diffs is not None and names.diff(value) in diffs.plan.kept:
-                memory.follow(partial(diffs.tensor, names.diff(value)))
+            elif diffs is not None and diffs.has(refs.diff(value)):
+                memory.follow(partial(diffs.value, refs.diff(value)))
             elif not memory.is_blank:
                 memory.array().fill(0)
 
@@ -127,7 +144,7 @@ class Passes:
         for node in nodes:
             for top in (top for top in node.tops if top not in read and top in self._wanted):
                 blob, weight = self._blob_of[top], self.weights.get(top, 0.0)
-                if not blob._diffs.is_blank and not (memory := blob._shaped_diffs()).is_blank:
+                if not blob.diffs.is_blank and not (memory := blob.shaped_diffs()).is_blank:
                     seeds[top] = memory.tensor() - weight if weight else memory.tensor()
                 elif isinstance(node.layer, Python) and self._graph.force_backward and not weight:
                     seeds[top] = torch.zeros(blob.shape, device="cpu")  # its backward may make a gradient from nothing
@@ -149,18 +166,19 @@ class Passes:
     def _labels(self) -> set[str]:
         return set(index_readers(self._graph))
 
-    def reshape(self, instances: Mapping[str, Instance]) -> None:
-        assembler = Assembler(self._definition)
-        for node in (node for node in self._graph.nodes if node.bottoms or node.name in instances):
-            bottoms = [self._blob_of[bottom].shape for bottom in node.bottoms]
-            instance = instances.get(node.name)
+    def reshape(self) -> None:
+        assembler = Assembler(self._engine.definition)
+        for node in self._graph.nodes:
+            bottoms, instance = [self._blob_of[bottom].shape for bottom in node.bottoms], self.instances.get(node.name)
+            if not bottoms and instance is None:
+                continue
             tops = instance.reshape(bottoms) if instance else assembler.settle(node, bottoms)[1]
             for top, shape in zip(node.tops, tops, strict=True):
                 self._blob_of[top].reshape(*shape)
 
 
 def _constants(graph: Graph) -> dict[str, float]:
-    """Caffe fills the constant tops of DummyData only once, so scripts use them as inputs."""
+    """The constant tops of DummyData. Caffe fills them only once, so scripts use them as inputs."""
     constants = {}
     for node in graph.nodes:
         if isinstance(node.layer, DummyData):
@@ -171,7 +189,7 @@ def _constants(graph: Graph) -> dict[str, float]:
 
 
 def _as_in_caffe(graph: Graph, constants: Mapping[str, float]) -> Graph:
-    """A Split whose tops have names is a layer like any other, at which a range may start or end."""
+    """The graph with the constants as inputs, and with Splits as layers like any other, where a range may start."""
     splits = {top: top for node in graph.nodes if is_inserted(graph, node) for top in node.tops}
     return replace(
         graph,
@@ -184,16 +202,3 @@ def _as_in_caffe(graph: Graph, constants: Mapping[str, float]) -> Graph:
 def _entering(nodes: Sequence[Node]) -> list[str]:
     written = {top for node in nodes for top in node.tops}
     return [value for node in nodes for value in node.bottoms if value not in written]
-
-
-def _reconnect(run: Run) -> None:
-    """To the engine, a fed value has no producer. In Caffe, its diff goes on to the layer that last wrote the blob."""
-    assert run.cut is not None
-    kept, fed = run.values.plan.kept, run.cut.fed
-    produced = {
-        top
-        for node in run.cut.nodes
-        for top, shape in zip(node.tops, kept[names.saved(node.name)].top_shapes, strict=True)
-        if top in fed and kept[top].shape == shape
-    }
-    run.cut = replace(run.cut, fed=fed - produced)

@@ -1,0 +1,31 @@
+import pickle
+import runpy
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+
+import torchdag as td
+
+HERE = Path(__file__).parent
+each_version = pytest.mark.parametrize("folder", sorted(HERE.glob("*-pickles")), ids=lambda path: path.name)
+
+
+@each_version
+@pytest.mark.parametrize("name", ["image", "sequence", "data", "python"])
+def test_a_pickled_net_and_module_give_what_they_gave(folder, name, monkeypatch):
+    monkeypatch.syspath_prepend(HERE)
+    net = pickle.loads((folder / f"{name}.net.pickle").read_bytes())
+    module = torch.load(folder / f"{name}.module.pt", weights_only=False)
+    found = runpy.run_path(str(HERE / "record_pickles.py"))["results"](net, module)
+    torch.testing.assert_close(found, torch.load(folder / "expected.pt")[name], rtol=1e-4, atol=1e-4)
+
+
+@each_version
+def test_a_pickle_imports_all_that_it_needs(folder, monkeypatch):
+    monkeypatch.setenv("PYTHONPATH", str(Path(td.__file__).parents[1]))
+    script = "import pickle, sys; print(pickle.load(open(sys.argv[1], 'rb')).layers[-1].type)"
+    command = [sys.executable, "-c", script, folder / "python.net.pickle"]
+    assert subprocess.check_output(command, cwd=HERE, text=True).strip() == "Python"

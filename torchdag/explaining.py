@@ -1,0 +1,49 @@
+"""explain: print what nets become on their way to being replayed."""
+
+from collections.abc import Callable
+from typing import Any
+
+from torchdag.errors import RunError, suggest
+from torchdag.runtime.ops.op import format_ops
+from torchdag.runtime.passes import TRACE_PASSES
+from torchdag.runtime.plan.plan import plan_listener
+from torchdag.runtime.replay.printer import format_tape
+from torchdag.runtime.replay.tape import Tape
+from torchdag.runtime.trace.ir import Trace
+from torchdag.runtime.trace.printer import format_trace
+from torchdag.runtime.trace.verifier import verify_trace
+
+
+def explain(call: Callable[[], object], *stages: str) -> str:
+    """Make a call such as `lambda: net.predict(scope, feeds)`, and give each plan that it used as text.
+
+    `stages` are "ops", "recorded", the name of a pass, "optimized" (the default) and "tape".
+    """
+    if not callable(call):
+        raise RunError("explain takes a function with no arguments, such as lambda: net.predict(scope, feeds).")
+    known = ["ops", "recorded", *(function.__name__ for function in TRACE_PASSES), "optimized", "tape"]
+    for stage in stages:
+        if stage not in known:
+            raise RunError(f'There is no stage "{stage}"; there are {", ".join(known)}.{suggest(stage, known)}')
+    sections: list[str] = []
+    plans = 0
+
+    def listen(stage: str, what: Any) -> None:
+        nonlocal plans
+        if stage == "ops":
+            plans += 1
+        if stage in (stages or ["optimized"]):
+            sections.append(f"plan {plans}, {stage}:\n{_format(what)}")
+
+    token = plan_listener.set(listen)
+    try:
+        call()
+    finally:
+        plan_listener.reset(token)
+    return "\n\n".join(sections)
+
+
+def _format(what: Any) -> str:
+    if isinstance(what, Trace):
+        return "\n".join([format_trace(what), *(f"FAULT: {fault}" for fault in verify_trace(what))])
+    return format_tape(what) if isinstance(what, Tape) else format_ops(what)

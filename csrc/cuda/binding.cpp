@@ -4,9 +4,9 @@
 #include <c10/cuda/CUDAStream.h>
 #include <torch/library.h>
 
-#include "../fused.h"
-#include "../split.h"
-#include "../update.h"
+#include "../common/fused.h"
+#include "../common/split.h"
+#include "../common/update.h"
 #include "launch.h"
 
 namespace torchdag::cuda {

@@ -1,7 +1,7 @@
 // A fused element-wise program as one kernel argument, which may take 4 KB. torchdag/kernels/formulas.py has its limits.
 #pragma once
 
-#include "../formulas.h"
+#include "../common/formulas.h"
 
 namespace torchdag::cuda {
 

@@ -4,7 +4,7 @@
 
 #include <cuda_runtime_api.h>
 
-#include "../update_rules.h"
+#include "../common/update_rules.h"
 #include "fused_program.h"
 
 namespace torchdag::cuda {

@@ -1,5 +1,5 @@
 // Counter-based random draws on CUDA. The key is read on the device, so a captured graph draws afresh when it changes.
-#include "../uniform_hash.h"
+#include "../common/uniform_hash.h"
 #include "common.cuh"
 
 namespace torchdag::cuda {

@@ -42,7 +42,7 @@ class Recipe:
 
 
 def cpu_recipe(folder: Path) -> Recipe:
-    """Every ``.cpp`` file in the folder, for the vector instructions that torch itself uses on this CPU."""
+    """Every ``.cpp`` file outside ``cuda``, for the vector instructions that torch itself uses on this CPU."""
     # Without OpenMP at::parallel_for runs on one thread. Apple's compiler takes the flag only indirectly.
     openmp = ("-Xpreprocessor", "-fopenmp") if sys.platform == "darwin" else ("-fopenmp",)
     # Loops with roots or choices are vectorised only if they need not set errno or raise exceptions in order.
@@ -50,7 +50,9 @@ def cpu_recipe(folder: Path) -> Recipe:
     capability = torch.backends.cpu.get_cpu_capability()
     if capability in _CAPABILITY_FLAGS:
         flags += (*_CAPABILITY_FLAGS[capability], f"-DCPU_CAPABILITY={capability}", f"-DCPU_CAPABILITY_{capability}")
-    return Recipe("torchdag_cpu", _files(folder, "*.cpp"), _files(folder, "*.h"), flags)
+    sources = tuple(path for path in _files(folder, "**/*.cpp") if path.parent != folder / "cuda")
+    headers = tuple(path for path in _files(folder, "**/*.h") if path.parent != folder / "cuda")
+    return Recipe("torchdag_cpu", sources, headers, flags)
 
 
 def cuda_recipe(folder: Path) -> Recipe:
@@ -60,7 +62,7 @@ def cuda_recipe(folder: Path) -> Recipe:
     capabilities = {torch.cuda.get_device_capability(index) for index in range(torch.cuda.device_count())}
     targets = [f"-gencode=arch=compute_{major}{minor},code=sm_{major}{minor}" for major, minor in sorted(capabilities)]
     sources = _files(folder, "cuda/*.cpp", "cuda/*.cu")
-    headers = _files(folder, "*.h", "cuda/*.h", "cuda/*.cuh")
+    headers = _files(folder, "common/*.h", "cuda/*.h", "cuda/*.cuh")
     return Recipe("torchdag_cuda", sources, headers, ("-O3",), ("-O3", *targets))
 
 

@@ -1,4 +1,4 @@
-"""The instructions of a fused element-wise program, in the order of csrc/formulas.h.
+"""The instructions of a fused element-wise program, in the order of csrc/common/formulas.h.
 
 An instruction is five numbers: its formula, and the slots of its result and of a, b and c. Slots count through the
 inputs, the outputs, the constants and then the values in between. SUM adds a to the sum that its result names.

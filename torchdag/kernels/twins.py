@@ -267,7 +267,7 @@ def max_pool_backward(top_diff: Tensor, winners: Tensor, window: Sequence[int], 
         sums += top_diff[part].masked_fill(winners[part] != place, 0)
 
 
-# The hash of csrc/uniform_hash.h. torch has no unsigned arithmetic, but int64 products wrap to the same bits.
+# The hash of csrc/common/uniform_hash.h. torch has no unsigned arithmetic, but int64 products wrap to the same bits.
 _LOW_32 = 2**32 - 1
 _GOLDEN = 0x9E3779B97F4A7C15
 

@@ -8,8 +8,8 @@
 #include <numeric>
 #include <utility>
 
+#include "../common/checks.h"
 #include "axes.h"
-#include "checks.h"
 
 namespace torchdag {
 namespace {

@@ -1,6 +1,6 @@
 // Runs a program of element-wise instructions in one pass over memory. Each instruction loops over a tile, which is
 // small enough that the values in between stay in the first-level cache, and large enough to hide the interpreting.
-#include "fused.h"
+#include "../common/fused.h"
 
 #include <ATen/Parallel.h>
 #include <torch/library.h>

@@ -1,7 +1,7 @@
 // Native replay: recorded ATen calls, run through the dispatcher with no Python and no GIL.
 //
 // Calls take views, and each view lies in a base. A tape owns no memory: binding a base to a tensor moves all of
-// its views there, so one tape serves any scope. torchdag/kernels/tape.py describes tapes and has the plain twin.
+// its views there, so one tape serves any scope. torchdag/runtime/replay/ describes tapes and has the plain twin.
 #pragma once
 
 #include <ATen/core/LegacyTypeDispatch.h>
@@ -16,8 +16,8 @@
 #include <string>
 #include <vector>
 
-#include "crew.h"
-#include "pool.h"
+#include "memory_pool.h"
+#include "thread_pool.h"
 
 namespace torchdag {
 

@@ -1,5 +1,5 @@
 // split_backward on the CPU. The running sum stays in registers, so each top is read once and the sum written once.
-#include "split.h"
+#include "../common/split.h"
 
 #include <ATen/Parallel.h>
 #include <torch/library.h>

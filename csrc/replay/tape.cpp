@@ -7,7 +7,7 @@
 
 #include <chrono>
 
-#include "checks.h"
+#include "../common/checks.h"
 
 namespace torchdag {
 namespace {

@@ -4,8 +4,8 @@
 
 #include <algorithm>
 
-#include "checks.h"
-#include "uniform_hash.h"
+#include "../common/checks.h"
+#include "../common/uniform_hash.h"
 
 namespace torchdag {
 namespace {

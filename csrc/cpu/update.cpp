@@ -1,5 +1,5 @@
 // The solver update on the CPU: one pass over each parameter's data, diff and history.
-#include "update.h"
+#include "../common/update.h"
 
 #include <ATen/Parallel.h>
 #include <torch/library.h>

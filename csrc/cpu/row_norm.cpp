@@ -5,8 +5,8 @@
 
 #include <cmath>
 
+#include "../common/checks.h"
 #include "axes.h"
-#include "checks.h"
 
 namespace torchdag {
 namespace {

@@ -5,7 +5,7 @@
 #include <cfloat>
 #include <utility>
 
-#include "checks.h"
+#include "../common/checks.h"
 
 namespace torchdag {
 namespace {

@@ -5,7 +5,7 @@
 #include <optional>
 #include <type_traits>
 
-#include "checks.h"
+#include "../common/checks.h"
 
 namespace torchdag {
 namespace {

@@ -34,9 +34,9 @@ class ThreadLimit {
 };
 
 // Hands out the tasks whose dependencies are done, the earliest first.
-class Agenda {
+class ReadyQueue {
  public:
-  explicit Agenda(const std::vector<Task>& tasks) : tasks_(tasks), left_(tasks.size()) {
+  explicit ReadyQueue(const std::vector<Task>& tasks) : tasks_(tasks), left_(tasks.size()) {
     for (size_t task = 0; task < tasks.size(); ++task) {
       waits_.push_back(tasks[task].after.size());
       if (waits_.back() == 0) ready_.push(task);
@@ -92,26 +92,26 @@ class Agenda {
 
 }  // namespace
 
-std::vector<at::Tensor> Tape::replay_on_threads(std::vector<at::Tensor> given, c10::intrusive_ptr<Crew> crew,
+std::vector<at::Tensor> Tape::replay_on_threads(std::vector<at::Tensor> given, c10::intrusive_ptr<ThreadPool> pool,
                                                 int64_t workers) {
   TORCH_CHECK(workers > 0 && scheduled_, "a DAG run needs a schedule and at least one worker");
   return replay_with(std::move(given), [&](Worker& caller) {
     const int threads = std::max<int64_t>(1, at::get_num_threads() / workers);
     std::fenv_t arithmetic;  // such as flushing denormals, which is set thread by thread
     std::fegetenv(&arithmetic);
-    Agenda agenda(tasks_);
-    crew->run(std::min<int64_t>(workers, tasks_.size()), [&](int64_t index) {
+    ReadyQueue queue(tasks_);
+    pool->run(std::min<int64_t>(workers, tasks_.size()), [&](int64_t index) {
       Worker worker{index};
       try {
         PlainTensors plain;
         ThreadLimit limit(threads);
         std::fesetenv(&arithmetic);
-        for (int64_t task = agenda.next(-1); task >= 0; task = agenda.next(task)) run(tasks_[task].step, worker);
+        for (int64_t task = queue.next(-1); task >= 0; task = queue.next(task)) run(tasks_[task].instruction, worker);
       } catch (...) {
-        if (agenda.fail(std::current_exception())) caller.step = worker.step;
+        if (queue.fail(std::current_exception())) caller.instruction = worker.instruction;
       }
     });
-    agenda.rethrow();
+    queue.rethrow();
   });
 }
 
@@ -147,7 +147,7 @@ std::vector<at::Tensor> Tape::replay_on_streams(std::vector<at::Tensor> given, c
           if (is_elsewhere(earlier)) finished[earlier]->block(stream);
         }
         const c10::StreamGuard guard(stream);
-        run(tasks_[task].step, worker);
+        run(tasks_[task].instruction, worker);
         if (std::any_of(tasks_[task].before.begin(), tasks_[task].before.end(), is_elsewhere)) {
           finished[task].emplace(device.type()).record(stream);
         }

@@ -12,7 +12,7 @@
 
 namespace torchdag {
 
-class Pool : public torch::CustomClassHolder {
+class MemoryPool : public torch::CustomClassHolder {
  public:
   // A byte tensor whose memory comes back here when its last view is dropped.
   at::Tensor take(int64_t bytes, c10::Device device) {
@@ -20,16 +20,16 @@ class Pool : public torch::CustomClassHolder {
     if (!device.is_cpu() || bytes == 0) {
       return at::empty({bytes}, options);  // other devices' allocators cache, and know about streams
     }
-    at::Tensor block = shelf_->take(bytes);
+    at::Tensor block = free_list_->take(bytes);
     void* memory = block.data_ptr();
-    auto give_back = [shelf = std::weak_ptr<Shelf>(shelf_), block = std::move(block)](void*) mutable {
-      if (auto alive = shelf.lock()) alive->put(std::move(block));
+    auto give_back = [free_list = std::weak_ptr<FreeList>(free_list_), block = std::move(block)](void*) mutable {
+      if (auto alive = free_list.lock()) alive->put(std::move(block));
     };
     return at::from_blob(memory, {bytes}, std::move(give_back), options);
   }
 
  private:
-  struct Shelf {
+  struct FreeList {
     std::mutex mutex;
     std::multimap<int64_t, at::Tensor> idle;  // by size
     int64_t idle_bytes = 0, lent_bytes = 0, most_lent = 0;
@@ -63,7 +63,7 @@ class Pool : public torch::CustomClassHolder {
     }
   };
 
-  std::shared_ptr<Shelf> shelf_ = std::make_shared<Shelf>();
+  std::shared_ptr<FreeList> free_list_ = std::make_shared<FreeList>();
 };
 
 }  // namespace torchdag

@@ -75,19 +75,20 @@ void Tape::add_call(std::string name, std::string overload, std::vector<std::str
                     Indices results) {
   const auto lock = claim(false);
   PlainTensors plain;
-  Step step{c10::Dispatcher::singleton().findSchemaOrThrow(name.c_str(), overload.c_str()), {}, std::move(results)};
-  for (const auto& parameter : step.op->schema().arguments()) {
+  const auto op = c10::Dispatcher::singleton().findSchemaOrThrow(name.c_str(), overload.c_str());
+  Instruction instruction{op, {}, std::move(results)};
+  for (const auto& parameter : op.schema().arguments()) {
     const size_t given = std::find(names.begin(), names.end(), parameter.name()) - names.begin();
-    step.arguments.push_back(given == names.size()
-                                 ? parameter.default_value().value()
-                                 : argument(values.toTupleRef().elements().at(given), parameter.type(), step.used));
+    instruction.arguments.push_back(
+        given == names.size() ? parameter.default_value().value()
+                              : argument(values.toTupleRef().elements().at(given), parameter.type(), instruction.used));
   }
-  steps_.push_back(std::move(step));
+  instructions_.push_back(std::move(instruction));
 }
 
 void Tape::add_release(Indices bases) {
   const auto lock = claim(false);
-  steps_.push_back({std::nullopt, {}, {}, std::move(bases)});
+  instructions_.push_back({std::nullopt, {}, {}, std::move(bases)});
 }
 
 void Tape::add_loop(int64_t length, int64_t count, bool reverse, Indices views, Indices strides) {
@@ -96,24 +97,26 @@ void Tape::add_loop(int64_t length, int64_t count, bool reverse, Indices views, 
   for (const int64_t stride : strides) {
     TORCH_CHECK(count == 1 || (stride >= 0 && stride <= kHuge / count), "a loop moves a view outside its base");
   }
-  while (!loop_ends_.empty() && loop_ends_.back() <= steps_.size()) loop_ends_.pop_back();
+  while (!loop_ends_.empty() && loop_ends_.back() <= instructions_.size()) loop_ends_.pop_back();
   TORCH_CHECK(loop_ends_.size() < kDeepestLoop, "loops lie more than ", kDeepestLoop, " deep");
-  const size_t end = steps_.size() + 1 + length;
+  const size_t end = instructions_.size() + 1 + length;
   TORCH_CHECK(loop_ends_.empty() || end <= loop_ends_.back(), "a loop ends after the one around it");
   loop_ends_.push_back(end);
-  steps_.push_back({std::nullopt, {}, {}, {}, Loop{length, count, reverse, std::move(views), std::move(strides)}});
+  Loop loop{length, count, reverse, std::move(views), std::move(strides)};
+  instructions_.push_back({std::nullopt, {}, {}, {}, std::move(loop)});
 }
 
 void Tape::set_ends(int64_t given, Indices pooled, Indices returned) {
   const auto lock = claim(false);
-  TORCH_CHECK(loop_ends_.empty() || loop_ends_.front() <= steps_.size(), "the tape ends inside a loop");
+  TORCH_CHECK(loop_ends_.empty() || loop_ends_.front() <= instructions_.size(), "the tape ends inside a loop");
   for (const int64_t base : returned) TORCH_CHECK(size_t(base) < bases_.size(), "the tape returns a base that it lacks");
   complete_ = true;
   given_ = given;
   pooled_ = std::move(pooled);
   returned_ = std::move(returned);
-  for (size_t step = 0; step < steps_.size(); step += 1 + (steps_[step].loop ? steps_[step].loop->length : 0)) {
-    tasks_.push_back({step});
+  for (size_t index = 0; index < instructions_.size(); ++index) {
+    tasks_.push_back({index});
+    if (const auto& loop = instructions_[index].loop) index += loop->length;
   }
 }
 
@@ -166,7 +169,7 @@ void Tape::release(Base& base) {
 }
 
 void Tape::bind_all(std::vector<at::Tensor> given) {
-  failed_step_ = -1;
+  failed_instruction_ = -1;
   TORCH_CHECK(given.size() == given_, "a plan takes ", given_, " tensors, not ", given.size());
   for (size_t index = 0; index < given_; ++index) bind(bases_.at(index), std::move(given[index]));
   for (const int64_t index : pooled_) {
@@ -175,16 +178,18 @@ void Tape::bind_all(std::vector<at::Tensor> given) {
   }
 }
 
-void Tape::call(const Step& step, torch::jit::Stack& stack) {
-  for (const int64_t base : step.used) TORCH_CHECK(bases_[base].tensor.defined(), "a call uses a base that has no memory");
-  stack = step.arguments;
-  step.op->callBoxed(stack);
+void Tape::call(const Instruction& instruction, torch::jit::Stack& stack) {
+  for (const int64_t base : instruction.used) {
+    TORCH_CHECK(bases_[base].tensor.defined(), "a call uses a base that has no memory");
+  }
+  stack = instruction.arguments;
+  instruction.op->callBoxed(stack);
   size_t position = 0;
   const auto take = [&](at::Tensor result) {
-    const int64_t view = step.results.at(position++);
+    const int64_t view = instruction.results.at(position++);
     if (view >= 0) adopt(views_.at(view), std::move(result));
   };
-  for (size_t index = 0; !step.results.empty() && index < stack.size(); ++index) {
+  for (size_t index = 0; !instruction.results.empty() && index < stack.size(); ++index) {
     if (stack[index].isTensorList()) {
       for (at::Tensor& result : stack[index].toTensorVector()) take(std::move(result));
     } else {
@@ -194,18 +199,18 @@ void Tape::call(const Step& step, torch::jit::Stack& stack) {
   stack.clear();
 }
 
-void Tape::time_call(size_t step, Worker& worker) {
+void Tape::time_call(size_t instruction, Worker& worker) {
   const auto now = [] { return std::chrono::nanoseconds(std::chrono::steady_clock::now().time_since_epoch()).count(); };
   const auto is_elsewhere = [](const Base& base) { return !base.device.is_cpu(); };
   const auto elsewhere = std::find_if(bases_.begin(), bases_.end(), is_elsewhere);
   const int64_t start = now();
-  call(steps_[step], worker.stack);
+  call(instructions_[instruction], worker.stack);
   if (elsewhere != bases_.end()) {
     c10::impl::VirtualGuardImpl(elsewhere->device.type()).getStream(elsewhere->device).synchronize();
   }
   const int64_t end = now();
   std::lock_guard<std::mutex> guard(timings_mutex_);
-  timings_.insert(timings_.end(), {int64_t(step), worker.index, start, end});
+  timings_.insert(timings_.end(), {int64_t(instruction), worker.index, start, end});
 }
 
 Indices Tape::stop_timing() {
@@ -225,15 +230,15 @@ void Tape::move_views(const Loop& loop, int64_t frames) {
   }
 }
 
-// Returns the step that follows.
+// Returns the instruction that follows.
 size_t Tape::run(size_t index, Worker& worker) {
-  const Step& step = steps_.at(index);
-  worker.step = index;
-  if (step.op) timed_ ? time_call(index, worker) : call(step, worker.stack);
-  for (const int64_t base : step.released) release(bases_.at(base));
-  if (!step.loop) return index + 1;
+  const Instruction& instruction = instructions_.at(index);
+  worker.instruction = index;
+  if (instruction.op) timed_ ? time_call(index, worker) : call(instruction, worker.stack);
+  for (const int64_t base : instruction.released) release(bases_.at(base));
+  if (!instruction.loop) return index + 1;
 
-  const Loop& loop = *step.loop;
+  const Loop& loop = *instruction.loop;
   const size_t end = index + 1 + loop.length;
   if (loop.reverse) move_views(loop, loop.count - 1);
   for (int64_t frame = 0; frame < loop.count; ++frame) {
@@ -255,10 +260,10 @@ void Tape::run_task(int64_t task) {
   PlainTensors plain;
   Worker worker;
   try {
-    run(tasks_.at(task).step, worker);
+    run(tasks_.at(task).instruction, worker);
   } catch (...) {
     int64_t none = -1;
-    failed_step_.compare_exchange_strong(none, worker.step);
+    failed_instruction_.compare_exchange_strong(none, worker.instruction);
     throw;
   }
 }
@@ -284,7 +289,7 @@ std::vector<at::Tensor> Tape::replay_with(std::vector<at::Tensor> given,
     bind_all(std::move(given));
     run_tasks(worker);
   } catch (...) {
-    failed_step_ = worker.step;
+    failed_instruction_ = worker.instruction;
     release_all();
     throw;
   }
@@ -293,15 +298,15 @@ std::vector<at::Tensor> Tape::replay_with(std::vector<at::Tensor> given,
 
 std::vector<at::Tensor> Tape::replay(std::vector<at::Tensor> given) {
   return replay_with(std::move(given), [&](Worker& worker) {
-    for (const Task& task : tasks_) run(task.step, worker);
+    for (const Task& task : tasks_) run(task.instruction, worker);
   });
 }
 
 TORCH_LIBRARY_FRAGMENT(torchdag, library) {
-  library.class_<Pool>("Pool").def(torch::init<>());
-  library.class_<Crew>("Crew").def(torch::init<>());
+  library.class_<MemoryPool>("MemoryPool").def(torch::init<>());
+  library.class_<ThreadPool>("ThreadPool").def(torch::init<>());
   library.class_<Tape>("Tape")
-      .def(torch::init<c10::intrusive_ptr<Pool>>())
+      .def(torch::init<c10::intrusive_ptr<MemoryPool>>())
       .def("add_base", &Tape::add_base)
       .def("add_view", &Tape::add_view)
       .def("add_call", &Tape::add_call)

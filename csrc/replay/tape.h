@@ -31,30 +31,30 @@ struct PlainTensors {
   c10::impl::ExcludeDispatchKeyGuard autocast{c10::autocast_dispatch_keyset};
 };
 
-// What an executor schedules: a step outside the loops, or a whole loop.
+// What an executor schedules: an instruction outside the loops, or a whole loop.
 struct Task {
-  size_t step;
+  size_t instruction;
   Indices after, before;  // the tasks that it waits for, and those that wait for it
 };
 
 class Tape : public torch::CustomClassHolder {
  public:
-  explicit Tape(c10::intrusive_ptr<Pool> pool) : pool_(std::move(pool)) {}
+  explicit Tape(c10::intrusive_ptr<MemoryPool> pool) : pool_(std::move(pool)) {}
 
   void add_base(int64_t bytes, c10::Device device);
   void add_view(int64_t base, at::ScalarType dtype, int64_t offset, Indices shape, Indices strides);
   void add_call(std::string name, std::string overload, std::vector<std::string> names, c10::IValue values,
                 Indices results);
   void add_release(Indices bases);
-  // The next `length` steps run `count` times, and each time the `views` lie one of their `strides` further on.
+  // The next `length` instructions run `count` times, and each time the `views` lie one of their `strides` further on.
   void add_loop(int64_t length, int64_t count, bool reverse, Indices views, Indices strides);
-  // Completes the tape: it takes no more steps, and can run.
+  // Completes the tape: it takes no more instructions, and can run.
   void set_ends(int64_t given, Indices pooled, Indices returned);
   // The schedule is trusted to keep apart the tasks that touch the same memory.
   void set_schedule(std::vector<Indices> after);
 
   std::vector<at::Tensor> replay(std::vector<at::Tensor> given);
-  std::vector<at::Tensor> replay_on_threads(std::vector<at::Tensor> given, c10::intrusive_ptr<Crew> crew,
+  std::vector<at::Tensor> replay_on_threads(std::vector<at::Tensor> given, c10::intrusive_ptr<ThreadPool> pool,
                                             int64_t workers);
   std::vector<at::Tensor> replay_on_streams(std::vector<at::Tensor> given, c10::Device device, Indices lanes);
   // A replay in pieces, for executors that are written in Python. Opening and closing wait for tasks that still run.
@@ -62,9 +62,9 @@ class Tape : public torch::CustomClassHolder {
   void run_task(int64_t task);
   std::vector<at::Tensor> close();
 
-  int64_t failed_step() const { return failed_step_; }
+  int64_t failed_step() const { return failed_instruction_; }
   void start_timing() { timed_ = true; }
-  // For each call since start_timing: its step, its worker, and its start and end in nanoseconds.
+  // For each call since start_timing: its instruction, its worker, and its start and end in nanoseconds.
   Indices stop_timing();
 
  private:
@@ -85,7 +85,7 @@ class Tape : public torch::CustomClassHolder {
     bool reverse;
     Indices views, strides;
   };
-  struct Step {
+  struct Instruction {
     std::optional<c10::OperatorHandle> op;
     torch::jit::Stack arguments;
     Indices results;   // for each tensor that the op returns, the view that it becomes, or -1
@@ -94,16 +94,16 @@ class Tape : public torch::CustomClassHolder {
     Indices used;  // the bases that the arguments lie in
   };
   struct Worker {
-    int64_t index = 0, step = -1;
+    int64_t index = 0, instruction = -1;
     torch::jit::Stack stack;
   };
 
   std::unique_lock<std::shared_mutex> claim(bool complete);
   c10::IValue argument(const c10::IValue& value, const c10::TypePtr& type, Indices& used) const;
   std::vector<at::Tensor> replay_with(std::vector<at::Tensor> given, const std::function<void(Worker&)>& run_tasks);
-  size_t run(size_t step, Worker& worker);
-  void call(const Step& step, torch::jit::Stack& stack);
-  void time_call(size_t step, Worker& worker);
+  size_t run(size_t instruction, Worker& worker);
+  void call(const Instruction& instruction, torch::jit::Stack& stack);
+  void time_call(size_t instruction, Worker& worker);
   void move_views(const Loop& loop, int64_t frames);
   void bind_all(std::vector<at::Tensor> given);
   std::vector<at::Tensor> release_all();
@@ -111,16 +111,16 @@ class Tape : public torch::CustomClassHolder {
   void adopt(const View& view, at::Tensor result);
   void release(Base& base);
 
-  c10::intrusive_ptr<Pool> pool_;
+  c10::intrusive_ptr<MemoryPool> pool_;
   std::vector<Base> bases_;
   std::vector<View> views_;
-  std::vector<Step> steps_;
+  std::vector<Instruction> instructions_;
   std::vector<size_t> loop_ends_;  // of the last loop that was added, and of those around it
   std::vector<Task> tasks_;
   std::vector<c10::Stream> streams_;
   size_t given_ = 0;
   Indices pooled_, returned_, timings_;
-  std::atomic<int64_t> failed_step_ = -1;
+  std::atomic<int64_t> failed_instruction_ = -1;
   bool complete_ = false, scheduled_ = false, timed_ = false;
   std::shared_mutex in_use_;  // shared only by run_task
   std::mutex timings_mutex_;

@@ -13,15 +13,15 @@
 
 namespace torchdag {
 
-class Crew : public torch::CustomClassHolder {
+class ThreadPool : public torch::CustomClassHolder {
  public:
-  ~Crew() override {
+  ~ThreadPool() override {
     if (getpid() != process_) {  // after a fork there are no threads to wait for
       state_.release();
       return;
     }
     std::unique_lock<std::mutex> lock(state_->mutex);
-    state_->dismissed = true;
+    state_->stopping = true;
     lock.unlock();
     state_->changed.notify_all();
     for (std::thread& thread : state_->threads) thread.join();
@@ -57,14 +57,14 @@ class Crew : public torch::CustomClassHolder {
     std::vector<std::thread> threads;
     const std::function<void(int64_t)>* work = nullptr;
     int64_t workers = 0, working = 0, round = 0;
-    bool dismissed = false;
+    bool stopping = false;
   };
 
   static void help(State& state, int64_t index) {
     std::unique_lock<std::mutex> lock(state.mutex);
     for (int64_t done = 0;;) {
-      state.changed.wait(lock, [&] { return state.dismissed || (state.work && state.round > done); });
-      if (state.dismissed) return;
+      state.changed.wait(lock, [&] { return state.stopping || (state.work && state.round > done); });
+      if (state.stopping) return;
       done = state.round;
       if (index >= state.workers) continue;
       const auto* work = state.work;

@@ -107,7 +107,7 @@ def negating_tape(**changes):
         "release": ("add_release", [2]),
         "ends": ("set_ends", 1, [1], [1]),
     }
-    tape = torch.classes.torchdag.Tape(torch.classes.torchdag.Pool())
+    tape = torch.classes.torchdag.Tape(torch.classes.torchdag.MemoryPool())
     for method, *arguments in filter(None, (script | changes).values()):
         getattr(tape, method)(*arguments)
     return tape
@@ -148,7 +148,7 @@ def test_a_tape_works_again_after_a_refusal(native):
 
 
 def test_loops_cannot_nest_until_the_stack_overflows(native):
-    tape = torch.classes.torchdag.Tape(torch.classes.torchdag.Pool())
+    tape = torch.classes.torchdag.Tape(torch.classes.torchdag.MemoryPool())
     with pytest.raises(RuntimeError, match="256 deep"):
         for length in range(1000, 0, -1):
             tape.add_loop(length, 1, False, [], [])

@@ -57,7 +57,7 @@ class Plan:
         kernels.load_extension(scope.device)
         family = scope._family
         if family.pool is None:
-            family.pool = torch.classes.torchdag.Pool() if kernels.load_extension() else None
+            family.pool = torch.classes.torchdag.MemoryPool() if kernels.load_extension() else None
         self._pool = None if "native_replay" in net.disabled else family.pool
         self.last_used = 0
         self.detail: Any = None  # for whoever asked for the plan

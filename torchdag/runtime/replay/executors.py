@@ -91,7 +91,7 @@ def _on_threads(on_threads: Any, schedule: Schedule) -> Replay:
         try:
             crew = schedule.crews.pop()
         except IndexError:
-            crew = torch.classes.torchdag.Crew()
+            crew = torch.classes.torchdag.ThreadPool()
         try:
             return on_threads(given, crew, schedule.workers)
         finally:

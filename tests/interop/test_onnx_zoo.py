@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 import torch
 from conformance.test_conformance import assert_matches, section
+from conformance.test_zoo import DEFINITIONS, TRAINED, ZOO, pytestmark  # noqa: F401
 from interop.test_onnx_layers import Exported
-from test_zoo import DEFINITIONS, TRAINED, ZOO, pytestmark  # noqa: F401
 
 import torchdag as td
 

@@ -17,7 +17,7 @@ ROOT, WORKER = Path(__file__).parents[2], Path(__file__).with_name("ranks.py")
 ENVIRONMENT = os.environ | {
     "GLOO_SOCKET_IFNAME": "lo",
     "OMP_NUM_THREADS": "1",
-    "PYTHONPATH": os.pathsep.join(map(str, (ROOT, ROOT / "tests"))),
+    "PYTHONPATH": os.pathsep.join(map(str, (ROOT, ROOT / "tests" / "helpers"))),
 }
 TRAIN = ["-m", "torchdag", "train", "-solver", "solver.prototxt"]
 

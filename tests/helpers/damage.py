@@ -13,7 +13,7 @@ import torchdag as td
 from torchdag.data import read_mean
 from torchdag.formats.blobs import encode_blob
 
-CONFORMANCE = Path(__file__).parent / "conformance"
+CONFORMANCE = Path(__file__).parents[1] / "conformance"
 NUMBERS = [b"0", b"1", b"2", b"7", b"-1", b"-3", b"0.5", b"1e39", b"nan", b"-inf", b"4294967295", b"1000000000000"]
 TOKEN = re.compile(rb'"[^"\n]*"|[-\w.]+|\S')
 NUMBER = re.compile(rb"(?<=[: \[])-?\d[\d.e-]*")
@@ -156,7 +156,7 @@ def samples(folder):
 
     solver.snapshot(folder / "whole")
     load_weights, restore = loading(lambda path: solver.net.load_weights(solver.scope, path)), loading(solver.restore)
-    binary_net = Path(__file__).parent / "formats/from_caffe/net.caffemodel"
+    binary_net = Path(__file__).parents[1] / "formats/from_caffe/net.caffemodel"
     (folder / "binary.caffemodel").write_bytes(binary_net.read_bytes())
     return {
         "net": recorded(use_net, "core", "graph", "hazard", "layers", "legacy", "recurrent"),

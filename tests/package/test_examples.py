@@ -10,7 +10,7 @@ from PIL import Image
 
 import torchdag as td
 
-ROOT = Path(__file__).parent.parent
+ROOT = Path(__file__).parents[2]
 
 
 @pytest.fixture

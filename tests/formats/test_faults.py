@@ -8,14 +8,14 @@ import pytest
 
 from torchdag import limits
 
-TESTS = Path(__file__).parent
+TESTS = Path(__file__).parents[1]
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="needs Linux's resource limits")
 @pytest.mark.parametrize("fault", ["limits", "saves"])
 def test_in_a_process_of_its_own(fault, tmp_path):
     environment = os.environ | {"OMP_NUM_THREADS": "1", "CUDA_VISIBLE_DEVICES": ""}
-    command = [sys.executable, TESTS / "faults.py", fault]
+    command = [sys.executable, TESTS / "helpers" / "faults.py", fault]
     done = subprocess.run(command, cwd=tmp_path, env=environment, capture_output=True, text=True, timeout=600)
     assert done.returncode == 0, done.stdout + done.stderr
 

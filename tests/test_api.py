@@ -8,6 +8,8 @@ import inspect
 import re
 from pathlib import Path
 
+import torch
+
 import torchdag as td
 import torchdag.caffe
 from torchdag.cli.arguments import make_parser
@@ -37,6 +39,62 @@ def describe(name, thing, members):
                 yield from describe(f"{name}.{key}", getattr(thing, key), members=False)
 
 
+def documented_objects():
+    """Objects that calls hand out, each with the members that the manual gives it. Their classes are no promise."""
+    contexts, executed, reports = [], [], []
+
+    class Spy(td.Layer):
+        dynamic = True
+
+        def forward(self, ctx, bottom):
+            contexts.append(ctx)
+            return bottom
+
+        def backward(self, ctx, top_diff):
+            contexts.append(ctx)
+            return top_diff
+
+    def in_order(tasks):
+        executed.append(tasks)
+        for task in range(len(tasks)):
+            tasks.run(task)
+
+    builder = td.Builder()
+    top = builder.add(td.layers.InnerProduct(num_output=2), builder.input("x", (1, 2)), name="fc")
+    plain = builder.build()
+    builder.add(td.layers.Reduction(), builder.add(Spy(), top, name="spy"), loss_weight=1)
+    net, scope, feeds = builder.build(), td.Scope(), {"x": torch.ones(1, 2)}
+    net.init(scope)
+
+    td.register_executor("in_order_for_the_api", in_order)
+    plain.with_state(executor="in_order_for_the_api").predict(scope, feeds)
+    solver = td.Solver(net, scope, td.SGD(0.1), tests=[(net, [feeds])], progress=False)
+    solver.solve([feeds], callbacks=[reports.append])
+    profile = td.profile(lambda: solver.step(feeds), warmup=0, runs=1)
+    net.with_state(debug_info=True).forward(scope, {"x": torch.full((1, 2), torch.nan)})
+    return {
+        "solver": (solver, "iteration settings tests"),
+        "solver.tests[i]": (solver.tests[0], "net scope"),
+        "report": (reports[-1], "phase iteration loss rate outputs test_net"),
+        "top": (top, "name shape"),
+        "net.layers[i]": (net.layers[0], "name type bottoms tops needs_backward"),
+        "cursor": (net.cursor(scope, "spy"), "calls seed state rank ranks"),
+        "ctx": (
+            contexts[-1],
+            "bottom_shapes top_shapes params training dtype device uniform save saved needs_diff param_diffs "
+            "optimizations",
+        ),
+        "ctx of a dynamic layer": (contexts[0], "cursor"),
+        "program[i]": (next(iter(td.Program(net))), "kind name type reads writes updates"),
+        "tasks": (executed[0], "names after run"),
+        "profile": (profile, "ms_per_iteration layers types save_trace"),
+        "profile.layers[name]": (profile.layers["fc"], "forward backward update"),
+        "scope.debug_info": (scope.debug_info, "magnitudes first_nan"),
+        "scope.debug_info.first_nan": (scope.debug_info.first_nan, "layer"),
+        "module": (td.as_module(plain, scope), "inputs copy_to"),
+    }
+
+
 def listing():
     yield from describe("td", td, members=False)
     solver = td.Solver(td.Net.parse('input: "x" input_shape { dim: 1 }'), td.Scope(), td.SGD(1))
@@ -49,6 +107,10 @@ def listing():
     for name, parser in commands.choices.items():
         flags = (action.option_strings[-1] if action.option_strings else action.dest for action in parser._actions)
         yield f"torchdag {name}: {' '.join(flags)}"
+    assert isinstance(td.__version__, str)
+    yield "td.__version__"
+    for name, (thing, members) in documented_objects().items():
+        yield f"{name}: {' '.join(member for member in members.split() if hasattr(thing, member))}"
 
 
 def test_the_api_is_the_pinned_one():

@@ -18,6 +18,7 @@ from torchdag.recurrent import unroll
 from torchdag.runtime.replay.executors import register_executor
 from torchdag.scope import Blob, Scope
 from torchdag.solvers import SGD, AdaDelta, AdaGrad, Adam, Nesterov, RMSProp, Solver, schedules
+from torchdag.version import __version__ as __version__
 
 __all__ = [
     "SGD",

@@ -1,4 +1,4 @@
-"""The published models in onnxruntime and, where it is installed, in OpenCV 5. See test_zoo.py for TORCHDAG_ZOO."""
+"""The published models in onnxruntime and in OpenCV 5. See conformance/test_zoo.py for TORCHDAG_ZOO."""
 
 from pathlib import Path
 

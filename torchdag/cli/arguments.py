@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import argparse
 from collections.abc import Callable
-from importlib import metadata
 from typing import Any, NoReturn
 
 from torchdag.cli import commands, drawing, exporting, predicting, training
 from torchdag.interop.drawing import DIRECTIONS
+from torchdag.version import __version__
 
 _EFFECTS = ("stop", "snapshot", "none")
 
@@ -67,7 +67,9 @@ class _Parser(argparse.ArgumentParser):
 
 def make_parser() -> argparse.ArgumentParser:
     parser = _Parser(prog="torchdag", description="Run and train Caffe's nets on torch.", allow_abbrev=False)
-    parser.add_argument("-version", "--version", action=_Version, nargs=0, help="show the version")
+    parser.add_argument(
+        "-version", "--version", action="version", version=f"torchdag {__version__}", help="show the version"
+    )
     subparsers = parser.add_subparsers(required=True, metavar="COMMAND")
 
     def command(run: Callable[[argparse.Namespace], None], required: str, optional: str) -> argparse.ArgumentParser:
@@ -94,9 +96,3 @@ def make_parser() -> argparse.ArgumentParser:
     export = command(exporting.export, "model", f"weights blobs size {state}")
     export.add_argument("-output", "--output", required=True, help="the .onnx file to write")
     return parser
-
-
-class _Version(argparse.Action):
-    def __call__(self, parser: argparse.ArgumentParser, *_: Any, **__: Any) -> None:
-        print("torchdag", metadata.version("torchdag"))
-        parser.exit()

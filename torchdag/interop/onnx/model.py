@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from importlib import metadata
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,6 +11,7 @@ from numpy.typing import NDArray
 
 from torchdag.formats.blobs import require_room
 from torchdag.formats.files import FilePath
+from torchdag.version import __version__
 
 OPSET = 17  # the first with LayerNormalization
 IR_VERSION = 8  # the one that came with it; runtimes refuse a newer one than they know
@@ -51,7 +51,7 @@ def model_proto(onnx: Any, body: Body, constants: dict[str, Array], path: FilePa
         opset_imports=[onnx.helper.make_opsetid("", OPSET)],
         ir_version=IR_VERSION,
         producer_name="torchdag",
-        producer_version=metadata.version("torchdag"),
+        producer_version=__version__,
     )
     size = sum(array.nbytes + len(name.encode()) + _HEADER_BYTES for name, array in constants.items())
     require_room(path, model.ByteSize() + size, "Export a part of the net, by naming earlier outputs.")

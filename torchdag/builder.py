@@ -12,7 +12,6 @@ from typing import Any, TypedDict, overload
 import torch
 from typing_extensions import Unpack
 
-from torchdag.embedding import relocated, with_named_params, with_own_params
 from torchdag.errors import DefinitionError, suggest
 from torchdag.graph.build import Assembler, build_graph
 from torchdag.graph.filtering import filter_layers, name_uniquely
@@ -22,6 +21,7 @@ from torchdag.layers.base import Layer
 from torchdag.layers.definition import LayerDef, NetDef, ParamSpec, Rule, State
 from torchdag.layers.options import as_tuple
 from torchdag.net import Net, NetOptions
+from torchdag.renaming import relocated, with_named_params, with_own_params
 
 _unnamed = itertools.count(1)
 

@@ -14,6 +14,7 @@ from torch import Tensor
 from typing_extensions import Unpack
 
 from torchdag import limits, weights
+from torchdag.dot import picture_of, render
 from torchdag.errors import DefinitionError, Error, RunError, suggest
 from torchdag.formats.binary_nets import suspecting_a_swap
 from torchdag.formats.prototxt import format_net, parse_net, read_net, write_net
@@ -23,7 +24,6 @@ from torchdag.graph.summary import LayerInfo, format_table, list_layers
 from torchdag.layers import Shape
 from torchdag.layers.definition import NetDef, State
 from torchdag.layers.options import whole_number
-from torchdag.pictures import picture_of, render
 from torchdag.runtime.feeds import Feeds, name_list
 from torchdag.runtime.ops import op as names
 from torchdag.runtime.params import create_params

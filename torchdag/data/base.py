@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from torchdag.data.prefetch import Prefetcher, Read
-from torchdag.data.turn import Turn
+from torchdag.data.sampling import BatchId
 from torchdag.layers.base import Context, Layer, require
 
 
@@ -39,13 +39,13 @@ class Prefetching(DataLayer):
 
     def forward(self, ctx: Context) -> list[Tensor]:
         cursor, training, dtype = ctx.cursor, ctx.training, float_type(ctx.dtype)
-        turn = Turn.of(cursor)
+        batch_id = BatchId.of(cursor)
         # A forked child has no thread, and nets from two folders may share a cursor.
         owner = os.getpid(), self.folder
         if cursor.state is None or cursor.state[0] != owner:
             cursor.state = owner, Prefetcher(lambda: self.open(training, dtype), self.depth)
         try:
-            batch = cursor.state[1].get(turn)
+            batch = cursor.state[1].get(batch_id)
         except Exception:
             cursor.state[1].close()
             cursor.state = None  # the next forward opens the files anew, which may have been mended

@@ -15,8 +15,8 @@ from torchdag.data.base import Prefetching, check_paths
 from torchdag.data.databases import Database, open_leveldb, open_lmdb
 from torchdag.data.images import decode_image
 from torchdag.data.prefetch import Batch, Read
+from torchdag.data.sampling import BatchId
 from torchdag.data.transform import Images, Transforming
-from torchdag.data.turn import Turn
 from torchdag.errors import DefinitionError, FileError
 from torchdag.formats import schema
 from torchdag.formats.schema import Message
@@ -69,11 +69,11 @@ class Data(Transforming, Prefetching):
 
     @contextmanager
     def open(self, training: bool, dtype: type[np.floating[Any]]) -> Iterator[Read]:
-        def read(turn: Turn) -> Batch:
-            positions = turn.positions(self.batch_size, self.rand_skip)
+        def read(batch_id: BatchId) -> Batch:
+            positions = batch_id.positions(self.batch_size, self.rand_skip)
             keys = database.keys_at(positions)
             images, labels = self._records(database, keys)
-            return transform(images, turn.seed, positions, lambda index: _name(database, keys[index])), labels
+            return transform(images, batch_id.seed, positions, lambda index: _name(database, keys[index])), labels
 
         with self._database() as database:
             transform = self.transform(training, dtype)

@@ -8,7 +8,7 @@ from typing import TypeVar
 import torch
 from torch import Tensor
 
-from torchdag.data.turn import Turn, draw
+from torchdag.data.sampling import BatchId, draw
 from torchdag.layers.base import Context, Layer, Shape, require
 from torchdag.layers.fillers import Filler
 from torchdag.layers.options import as_tuple, check_repeated_ints
@@ -57,12 +57,13 @@ class DummyData(Layer):
         return _for_each("data_filler", self.data_filler or (Filler(),), tops)
 
     def forward(self, ctx: Context) -> list[Tensor]:
-        turn, tops = Turn.of(ctx.cursor), []
-        generator = torch.Generator().manual_seed(int(draw(turn.seed, "fill", range(turn.calls, turn.calls + 1))[0]))
+        batch_id, tops = BatchId.of(ctx.cursor), []
+        (seed,) = draw(batch_id.seed, "fill", range(batch_id.calls, batch_id.calls + 1))
+        generator = torch.Generator().manual_seed(int(seed))
         for shape, filler in zip(ctx.top_shapes, self._fillers(len(ctx.top_shapes)), strict=True):
             if shape:  # every rank draws the batch of all ranks, and keeps its part
-                whole = filler.draw((shape[0] * turn.ranks, *shape[1:]), generator)
-                tops.append(whole.narrow(0, shape[0] * turn.rank, shape[0]))
+                whole = filler.draw((shape[0] * batch_id.ranks, *shape[1:]), generator)
+                tops.append(whole.narrow(0, shape[0] * batch_id.rank, shape[0]))
             else:
                 tops.append(filler.draw(shape, generator))
         return tops

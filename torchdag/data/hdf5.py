@@ -18,7 +18,7 @@ from torchdag import limits
 from torchdag.data.base import DataLayer, Prefetching, check_paths
 from torchdag.data.lists import read_list
 from torchdag.data.prefetch import Batch, Read
-from torchdag.data.turn import Turn, shuffled
+from torchdag.data.sampling import BatchId, shuffled
 from torchdag.errors import DefinitionError, Error, FileError, RunError
 from torchdag.formats.hdf5 import create_hdf5, open_hdf5, read_dataset
 from torchdag.layers.base import Context, Shape, require
@@ -72,15 +72,15 @@ class HDF5Data(Prefetching):
         def order(seed: int, purpose: str, epoch: int, count: int) -> np.ndarray:
             return shuffled(seed, purpose, epoch, count) if self.shuffle else np.arange(count)
 
-        def read(turn: Turn) -> Batch:
-            positions, pieces = turn.positions(self.batch_size), []
+        def read(batch_id: BatchId) -> Batch:
+            positions, pieces = batch_id.positions(self.batch_size), []
             while positions:
                 epoch, index = divmod(positions.start, int(counts.sum()))
-                files = order(turn.seed, "files", epoch, len(paths))
+                files = order(batch_id.seed, "files", epoch, len(paths))
                 ends = counts[files].cumsum()
                 place = np.searchsorted(ends, index, side="right")
                 file = files[place]
-                rest = order(turn.seed, f"rows {file}", epoch, int(counts[file]))[index - ends[place] :]
+                rest = order(batch_id.seed, f"rows {file}", epoch, int(counts[file]))[index - ends[place] :]
                 pieces.append([array[rest[: len(positions)]] for array in load(paths[file])])
                 positions = positions[len(rest) :]
             return [_joined(parts, dtype) for parts in zip(*pieces, strict=True)]
@@ -150,22 +150,22 @@ class HDF5Output(DataLayer):
 
     def forward(self, ctx: Context, data: Tensor, label: Tensor) -> Sequence[Tensor]:
         self.top_shapes(ctx.bottom_shapes, 0)
-        turn, path = Turn.of(ctx.cursor), self.resolve(self.file_name)
-        if turn.rank:
-            path = f".{turn.rank}".join(os.path.splitext(path))
+        batch_id, path = BatchId.of(ctx.cursor), self.resolve(self.file_name)
+        if batch_id.rank:
+            path = f".{batch_id.rank}".join(os.path.splitext(path))
         dtype = torch.promote_types(ctx.dtype, torch.float32)
         blobs = {  # Caffe writes four axes
             name: blob.to("cpu", dtype).numpy().reshape(*blob.shape, *[1] * (4 - blob.dim()))
             for name, blob in (("data", data), ("label", label))
         }
-        if turn.calls == 0 or not os.path.exists(path):
+        if batch_id.calls == 0 or not os.path.exists(path):
             with create_hdf5(path) as file:
                 for name, rows in blobs.items():
                     file.create_dataset(name, data=rows, maxshape=(None, *rows.shape[1:]))
         else:
             # After a jump, as when a run resumes, the rows of later calls go.
-            _append(path, blobs, None if ctx.cursor.state == turn.calls else turn.calls * len(data))
-        ctx.cursor.state = turn.calls + 1
+            _append(path, blobs, None if ctx.cursor.state == batch_id.calls else batch_id.calls * len(data))
+        ctx.cursor.state = batch_id.calls + 1
         return ()
 
 

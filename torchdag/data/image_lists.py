@@ -16,8 +16,8 @@ from torchdag.data.base import Prefetching, check_paths
 from torchdag.data.images import read_image
 from torchdag.data.lists import read_list
 from torchdag.data.prefetch import Batch, Read
+from torchdag.data.sampling import BatchId, shuffled
 from torchdag.data.transform import Transforming
-from torchdag.data.turn import Turn, shuffled
 from torchdag.errors import FileError
 from torchdag.layers.base import Shape, require
 from torchdag.layers.options import check_ints
@@ -76,11 +76,11 @@ class ImageData(Transforming, Prefetching):
         def order(seed: int, epoch: int) -> np.ndarray | range:
             return shuffled(seed, "order", epoch, len(entries)) if self.shuffle else range(len(entries))
 
-        def read(turn: Turn) -> Batch:
-            positions = turn.positions(self.batch_size, self.rand_skip)
+        def read(batch_id: BatchId) -> Batch:
+            positions = batch_id.positions(self.batch_size, self.rand_skip)
             places = (divmod(position, len(entries)) for position in positions)
-            chosen = [entries[order(turn.seed, epoch)[index]] for epoch, index in places]
-            images = transform([*map(self._image, chosen)], turn.seed, positions, lambda index: chosen[index].path)
+            chosen = [entries[order(batch_id.seed, epoch)[index]] for epoch, index in places]
+            images = transform([*map(self._image, chosen)], batch_id.seed, positions, lambda index: chosen[index].path)
             return images, np.array([entry.label for entry in chosen], np.int64)
 
         yield read

@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 
 from torchdag.data.base import float_type
+from torchdag.data.sampling import BatchId
 from torchdag.data.transform import Transform, Transforming
-from torchdag.data.turn import Turn
 from torchdag.errors import RunError
 from torchdag.layers.base import Context, Shape
 from torchdag.layers.options import check_ints
@@ -47,13 +47,14 @@ class MemoryData(Transforming):
     def forward(self, ctx: Context) -> list[Tensor]:
         if (arrays := ctx.cursor.state) is None:
             raise RunError("It has no data. Call torchdag.data.set_arrays(net, scope, data, labels), or feed its tops.")
-        turn = Turn.of(ctx.cursor)
-        positions = turn.positions(self.batch_size)
+        batch_id = BatchId.of(ctx.cursor)
+        positions = batch_id.positions(self.batch_size)
         rows = torch.arange(positions.start, positions.stop, device="cpu") % len(arrays.data)
         data = arrays.data[rows]
         if arrays.transform is not None:
             images = data.to("cpu", torch.promote_types(ctx.dtype, torch.float32)).numpy()
-            data = torch.from_numpy(arrays.transform(images, turn.seed, positions, lambda _: "each row of the data"))
+            images = arrays.transform(images, batch_id.seed, positions, lambda _: "each row of the data")
+            data = torch.from_numpy(images)
         return [data, arrays.labels[rows]][: len(ctx.top_shapes)]
 
 

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from torchdag.data.base import DataLayer, check_paths
-from torchdag.data.turn import draw
+from torchdag.data.sampling import draw
 from torchdag.errors import DefinitionError, Error, FileError
 from torchdag.formats.blobs import read_blob
 from torchdag.formats.files import FilePath, holding, read_bytes

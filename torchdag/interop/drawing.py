@@ -5,10 +5,10 @@ from __future__ import annotations
 import os
 from typing import Any
 
+from torchdag.dot import picture_of, render
 from torchdag.errors import FileError, RunError
 from torchdag.formats.files import FilePath, replacing
 from torchdag.net import Net
-from torchdag.pictures import picture_of, render
 
 DIRECTIONS = ("TB", "LR", "BT", "RL")
 _SOURCES, _IMAGES = ("dot", "gv"), ("svg", "png", "pdf", "jpg", "jpeg", "eps")

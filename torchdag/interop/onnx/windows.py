@@ -6,12 +6,12 @@ import numpy as np
 
 from torchdag import layers
 from torchdag.interop.onnx.model import Array
-from torchdag.interop.onnx.writer import Blob, Call, converts
+from torchdag.interop.onnx.writer import Blob, NodeContext, converts
 from torchdag.layers.base import canonical_axis, require
 
 
 @converts(layers.Convolution, layers.ConvolutionDepthwise, layers.Deconvolution)
-def convolution(layer: layers.Convolution, call: Call, *bottoms: Blob) -> list[str]:
+def convolution(layer: layers.Convolution, ctx: NodeContext, *bottoms: Blob) -> list[str]:
     shape = bottoms[0].shape
     if isinstance(layer, layers.ConvolutionDepthwise):
         layer = layer.as_convolution(shape)
@@ -20,35 +20,35 @@ def convolution(layer: layers.Convolution, call: Call, *bottoms: Blob) -> list[s
     kind = "ConvTranspose" if isinstance(layer, layers.Deconvolution) else "Conv"
     window = {"kernel_shape": kernel, "strides": stride, "pads": pad * 2, "dilations": dilation, "group": layer.group}
     if axis == 1:
-        return [call.op(kind, bottom, *call.params, **window) for bottom in bottoms]
-    batches = [call.reshape(bottom, (-1, *call.fixed(bottom.dims[axis:]))) for bottom in bottoms]
-    tops = [call.op(kind, batch, *call.params, **window) for batch in batches]
-    return list(map(call.reshape, tops, call.top_dims, bottoms))
+        return [ctx.op(kind, bottom, *ctx.params, **window) for bottom in bottoms]
+    batches = [ctx.reshape(bottom, (-1, *ctx.fixed(bottom.dims[axis:]))) for bottom in bottoms]
+    tops = [ctx.op(kind, batch, *ctx.params, **window) for batch in batches]
+    return list(map(ctx.reshape, tops, ctx.top_dims, bottoms))
 
 
 @converts(layers.Pooling)
-def pooling(layer: layers.Pooling, call: Call, bottom: Blob) -> str:
-    require(len(call.node.tops) == 1, "its second top, the mask, is not exported; remove it.")
+def pooling(layer: layers.Pooling, ctx: NodeContext, bottom: Blob) -> str:
+    require(len(ctx.node.tops) == 1, "its second top, the mask, is not exported; remove it.")
     require(layer.pool != "STOCHASTIC", "STOCHASTIC pooling has no counterpart in ONNX.")
     if layer.global_pooling:
-        return call.op("GlobalMaxPool" if layer.pool == "MAX" else "GlobalAveragePool", bottom)
+        return ctx.op("GlobalMaxPool" if layer.pool == "MAX" else "GlobalAveragePool", bottom)
 
     # Runtimes disagree on ceil_mode, and none has Caffe's rule. So the far sides get just the padding that they need.
-    plane, counts = np.array(call.fixed(bottom.dims[2:])), np.array(layer.top_shapes([bottom.shape], 1)[0][2:])
+    plane, counts = np.array(ctx.fixed(bottom.dims[2:])), np.array(layer.top_shapes([bottom.shape], 1)[0][2:])
     kernel, stride, pad = map(np.array, layer._window())
     inside = np.minimum(counts, -(-(plane + pad) // stride))  # the windows that start before the bottom's end
     far = np.maximum((inside - 1) * stride + kernel - plane - pad, 0)
     window = {"kernel_shape": kernel.tolist(), "strides": stride.tolist(), "pads": [*pad.tolist(), *far.tolist()]}
     if layer.pool == "MAX":
-        top = call.op("MaxPool", bottom, **window)
+        top = ctx.op("MaxPool", bottom, **window)
     else:
-        top = call.op("AveragePool", bottom, count_include_pad=1, **window)
+        top = ctx.op("AveragePool", bottom, count_include_pad=1, **window)
         if (far > pad).any():
-            top = call.op("Mul", top, np.outer(*map(_overhang_gain, inside, kernel, far - pad)))
+            top = ctx.op("Mul", top, np.outer(*map(_overhang_gain, inside, kernel, far - pad)))
     if (inside == counts).all():
         return top
     empty = float(np.finfo(np.float32).min) if layer.pool == "MAX" else 0
-    return call.op("Pad", top, [0] * 6 + (counts - inside).tolist(), empty)
+    return ctx.op("Pad", top, [0] * 6 + (counts - inside).tolist(), empty)
 
 
 def _overhang_gain(count: int, kernel: int, overhang: int) -> Array:
@@ -57,17 +57,17 @@ def _overhang_gain(count: int, kernel: int, overhang: int) -> Array:
 
 
 @converts(layers.SPP)
-def pyramid(layer: layers.SPP, call: Call, bottom: Blob) -> str:
-    call.fixed(bottom.dims[2:])
-    levels = [pooling(level, call, bottom) for level, _ in layer._levels(bottom.shape)]
-    return levels[0] if len(levels) == 1 else call.op("Concat", *(call.op("Flatten", top) for top in levels), axis=1)
+def pyramid(layer: layers.SPP, ctx: NodeContext, bottom: Blob) -> str:
+    ctx.fixed(bottom.dims[2:])
+    levels = [pooling(level, ctx, bottom) for level, _ in layer._levels(bottom.shape)]
+    return levels[0] if len(levels) == 1 else ctx.op("Concat", *(ctx.op("Flatten", top) for top in levels), axis=1)
 
 
 @converts(layers.Interp)
-def interp(layer: layers.Interp, call: Call, bottom: Blob, *_sized: Blob) -> str:
-    cropped, (dims,) = bottom.name, call.top_dims
+def interp(layer: layers.Interp, ctx: NodeContext, bottom: Blob, *_sized: Blob) -> str:
+    cropped, (dims,) = bottom.name, ctx.top_dims
     if layer.pad_beg or layer.pad_end:
-        ends = [size + layer.pad_end for size in call.fixed(bottom.dims[2:])]
-        cropped = call.op("Slice", bottom, [-layer.pad_beg] * 2, ends, [2, 3])
-    sizes = call.shape((*dims[:2], *call.fixed(dims[2:])), bottom)
-    return call.op("Resize", cropped, "", "", sizes, mode="linear", coordinate_transformation_mode="align_corners")
+        ends = [size + layer.pad_end for size in ctx.fixed(bottom.dims[2:])]
+        cropped = ctx.op("Slice", bottom, [-layer.pad_beg] * 2, ends, [2, 3])
+    sizes = ctx.shape((*dims[:2], *ctx.fixed(dims[2:])), bottom)
+    return ctx.op("Resize", cropped, "", "", sizes, mode="linear", coordinate_transformation_mode="align_corners")

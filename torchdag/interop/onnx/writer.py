@@ -24,7 +24,7 @@ CONVERTERS: dict[type[Layer], Callable[..., Any]] = {}  # by exact class: a subc
 
 
 def converts(*classes: type[Layer]) -> Callable[[Converter], Converter]:
-    """A converter takes the layer, a Call and the bottoms. It returns the top's name, or a list for several.
+    """A converter takes the layer, a NodeContext and the bottoms. It returns the top's name, or a list for several.
 
     It refuses options with `require`.
     """
@@ -50,7 +50,7 @@ class Blob:
 
     @property
     def shape(self) -> Shape:
-        """For the declared inputs. It serves to resolve axes; a size for the model comes from `Call.fixed`."""
+        """For the declared inputs. It serves to resolve axes; a size for the model comes from `NodeContext.fixed`."""
         return tuple(dim.size if isinstance(dim, Varying) else dim for dim in self.dims)
 
 
@@ -103,7 +103,7 @@ class Writer:
             start = len(self.body.ops)
             try:
                 converter = CONVERTERS.get(type(node.layer), _refuse)
-                result = converter(node.layer, Call(self, graph, node), *bottoms)
+                result = converter(node.layer, NodeContext(self, graph, node), *bottoms)
             except DefinitionError as error:
                 self.refusals[f"{node}: {error}"] = None
                 result = list(node.tops)
@@ -127,7 +127,7 @@ def _listed(result: Any) -> list[Any]:
     return result if isinstance(result, list) else [result]
 
 
-def _refuse(layer: Layer, call: Call, *bottoms: Blob) -> None:
+def _refuse(layer: Layer, ctx: NodeContext, *bottoms: Blob) -> None:
     cls = type(layer)
     if layer.is_loss:
         raise DefinitionError("it is a loss.")
@@ -139,7 +139,7 @@ def _refuse(layer: Layer, call: Call, *bottoms: Blob) -> None:
 
 
 @dataclass(frozen=True)
-class Call:
+class NodeContext:
     """All that the conversion of one layer may use besides its bottoms."""
 
     writer: Writer

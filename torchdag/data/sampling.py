@@ -11,8 +11,8 @@ from torchdag.errors import RunError
 from torchdag.scope import Cursor
 
 
-class Turn(NamedTuple):
-    """One forward of a data layer. A record's *position* counts through all epochs and all ranks."""
+class BatchId(NamedTuple):
+    """Identifies the batch of one forward. A record's *position* counts through all epochs and all ranks."""
 
     seed: int
     calls: int
@@ -20,14 +20,14 @@ class Turn(NamedTuple):
     ranks: int
 
     @classmethod
-    def of(cls, cursor: Cursor) -> Turn:
-        turn = cls(cursor.seed, int(cursor.calls), int(cursor.rank), int(cursor.ranks))
-        if turn.calls < 0 or not 0 <= turn.rank < turn.ranks:
+    def of(cls, cursor: Cursor) -> BatchId:
+        batch_id = cls(cursor.seed, int(cursor.calls), int(cursor.rank), int(cursor.ranks))
+        if batch_id.calls < 0 or not 0 <= batch_id.rank < batch_id.ranks:
             raise RunError(
-                f"Its cursor has calls {turn.calls}, rank {turn.rank} and ranks {turn.ranks}. "
+                f"Its cursor has calls {batch_id.calls}, rank {batch_id.rank} and ranks {batch_id.ranks}. "
                 "Set calls and rank to 0 or more, and rank below ranks."
             )
-        return turn
+        return batch_id
 
     def positions(self, batch_size: int, rand_skip: int = 0) -> range:
         """The ranks' batches, side by side, are the batch of one process with all of their records."""

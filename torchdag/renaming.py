@@ -1,4 +1,4 @@
-"""Rewrite a net's definition so that its layers can stand inside another net."""
+"""Rename a net's layers, blobs and parameters so that it can stand inside another net."""
 
 from __future__ import annotations
 

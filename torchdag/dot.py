@@ -1,4 +1,4 @@
-"""Pictures of a net, through Graphviz: layers are boxes, blobs are arrows, and a loop's step is a frame around both."""
+"""A graph in Graphviz's DOT: layers are boxes, blobs are arrows, and a loop's step is a frame around both."""
 
 from __future__ import annotations
 

@@ -164,7 +164,7 @@ def _constants(graph: Graph) -> dict[str, float]:
     constants = {}
     for node in graph.nodes:
         if isinstance(node.layer, DummyData):
-            fillers = node.layer._fillers(len(node.tops))
+            fillers = node.layer.fillers(len(node.tops))
             if all(filler.type == "constant" for filler in fillers):
                 constants.update({top: filler.value for top, filler in zip(node.tops, fillers, strict=True)})
     return constants

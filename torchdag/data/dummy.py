@@ -48,19 +48,19 @@ class DummyData(Layer):
         )
 
     def top_shapes(self, bottoms: Sequence[Shape], tops: int) -> Sequence[Shape]:
-        self._fillers(tops)
+        self.fillers(tops)
         if self.shape:
             return _for_each("shape", self.shape, tops)
         return list(zip(*(_for_each(axis, getattr(self, axis), tops) for axis in _AXES), strict=True))
 
-    def _fillers(self, tops: int) -> Sequence[Filler]:
+    def fillers(self, tops: int) -> Sequence[Filler]:
         return _for_each("data_filler", self.data_filler or (Filler(),), tops)
 
     def forward(self, ctx: Context) -> list[Tensor]:
         batch_id, tops = BatchId.of(ctx.cursor), []
         (seed,) = draw(batch_id.seed, "fill", range(batch_id.calls, batch_id.calls + 1))
         generator = torch.Generator().manual_seed(int(seed))
-        for shape, filler in zip(ctx.top_shapes, self._fillers(len(ctx.top_shapes)), strict=True):
+        for shape, filler in zip(ctx.top_shapes, self.fillers(len(ctx.top_shapes)), strict=True):
             if shape:  # every rank draws the batch of all ranks, and keeps its part
                 whole = filler.draw((shape[0] * batch_id.ranks, *shape[1:]), generator)
                 tops.append(whole.narrow(0, shape[0] * batch_id.rank, shape[0]))

@@ -91,7 +91,7 @@ class _Spanning(Layer):
         check_ints(self, "axis")
         check_ints(self, "num_axes", least=-1)
 
-    def _span(self, bottoms: Sequence[Shape]) -> slice:
+    def operand_axes(self, bottoms: Sequence[Shape]) -> slice:
         """The axes of the first bottom that the operand covers."""
         shape = bottoms[0]
         count = len(bottoms[1]) if len(bottoms) == 2 else self.num_axes
@@ -103,7 +103,7 @@ class _Spanning(Layer):
         return slice(start, end)
 
     def top_shapes(self, bottoms: Sequence[Shape], tops: int) -> Sequence[Shape]:
-        span = self._span(bottoms)
+        span = self.operand_axes(bottoms)
         require(
             len(bottoms) == 1 or bottoms[1] == bottoms[0][span],
             f"the second bottom must match the first from axis {span.start}, which is {bottoms[0][span]}; check axis.",
@@ -112,12 +112,12 @@ class _Spanning(Layer):
 
     def _aligned(self, ctx: Context, operand: Tensor) -> Tensor:
         """The operand with the trailing axes that make it broadcast over the bottom."""
-        trailing = len(ctx.bottom_shapes[0]) - self._span(ctx.bottom_shapes).stop
+        trailing = len(ctx.bottom_shapes[0]) - self.operand_axes(ctx.bottom_shapes).stop
         return reshaped(operand, (*operand.shape, *[1] * trailing))
 
     def _summed(self, ctx: Context, diff: Tensor) -> Tensor:
         """The diff summed down to the operand's shape."""
-        span = self._span(ctx.bottom_shapes)
+        span = self.operand_axes(ctx.bottom_shapes)
         others = [*range(span.start), *range(span.stop, diff.dim())]
         return diff.sum(others) if others else diff
 
@@ -138,7 +138,7 @@ class Scale(_Spanning):
         check_fillers(self, "bias_filler", *(() if self.filler is None else ("filler",)))
 
     def params(self, bottoms: Sequence[Shape]) -> Sequence[Param]:
-        shape = bottoms[0][self._span(bottoms)]
+        shape = bottoms[0][self.operand_axes(bottoms)]
         factor = [Param(shape, self.filler or Filler(value=1))] if len(bottoms) == 1 else []
         return [*factor, Param(shape, self.bias_filler)] if self.bias_term else factor
 
@@ -172,7 +172,7 @@ class Bias(_Spanning):
         check_fillers(self, "filler")
 
     def params(self, bottoms: Sequence[Shape]) -> Sequence[Param]:
-        return [Param(bottoms[0][self._span(bottoms)], self.filler)] if len(bottoms) == 1 else []
+        return [Param(bottoms[0][self.operand_axes(bottoms)], self.filler)] if len(bottoms) == 1 else []
 
     def forward(self, ctx: Context, bottom: Tensor, bias: Tensor | None = None) -> Tensor:
         return bottom + self._aligned(ctx, ctx.params[0] if bias is None else bias)

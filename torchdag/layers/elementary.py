@@ -67,16 +67,16 @@ class Exp(Layer):
 
     def __post_init__(self) -> None:
         check_floats(self, "base", "scale", "shift")
-        _ln(self.base)
+        ln(self.base)
 
     def forward(self, ctx: Context, bottom: Tensor) -> Tensor:
-        top = _affine(bottom, self.scale * _ln(self.base), self.shift * _ln(self.base)).exp().to(ctx.dtype)
+        top = _affine(bottom, self.scale * ln(self.base), self.shift * ln(self.base)).exp().to(ctx.dtype)
         ctx.save(top)
         return top
 
     def backward(self, ctx: Context, top_diff: Tensor) -> Tensor:
         (top,) = ctx.saved
-        return scaled(top_diff * top, self.scale * _ln(self.base))
+        return scaled(top_diff * top, self.scale * ln(self.base))
 
 
 @register_layer
@@ -89,15 +89,15 @@ class Log(Layer):
 
     def __post_init__(self) -> None:
         check_floats(self, "base", "scale", "shift")
-        require(_ln(self.base) != 0, "there is no logarithm to base 1; give another base, or -1 for e.")
+        require(ln(self.base) != 0, "there is no logarithm to base 1; give another base, or -1 for e.")
 
     def forward(self, ctx: Context, bottom: Tensor) -> Tensor:
         ctx.save(bottom)
-        return scaled(_affine(bottom, self.scale, self.shift).log(), 1 / _ln(self.base))
+        return scaled(_affine(bottom, self.scale, self.shift).log(), 1 / ln(self.base))
 
     def backward(self, ctx: Context, top_diff: Tensor) -> Tensor:
         (bottom,) = ctx.saved
-        return scaled(top_diff / _affine(bottom, self.scale, self.shift), self.scale / _ln(self.base))
+        return scaled(top_diff / _affine(bottom, self.scale, self.shift), self.scale / ln(self.base))
 
 
 def _affine(blob: Tensor, scale: float, shift: float) -> Tensor:
@@ -106,6 +106,6 @@ def _affine(blob: Tensor, scale: float, shift: float) -> Tensor:
     return product + shift if shift else product
 
 
-def _ln(base: float) -> float:
+def ln(base: float) -> float:
     require(base == -1 or 0 < base < math.inf, f"base must be positive, or -1 for e, not {base}.")
     return 1 if base == -1 else math.log(base)

@@ -32,7 +32,7 @@ class ArgMax(Layer):
         check_ints(self, "top_k", least=1)
         check_optional_ints(self, "axis")
 
-    def _search(self, shape: Shape) -> tuple[Shape, int]:
+    def search_layout(self, shape: Shape) -> tuple[Shape, int]:
         """The shape in which the bottom is searched, and the axis."""
         if self.axis is not None:
             return shape, canonical_axis(self.axis, shape)
@@ -40,7 +40,7 @@ class ArgMax(Layer):
         return (shape[0], prod(shape[1:])), 1
 
     def top_shapes(self, bottoms: Sequence[Shape], tops: int) -> Sequence[Shape]:
-        shape, axis = self._search(bottoms[0])
+        shape, axis = self.search_layout(bottoms[0])
         require(self.top_k <= shape[axis], f"top_k {self.top_k} exceeds the {shape[axis]} values to choose from.")
         if self.axis is None:
             return [(shape[0], 1 + self.out_max_val, self.top_k, *[1] * (len(bottoms[0]) - 3))]
@@ -50,7 +50,7 @@ class ArgMax(Layer):
         return self.out_max_val
 
     def forward(self, ctx: Context, bottom: Tensor) -> Tensor:
-        shape, axis = self._search(ctx.bottom_shapes[0])
+        shape, axis = self.search_layout(ctx.bottom_shapes[0])
         backwards = reshaped(bottom, shape).flip(axis)  # torch gives a tie to the first
         if self.top_k == 1:
             values, places = backwards.max(axis, keepdim=True)
@@ -70,7 +70,7 @@ class ArgMax(Layer):
 
     def backward(self, ctx: Context, top_diff: Tensor) -> Tensor:
         (places,) = ctx.saved
-        shape, axis = self._search(ctx.bottom_shapes[0])
+        shape, axis = self.search_layout(ctx.bottom_shapes[0])
         values_diff = reshaped(top_diff[:, 1], places.shape) if self.axis is None else top_diff
         return reshaped(top_diff.new_zeros(shape).scatter_(axis, places, values_diff), ctx.bottom_shapes[0])
 

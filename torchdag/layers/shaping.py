@@ -31,12 +31,12 @@ class Concat(Layer):
         check_optional_ints(self, "concat_dim", least=0)
         require(self.concat_dim is None or self.axis == 1, "give axis or concat_dim, not both.")
 
-    def _axis(self, shape: Shape) -> int:
+    def resolved_axis(self, shape: Shape) -> int:
         return canonical_axis(self.axis if self.concat_dim is None else self.concat_dim, shape)
 
     def top_shapes(self, bottoms: Sequence[Shape], tops: int) -> Sequence[Shape]:
         first = bottoms[0]
-        axis = self._axis(first)
+        axis = self.resolved_axis(first)
         for shape in bottoms[1:]:
             require(
                 len(shape) == len(first) and _resized(shape, axis, first[axis]) == first,
@@ -45,10 +45,10 @@ class Concat(Layer):
         return [_resized(first, axis, sum(shape[axis] for shape in bottoms))]
 
     def forward(self, ctx: Context, *bottoms: Tensor) -> Tensor:
-        return _join(bottoms, self._axis(ctx.bottom_shapes[0]))
+        return _join(bottoms, self.resolved_axis(ctx.bottom_shapes[0]))
 
     def backward(self, ctx: Context, top_diff: Tensor) -> Sequence[Tensor]:
-        return _cut(top_diff, self._axis(ctx.bottom_shapes[0]), ctx.bottom_shapes)
+        return _cut(top_diff, self.resolved_axis(ctx.bottom_shapes[0]), ctx.bottom_shapes)
 
 
 @register_layer
@@ -70,12 +70,12 @@ class Slice(Layer):
         points = as_tuple(self.slice_point)
         require(all(a < b for a, b in pairwise(points)), f"slice_point must increase, but is {points}.")
 
-    def _axis(self, shape: Shape) -> int:
+    def resolved_axis(self, shape: Shape) -> int:
         return canonical_axis(self.axis if self.slice_dim is None else self.slice_dim, shape)
 
     def top_shapes(self, bottoms: Sequence[Shape], tops: int) -> Sequence[Shape]:
         shape, points = bottoms[0], as_tuple(self.slice_point)
-        axis = self._axis(shape)
+        axis = self.resolved_axis(shape)
         size = shape[axis]
         if not points:
             require(size % tops == 0, f"{tops} tops do not divide the {size} entries of axis {axis}; give slice_point.")
@@ -85,10 +85,10 @@ class Slice(Layer):
         return [_resized(shape, axis, end - start) for start, end in pairwise((0, *points, size))]
 
     def forward(self, ctx: Context, bottom: Tensor) -> Sequence[Tensor]:
-        return _cut(bottom, self._axis(ctx.bottom_shapes[0]), ctx.top_shapes)
+        return _cut(bottom, self.resolved_axis(ctx.bottom_shapes[0]), ctx.top_shapes)
 
     def backward(self, ctx: Context, *top_diffs: Tensor) -> Tensor:
-        return _join(top_diffs, self._axis(ctx.bottom_shapes[0]))
+        return _join(top_diffs, self.resolved_axis(ctx.bottom_shapes[0]))
 
 
 @register_layer
@@ -108,7 +108,7 @@ class Crop(Layer):
         check_ints(self, "axis")
         check_repeated_ints(self, "offset", least=0)
 
-    def _offsets(self, shape: Shape) -> dict[int, int]:
+    def crop_offsets(self, shape: Shape) -> dict[int, int]:
         """For each axis that is cropped."""
         axes, offsets = range(canonical_axis(self.axis, shape), len(shape)), as_tuple(self.offset) or (0,)
         require(
@@ -120,7 +120,7 @@ class Crop(Layer):
     def top_shapes(self, bottoms: Sequence[Shape], tops: int) -> Sequence[Shape]:
         shape, like = bottoms
         require(len(like) >= len(shape), f"the second bottom needs the first's {len(shape)} axes, not {len(like)}.")
-        for axis, offset in self._offsets(shape).items():
+        for axis, offset in self.crop_offsets(shape).items():
             require(
                 offset + like[axis] <= shape[axis],
                 f"{like[axis]} entries from offset {offset} do not fit the {shape[axis]} of axis {axis}; "
@@ -133,13 +133,13 @@ class Crop(Layer):
         return bottom == 0
 
     def forward(self, ctx: Context, bottom: Tensor, like: Tensor) -> Tensor:
-        for axis, offset in self._offsets(ctx.bottom_shapes[0]).items():
+        for axis, offset in self.crop_offsets(ctx.bottom_shapes[0]).items():
             bottom = bottom.narrow(axis, offset, like.shape[axis])
         return bottom
 
     def backward(self, ctx: Context, top_diff: Tensor) -> Sequence[Tensor | None]:
         shape = ctx.bottom_shapes[0]
-        offsets = self._offsets(shape)
+        offsets = self.crop_offsets(shape)
         after = [shape[axis] - offset - top_diff.shape[axis] for axis, offset in offsets.items()]
         return padded(top_diff, list(offsets.values()), after), None
 
@@ -254,19 +254,19 @@ class Permute(Layer):
         check_repeated_ints(self, "order", least=0)
         require(len(set(self.order)) == len(self.order), f"order may name each axis only once, but is {self.order}.")
 
-    def _axes(self, shape: Shape) -> list[int]:
+    def axis_order(self, shape: Shape) -> list[int]:
         """The bottom's axis for each of the top's."""
         listed = [canonical_axis(axis, shape) for axis in self.order]
         return listed + [axis for axis in range(len(shape)) if axis not in listed]
 
     def top_shapes(self, bottoms: Sequence[Shape], tops: int) -> Sequence[Shape]:
-        return [tuple(bottoms[0][axis] for axis in self._axes(bottoms[0]))]
+        return [tuple(bottoms[0][axis] for axis in self.axis_order(bottoms[0]))]
 
     def forward(self, ctx: Context, bottom: Tensor) -> Tensor:
-        return bottom.permute(self._axes(ctx.bottom_shapes[0]))
+        return bottom.permute(self.axis_order(ctx.bottom_shapes[0]))
 
     def backward(self, ctx: Context, top_diff: Tensor) -> Tensor:
-        axes = self._axes(ctx.bottom_shapes[0])
+        axes = self.axis_order(ctx.bottom_shapes[0])
         return top_diff.permute([axes.index(axis) for axis in range(len(axes))])
 
 

@@ -9,7 +9,7 @@ import numpy as np
 from torchdag import layers
 from torchdag.interop.onnx.writer import Blob, NodeContext, converts
 from torchdag.layers.base import require
-from torchdag.layers.forks.detection_output import _at_most
+from torchdag.layers.forks.detection_output import at_most
 
 
 @converts(layers.PriorBox)
@@ -27,8 +27,8 @@ def detection_output(layer: layers.DetectionOutput, ctx: NodeContext, *bottoms: 
     require(nms.eta == 1 or nms.nms_threshold <= 0.5, f"ONNX cannot lower the threshold by an eta of {nms.eta}.")
     ctx.fixed(priors.dims[1:])
     count = layer.prior_count([bottom.shape for bottom in bottoms])
-    candidates = _at_most(count, nms.top_k)
-    most = _at_most(len(labels) * candidates, layer.keep_top_k)
+    candidates = at_most(count, nms.top_k)
+    most = at_most(len(labels) * candidates, layer.keep_top_k)
     require(most, "it can detect nothing; check num_classes, top_k and keep_top_k.")
 
     # Each class's best: scores (images, classes, candidates), and boxes (images, classes, candidates, 4).

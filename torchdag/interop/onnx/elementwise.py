@@ -9,7 +9,7 @@ import numpy as np
 from torchdag import layers
 from torchdag.interop.onnx.writer import Blob, NodeContext, Operand, converts
 from torchdag.layers.base import Layer, require
-from torchdag.layers.elementary import _ln
+from torchdag.layers.elementary import ln
 from torchdag.layers.recurrent import Continue
 
 _SAME: dict[type[Layer], str] = {
@@ -88,12 +88,12 @@ def power(layer: layers.Power, ctx: NodeContext, bottom: Blob) -> str:
 
 @converts(layers.Exp)
 def exp(layer: layers.Exp, ctx: NodeContext, bottom: Blob) -> str:
-    return ctx.op("Exp", ctx.affine(bottom, layer.scale * _ln(layer.base), layer.shift * _ln(layer.base)))
+    return ctx.op("Exp", ctx.affine(bottom, layer.scale * ln(layer.base), layer.shift * ln(layer.base)))
 
 
 @converts(layers.Log)
 def log(layer: layers.Log, ctx: NodeContext, bottom: Blob) -> str:
-    return ctx.affine(ctx.op("Log", ctx.affine(bottom, layer.scale, layer.shift)), 1 / _ln(layer.base))
+    return ctx.affine(ctx.op("Log", ctx.affine(bottom, layer.scale, layer.shift)), 1 / ln(layer.base))
 
 
 @converts(layers.Add, layers.Multiply)
@@ -111,7 +111,7 @@ def eltwise(layer: layers.Eltwise, ctx: NodeContext, *bottoms: Blob) -> str:
 @converts(layers.Scale, layers.Bias, Continue)
 def spanning(layer: layers.Scale | layers.Bias, ctx: NodeContext, bottom: Blob, *given: Blob) -> str:
     """The operands are the second bottom, if there is one, and then the parameters."""
-    trailing = len(bottom.dims) - layer._span([blob.shape for blob in (bottom, *given)]).stop
+    trailing = len(bottom.dims) - layer.operand_axes([blob.shape for blob in (bottom, *given)]).stop
     operands: list[Operand] = [ctx.unsqueeze(blob, trailing) for blob in given]
     operands += [param.reshape(param.shape + (1,) * trailing) for param in ctx.params]
     top = bottom.name if isinstance(layer, layers.Bias) else ctx.op("Mul", bottom, operands.pop(0))

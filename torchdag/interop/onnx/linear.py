@@ -56,7 +56,7 @@ def batch_reindex(layer: layers.BatchReindex, ctx: NodeContext, items: Blob, ord
 
 @converts(layers.ArgMax)
 def argmax(layer: layers.ArgMax, ctx: NodeContext, bottom: Blob) -> str:
-    shape, axis = layer._search(bottom.shape)
+    shape, axis = layer.search_layout(bottom.shape)
     ctx.fixed(bottom.dims[1:] if layer.axis is None else [bottom.dims[axis]])
     searched = ctx.op("Flatten", bottom) if layer.axis is None else bottom
     backwards = ctx.op("Slice", searched, [-1], [-shape[axis] - 1], [axis], [-1])  # ONNX gives a tie to the first

@@ -19,12 +19,12 @@ def split(layer: layers.Split, ctx: NodeContext, bottom: Blob) -> list[str]:
 
 @converts(layers.Concat)
 def concat(layer: layers.Concat, ctx: NodeContext, *bottoms: Blob) -> str:
-    return ctx.op("Concat", *bottoms, axis=layer._axis(bottoms[0].shape))
+    return ctx.op("Concat", *bottoms, axis=layer.resolved_axis(bottoms[0].shape))
 
 
 @converts(layers.Slice)
 def slice_(layer: layers.Slice, ctx: NodeContext, bottom: Blob) -> list[str]:
-    axis, points = layer._axis(bottom.shape), as_tuple(layer.slice_point)
+    axis, points = layer.resolved_axis(bottom.shape), as_tuple(layer.slice_point)
     if not points:
         return ctx.ops("Split", len(ctx.node.tops), bottom, axis=axis)
     return [ctx.op("Slice", bottom, [start], [end], [axis]) for start, end in pairwise((0, *points, _END))]
@@ -32,7 +32,7 @@ def slice_(layer: layers.Slice, ctx: NodeContext, bottom: Blob) -> list[str]:
 
 @converts(layers.Crop)
 def crop(layer: layers.Crop, ctx: NodeContext, bottom: Blob, like: Blob) -> str:
-    axes, starts = zip(*layer._offsets(bottom.shape).items(), strict=True)
+    axes, starts = zip(*layer.crop_offsets(bottom.shape).items(), strict=True)
     sizes = ctx.shape([like.dims[axis] for axis in axes], like)
     ends = [*map(sum, zip(starts, sizes, strict=True))] if isinstance(sizes, tuple) else ctx.op("Add", sizes, starts)
     return ctx.op("Slice", bottom, starts, ends, axes)
@@ -51,7 +51,7 @@ def reshape(layer: Layer, ctx: NodeContext, bottom: Blob) -> str:
 
 @converts(layers.Permute)
 def permute(layer: layers.Permute, ctx: NodeContext, bottom: Blob) -> str:
-    return ctx.op("Transpose", bottom, perm=layer._axes(bottom.shape)) if layer.order else bottom.name
+    return ctx.op("Transpose", bottom, perm=layer.axis_order(bottom.shape)) if layer.order else bottom.name
 
 
 @converts(layers.ShuffleChannel)

@@ -103,8 +103,8 @@ class DetectionOutput(Layer):
         count = self.prior_count(bottoms)
         if self.clip:
             self.clip_bounds(bottoms)
-        rows = len(self.labels) * _at_most(count, self.nms_param.top_k)
-        return [(1, 1, bottoms[0][0] * _at_most(rows, self.keep_top_k), 7)]
+        rows = len(self.labels) * at_most(count, self.nms_param.top_k)
+        return [(1, 1, bottoms[0][0] * at_most(rows, self.keep_top_k), 7)]
 
     def decode(self, offsets: Tensor, priors: Tensor, variances: Tensor) -> Tensor:
         """Unclipped boxes, from tensors that broadcast and whose last axis holds one box."""
@@ -144,5 +144,5 @@ class DetectionOutput(Layer):
         return rows
 
 
-def _at_most(count: int, limit: int) -> int:
+def at_most(count: int, limit: int) -> int:
     return count if limit < 0 else min(count, limit)

@@ -11,8 +11,7 @@ from torchdag import kernels
 from torchdag.cli import opening
 from torchdag.data import read_mean
 from torchdag.errors import RunError
-from torchdag.formats.files import read_bytes
-from torchdag.formats.mistakes import is_binary
+from torchdag.formats.files import is_binary, read_bytes
 from torchdag.formats.states import read_state
 from torchdag.formats.weights import read_weights
 from torchdag.graph.cut import loss_weights

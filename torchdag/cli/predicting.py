@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import io
 import os
 import warnings
 import zipfile
@@ -14,8 +13,7 @@ import numpy as np
 from torchdag.cli import opening
 from torchdag.data import read_image, read_mean
 from torchdag.errors import FileError, RunError
-from torchdag.formats.files import read_bytes, replacing
-from torchdag.formats.mistakes import is_binary, known_mistake
+from torchdag.formats.files import is_binary, read_checked, read_npy, replacing
 from torchdag.formats.prototxt import decode
 from torchdag.layers import DetectionOutput, Shape
 from torchdag.net import Net
@@ -62,10 +60,7 @@ def _runs(net: Net, arguments: Sequence[str]) -> list[dict[str, str]]:
 
 def _read(path: str, declared: Shape, args: Namespace) -> np.ndarray:
     if path.lower().endswith(".npy"):
-        try:
-            array = np.lib.format.read_array(io.BytesIO(read_bytes(path)))
-        except (ValueError, TypeError) as error:
-            raise FileError(f"{path} is not a .npy file of numbers ({error}). Save it with numpy.save.") from None
+        array = read_npy(path)
         if args.mean or args.scale != 1 or args.rgb or args.size:
             raise RunError(f"{path} is fed as it is. Leave out -mean, -scale, -rgb and -size, which are for images.")
         return array[None] if array.ndim == len(declared) - 1 else array
@@ -88,9 +83,7 @@ def _mean(given: str, shape: Shape) -> np.ndarray:
 
 
 def _read_labels(path: str) -> list[str]:
-    data = read_bytes(path)
-    if problem := known_mistake(data):
-        raise FileError(f"{path} {problem}")
+    data = read_checked(path)
     if is_binary(data) or path.endswith(".prototxt"):
         raise FileError(f"{path} is not a list of labels. Give a text file with one class name on each line.")
     return decode(data).rstrip().split("\n")

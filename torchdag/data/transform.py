@@ -14,7 +14,7 @@ from torchdag.data.base import DataLayer, check_paths
 from torchdag.data.sampling import draw
 from torchdag.errors import DefinitionError, Error, FileError
 from torchdag.formats.blobs import read_blob
-from torchdag.formats.files import FilePath, holding, read_bytes
+from torchdag.formats.files import FilePath, holding, read_npy
 from torchdag.layers.base import Shape, require
 from torchdag.layers.options import as_tuple, check_floats, check_ints, real_number
 
@@ -23,15 +23,8 @@ Images = np.ndarray | Sequence[np.ndarray]
 
 def read_mean(path: FilePath) -> np.ndarray:
     """A .binaryproto or .npy mean as float32 (channels, height, width), or (channels, 1, 1) if it has no pixels."""
-    if os.fspath(path).lower().endswith(".npy"):
-        read_bytes(path, 0)  # says what is wrong with a path
-        try:
-            # Mapped, so that a shape which the file is too short for allocates nothing.
-            mean = np.array(np.lib.format.open_memmap(path, "r"), np.float32)
-        except Exception as error:  # numpy evaluates the header as Python, and lets errors of many types through
-            raise FileError(f"{path} is not a .npy file of numbers ({error}). Save it with numpy.save.") from None
-    else:
-        mean = read_blob(path).astype(np.float32)
+    is_npy = os.fspath(path).lower().endswith(".npy")
+    mean = read_npy(path, np.float32) if is_npy else read_blob(path).astype(np.float32)
     if not (mean.size and mean.ndim and mean.size == np.prod(mean.shape[-3:])):
         raise FileError(f"{path} holds an array of shape {mean.shape}. A mean is (channels, height, width).")
     return mean.reshape(-1, 1, 1) if mean.ndim == 1 else mean.reshape(-1, *mean.shape[-2:])

@@ -13,8 +13,7 @@ from google.protobuf.message import DecodeError
 
 from torchdag.errors import Error, FileError
 from torchdag.formats import extensions
-from torchdag.formats.files import FilePath, read_bytes
-from torchdag.formats.mistakes import is_binary, known_mistake
+from torchdag.formats.files import FilePath, is_binary, known_mistake, read_bytes
 from torchdag.formats.schema import Message
 from torchdag.layers.registry import layer_types
 

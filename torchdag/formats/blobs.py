@@ -10,8 +10,7 @@ from google.protobuf.message import DecodeError
 from torchdag import limits
 from torchdag.errors import FileError
 from torchdag.formats import schema
-from torchdag.formats.files import FilePath, holding, read_bytes
-from torchdag.formats.mistakes import is_binary, known_mistake
+from torchdag.formats.files import FilePath, holding, is_binary, read_checked
 from torchdag.formats.schema import Message
 from torchdag.layers.base import Shape
 
@@ -21,9 +20,7 @@ _LEGACY_AXES = ("num", "channels", "height", "width")
 
 def read_blob(path: FilePath) -> np.ndarray:
     """In its stored shape, which is (1, channels, height, width) for a mean from Caffe's compute_image_mean."""
-    data = read_bytes(path)
-    if problem := known_mistake(data):
-        raise FileError(f"{path} {problem}")
+    data = read_checked(path)
     if not is_binary(data):
         raise FileError(f"{path} is text, not a blob. Give a .binaryproto file, such as compute_image_mean writes.")
     if data.startswith(b"\x0a"):  # field 1 as a string, where a blob has a number

@@ -10,8 +10,7 @@ from google.protobuf.message import DecodeError
 from torchdag.errors import FileError
 from torchdag.formats import schema
 from torchdag.formats.blobs import decode_blob, encode_blob, require_room
-from torchdag.formats.files import FilePath, read_bytes, replacing
-from torchdag.formats.mistakes import is_binary, known_mistake
+from torchdag.formats.files import FilePath, is_binary, known_mistake, read_bytes, replacing
 from torchdag.formats.schema import Message
 from torchdag.formats.stored import LayerWeights, Stored, caffe_array, caffe_dtype
 from torchdag.graph.filtering import unique_names

@@ -1,8 +1,10 @@
-"""Reading and writing whole files, with failures as FileErrors."""
+"""Reading and writing whole files, with failures as FileErrors that say what a mistaken file is."""
 
 from __future__ import annotations
 
+import io
 import os
+import re
 import stat
 import uuid
 from collections.abc import Callable, Iterator
@@ -10,10 +12,34 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO
 
+import numpy as np
+
 from torchdag import limits
 from torchdag.errors import FileError
 
 FilePath = str | os.PathLike[str]
+
+_HEAD = 4096
+SAFETENSORS = rb"(?s).{4}\0{4}\{"  # the length of a JSON header in eight bytes, and then the header
+
+# What a file is when it is not what the caller took it for, judged by its first bytes.
+_KNOWN = (
+    (rb"\Z", "is empty (0 bytes). Download or save it again."),
+    (
+        rb"version https://git-lfs",
+        "is a Git LFS pointer, not the file that it stands for. Run `git lfs pull` in its repository.",
+    ),
+    (
+        rb"(?i)(\xef\xbb\xbf)?\s*<(!doctype|!--|\?xml|html|head|body|meta|script)",
+        "is an HTML page. Download the file itself, from its raw link, instead of the page that shows it.",
+    ),
+    (rb"\x89HDF\r\n", "is an HDF5 file, which holds weights or data, not what is needed here. Are two paths swapped?"),
+    (SAFETENSORS, "is a safetensors file, which holds weights, not what is needed here. Are two paths swapped?"),
+    (rb"\x93NUMPY", "is a numpy array (.npy), not one of Caffe's files. Read it with numpy.load."),
+    (rb"PK\x03\x04", "is a zip archive or a torch checkpoint. Unpack it, or give Caffe's own file."),
+    (rb"\x1f\x8b", "is compressed with gzip. Unpack it first."),
+    (rb"\xff\xfe|\xfe\xff", "is UTF-16 text. Save it as UTF-8 if it is a prototxt."),
+)
 
 
 def read_bytes(path: FilePath, count: int | None = None) -> bytes:
@@ -30,6 +56,37 @@ def read_bytes(path: FilePath, count: int | None = None) -> bytes:
             return b"".join(chunks)
     except (OSError, TypeError, ValueError) as error:
         raise FileError(f"{path}: cannot be read: {_reason(error)}. Check the path.") from error
+
+
+def read_checked(path: FilePath) -> bytes:
+    """The whole file, unless it is a known mistake, such as an HTML page."""
+    data = read_bytes(path)
+    if problem := known_mistake(data):
+        raise FileError(f"{path} {problem}")
+    return data
+
+
+def read_npy(path: FilePath, dtype: type | None = None) -> np.ndarray:
+    """A regular file is mapped, so that a shape which it is too short for allocates nothing."""
+    mapped = os.path.isfile(path)
+    data = read_bytes(path, 0 if mapped else None)  # says what is wrong with a path
+    with holding(path):
+        try:
+            array = np.lib.format.open_memmap(path, "r") if mapped else np.lib.format.read_array(io.BytesIO(data))
+            return np.array(array, dtype)
+        except MemoryError:
+            raise
+        except Exception as error:  # numpy evaluates the header as Python, and lets errors of many types through
+            raise FileError(f"{path} is not a .npy file of numbers ({error}). Save it with numpy.save.") from None
+
+
+def known_mistake(data: bytes) -> str | None:
+    """The rest of a sentence that starts with the file's name, for a file that is no Caffe file at all."""
+    return next((problem for start, problem in _KNOWN if re.match(start, data[:_HEAD])), None)
+
+
+def is_binary(data: bytes) -> bool:
+    return re.search(rb"[\x00-\x08\x0e-\x19]", data[:_HEAD]) is not None
 
 
 @contextmanager

@@ -11,8 +11,7 @@ import numpy as np
 
 from torchdag import limits
 from torchdag.errors import FileError
-from torchdag.formats.files import FilePath, holding, read_bytes, replacing
-from torchdag.formats.mistakes import known_mistake
+from torchdag.formats.files import FilePath, holding, known_mistake, read_bytes, replacing
 from torchdag.optional import need
 
 

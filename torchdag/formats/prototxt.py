@@ -8,11 +8,10 @@ import re
 from google.protobuf import text_format
 
 from torchdag import limits
-from torchdag.errors import DefinitionError, FileError
+from torchdag.errors import DefinitionError
 from torchdag.formats import extensions
 from torchdag.formats.binary_nets import binary_to_text
-from torchdag.formats.files import FilePath, read_bytes, replacing
-from torchdag.formats.mistakes import is_binary, known_mistake
+from torchdag.formats.files import FilePath, is_binary, read_checked, replacing
 from torchdag.formats.nets import net_from_message, net_to_message
 from torchdag.formats.parse_errors import explain
 from torchdag.formats.schema import Message
@@ -47,9 +46,7 @@ def to_definition(message: Message, source: str, allow_python: bool) -> NetDef:
 
 
 def read_net_message(path: FilePath) -> Message:
-    data = read_bytes(path)
-    if problem := known_mistake(data):
-        raise FileError(f"{path} {problem}")
+    data = read_checked(path)
     if is_binary(data):
         return _parse(binary_to_text(data, path), str(path))
     return _parse(decode(data), str(path))

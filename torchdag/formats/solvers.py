@@ -13,8 +13,7 @@ from google.protobuf import text_format
 from torchdag import limits
 from torchdag.errors import DefinitionError, FileError
 from torchdag.formats import extensions, schema
-from torchdag.formats.files import FilePath, read_bytes
-from torchdag.formats.mistakes import is_binary, known_mistake
+from torchdag.formats.files import FilePath, is_binary, read_checked
 from torchdag.formats.options import get
 from torchdag.formats.parse_errors import explain_solver
 from torchdag.formats.prototxt import check_size, decode, read_net_message, to_definition
@@ -76,9 +75,7 @@ def read_solver(path: FilePath, allow_python: bool) -> SolverDef:
 
 
 def read_solver_message(path: FilePath) -> Message:
-    data, message = read_bytes(path), extensions.messages()["SolverParameter"]()
-    if problem := known_mistake(data):
-        raise FileError(f"{path} {problem}")
+    data, message = read_checked(path), extensions.messages()["SolverParameter"]()
     if is_binary(data):
         raise FileError(f"{path} is a binary file, not a solver's prototxt.")
     check_size(text := decode(data), os.fspath(path))

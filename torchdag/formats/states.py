@@ -12,9 +12,8 @@ from google.protobuf.message import DecodeError
 from torchdag.errors import FileError
 from torchdag.formats import schema
 from torchdag.formats.blobs import decode_blob, encode_blob, require_room, stored_bytes
-from torchdag.formats.files import FilePath, read_bytes, replacing
+from torchdag.formats.files import FilePath, is_binary, read_bytes, read_checked, replacing
 from torchdag.formats.hdf5 import create_hdf5, is_hdf5, open_hdf5, read_dataset
-from torchdag.formats.mistakes import is_binary, known_mistake
 
 _WEIGHTS = (
     "holds weights, as a caffemodel does, not a solver state. To resume, give the .solverstate file; "
@@ -59,9 +58,7 @@ def _c_string(text: bytes) -> np.ndarray:
 def read_state(path: FilePath) -> SavedState:
     if is_hdf5(read_bytes(path, 8)):
         return _read_hdf5(path)
-    data = read_bytes(path)
-    if problem := known_mistake(data):
-        raise FileError(f"{path} {problem}")
+    data = read_checked(path)
     if not is_binary(data):
         raise FileError(f"{path} is text, such as a prototxt, not a solver state. Give the .solverstate file.")
     if not data.startswith(b"\x08"):  # a state starts with its iteration

@@ -7,10 +7,9 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from torchdag.formats.caffemodel import read_caffemodel, write_caffemodel
-from torchdag.formats.files import FilePath, holding, read_bytes
+from torchdag.formats.files import SAFETENSORS, FilePath, holding, read_bytes
 from torchdag.formats.hdf5 import is_hdf5
 from torchdag.formats.hdf5_weights import read_hdf5_weights, write_hdf5_weights
-from torchdag.formats.mistakes import SAFETENSORS
 from torchdag.formats.safetensors_weights import read_safetensors, write_safetensors
 from torchdag.formats.stored import LayerWeights, Stored
 from torchdag.layers.base import Shape

@@ -6,7 +6,7 @@ import argparse
 from collections.abc import Callable
 from typing import Any, NoReturn
 
-from torchdag.cli import commands, drawing, exporting, predicting, training
+from torchdag.cli import commands, predicting, training
 from torchdag.interop.drawing import DIRECTIONS
 from torchdag.version import __version__
 
@@ -87,12 +87,12 @@ def make_parser() -> argparse.ArgumentParser:
     command(commands.device_query, "", "gpu")
     inspect = command(commands.inspect, "", f"model weights phase {state}")
     inspect.add_argument("file", nargs="?", help="a net's prototxt, a weights file or a solver state")
-    draw = command(drawing.draw, "", f"rankdir phase {state}")
+    draw = command(commands.draw, "", f"rankdir phase {state}")
     draw.add_argument("model", **_FLAGS["model"])
     draw.add_argument("output", help="the file to write, such as net.svg, net.png, net.pdf or net.dot")
     image = "mean scale rgb size"
     predict = command(predicting.predict, "model", f"weights {image} blobs labels top threshold output {state} {place}")
     predict.add_argument("inputs", nargs="+", help="images or .npy files; NAME=FILE for a net with several inputs")
-    export = command(exporting.export, "model", f"weights blobs size {state}")
+    export = command(commands.export, "model", f"weights blobs size {state}")
     export.add_argument("-output", "--output", required=True, help="the .onnx file to write")
     return parser

@@ -1,4 +1,4 @@
-"""The commands that look at a net or a machine."""
+"""The commands other than train and predict."""
 
 from __future__ import annotations
 
@@ -16,6 +16,10 @@ from torchdag.formats.states import read_state
 from torchdag.formats.weights import read_weights
 from torchdag.graph.cut import loss_weights
 from torchdag.graph.summary import align
+from torchdag.interop import drawing
+from torchdag.interop.onnx import export_onnx
+from torchdag.layers import Shape
+from torchdag.net import Net
 from torchdag.profiling import profile
 from torchdag.scope import Scope
 from torchdag.solvers.progress import output_lines
@@ -103,3 +107,28 @@ def _weights_table(path: str) -> str:
     ]
     total = f"{path}: {sum(blob.numel() for *_, blob in blobs):,} values"
     return "\n".join([*align([("layer", "blob", "shape", "mean magnitude"), *rows]), total])
+
+
+def draw(args: Namespace) -> None:
+    """Save a picture of a net."""
+    drawing.draw(opening.load_net(args, args.phase), args.output, rankdir=args.rankdir)
+
+
+def export(args: Namespace) -> None:
+    """Write a trained net as an ONNX model."""
+    net = opening.load_net(args, "test")
+    if net._graph.parameters and not args.weights:
+        raise RunError(f"The net in {args.model} has parameters, so give its trained weights with -weights.")
+    scope = opening.load_scope(Namespace(weights=args.weights, gpu=None, device=None), net)
+    for source in (args.model, *(args.weights or ())):
+        if os.path.exists(args.output) and os.path.samefile(args.output, source):
+            raise RunError(f"-output would overwrite {source}. Give the path of a new file, such as net.onnx.")
+    export_onnx(net, scope, args.output, args.blobs, shapes=_resized(net, args.size) if args.size else None)
+
+
+def _resized(net: Net, size: tuple[int, int]) -> dict[str, Shape]:
+    shapes = {name: net._graph.shapes[value] for name, value in net._graph.required_inputs.items()}
+    images: dict[str, Shape] = {name: (*shape[:2], *size) for name, shape in shapes.items() if len(shape) == 4}
+    if not images:
+        raise RunError(f"-size is for inputs with the 4 axes of images, but the net takes {shapes}.")
+    return images

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import codecs
 import os
 from contextlib import AbstractContextManager
 from dataclasses import field
@@ -13,7 +14,9 @@ from torch import Tensor
 
 from torchdag.data.prefetch import Prefetcher, Read
 from torchdag.data.sampling import BatchId
-from torchdag.layers.base import Context, Layer, require
+from torchdag.errors import FileError
+from torchdag.formats.files import read_bytes
+from torchdag.layers.base import Context, Layer
 
 
 class DataLayer(Layer):
@@ -28,14 +31,11 @@ class DataLayer(Layer):
 
 
 class Prefetching(DataLayer):
-    def open(self, training: bool, dtype: type[np.floating[Any]]) -> AbstractContextManager[Read]:
-        """It runs on the background thread, as does the function that it gives."""
-        raise NotImplementedError
+    prefetch = 4  # how many batches are read ahead
 
-    @property
-    def depth(self) -> int:
-        """How many batches are read ahead."""
-        return 4
+    def open(self, training: bool, dtype: type[np.floating[Any]]) -> AbstractContextManager[Read]:
+        """Opens the source on the background thread, where the reader that it gives runs too."""
+        raise NotImplementedError
 
     def forward(self, ctx: Context) -> list[Tensor]:
         cursor, training, dtype = ctx.cursor, ctx.training, float_type(ctx.dtype)
@@ -43,7 +43,7 @@ class Prefetching(DataLayer):
         # A forked child has no thread, and nets from two folders may share a cursor.
         owner = os.getpid(), self.folder
         if cursor.state is None or cursor.state[0] != owner:
-            cursor.state = owner, Prefetcher(lambda: self.open(training, dtype), self.depth)
+            cursor.state = owner, Prefetcher(lambda: self.open(training, dtype), self.prefetch)
         try:
             batch = cursor.state[1].get(batch_id)
         except Exception:
@@ -58,8 +58,13 @@ def float_type(dtype: torch.dtype) -> type[np.floating[Any]]:
     return np.float64 if dtype == torch.float64 else np.float32
 
 
-def check_paths(layer: object, *names: str) -> None:
-    for name in names:
-        path = getattr(layer, name)
-        require(isinstance(path, str | os.PathLike), f"{name} must be a path, not {path!r}.")
-        object.__setattr__(layer, name, os.fspath(path))
+def read_list(path: str, each_line: str) -> list[tuple[int, str]]:
+    """The lines that are not blank, with their numbers. Their bytes reach the file system unchanged."""
+    data = read_bytes(path)
+    if b"\0" in data:
+        raise FileError(f"{path} is not UTF-8 text. The source is a text file with {each_line} on each line.")
+    lines = (os.fsdecode(line.removeprefix(codecs.BOM_UTF8)).strip() for line in data.splitlines())
+    numbered = [(number, line) for number, line in enumerate(lines, 1) if line]
+    if not numbered:
+        raise FileError(f"{path} is empty. It needs {each_line} on each line.")
+    return numbered

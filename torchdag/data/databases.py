@@ -76,10 +76,9 @@ def _environment(lmdb: Any, file: str) -> Iterator[Any]:
     status = os.stat(file)
     identity = status.st_dev, status.st_ino
     with _lock:
-        environment, users = _environments.get(identity) or (
-            lmdb.open(file, subdir=False, readonly=True, lock=False),
-            0,
-        )
+        if identity not in _environments:
+            _environments[identity] = lmdb.open(file, subdir=False, readonly=True, lock=False), 0
+        environment, users = _environments[identity]
         _environments[identity] = environment, users + 1
     try:
         yield environment

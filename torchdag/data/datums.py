@@ -11,7 +11,7 @@ import numpy as np
 from google.protobuf.message import DecodeError
 
 from torchdag import limits
-from torchdag.data.base import Prefetching, check_paths
+from torchdag.data.base import Prefetching
 from torchdag.data.databases import Database, open_leveldb, open_lmdb
 from torchdag.data.images import decode_image
 from torchdag.data.prefetch import Batch, Read
@@ -21,7 +21,7 @@ from torchdag.errors import DefinitionError, FileError
 from torchdag.formats import schema
 from torchdag.formats.schema import Message
 from torchdag.layers.base import Layer, Shape
-from torchdag.layers.options import check_choice, check_ints
+from torchdag.layers.options import check_choice, check_ints, check_paths
 from torchdag.layers.registry import register_layer
 
 Backend = Literal["LEVELDB", "LMDB"]
@@ -48,10 +48,6 @@ class Data(Transforming, Prefetching):
         limits.RECORDS.check(self.batch_size, "batch_size")
         limits.PREFETCH.check(self.prefetch, "prefetch")
         check_choice("backend", self.backend, Backend)
-
-    @property
-    def depth(self) -> int:
-        return self.prefetch
 
     @property
     def _channels(self) -> int:

@@ -15,14 +15,13 @@ import torch
 from torch import Tensor
 
 from torchdag import limits
-from torchdag.data.base import DataLayer, Prefetching, check_paths
-from torchdag.data.lists import read_list
+from torchdag.data.base import DataLayer, Prefetching, read_list
 from torchdag.data.prefetch import Batch, Read
 from torchdag.data.sampling import BatchId, shuffled
 from torchdag.errors import DefinitionError, Error, FileError, RunError
 from torchdag.formats.hdf5 import create_hdf5, open_hdf5, read_dataset
 from torchdag.layers.base import Context, Shape, require
-from torchdag.layers.options import check_ints
+from torchdag.layers.options import check_ints, check_paths
 from torchdag.layers.registry import register_layer
 from torchdag.optional import need
 

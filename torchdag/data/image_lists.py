@@ -12,15 +12,14 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from torchdag import limits
-from torchdag.data.base import Prefetching, check_paths
+from torchdag.data.base import Prefetching, read_list
 from torchdag.data.images import read_image
-from torchdag.data.lists import read_list
 from torchdag.data.prefetch import Batch, Read
 from torchdag.data.sampling import BatchId, shuffled
 from torchdag.data.transform import Transforming
 from torchdag.errors import FileError
 from torchdag.layers.base import Shape, require
-from torchdag.layers.options import check_ints
+from torchdag.layers.options import check_ints, check_paths
 from torchdag.layers.registry import register_layer
 
 _LINE = re.compile(r"(.*\S)\s+([+-]?\d{1,18})(?:\.0*)?")

@@ -10,13 +10,13 @@ from typing import Any
 
 import numpy as np
 
-from torchdag.data.base import DataLayer, check_paths
+from torchdag.data.base import DataLayer
 from torchdag.data.sampling import draw
 from torchdag.errors import DefinitionError, Error, FileError
 from torchdag.formats.blobs import read_blob
 from torchdag.formats.files import FilePath, holding, read_npy
 from torchdag.layers.base import Shape, require
-from torchdag.layers.options import as_tuple, check_floats, check_ints, real_number
+from torchdag.layers.options import as_tuple, check_floats, check_ints, check_paths, real_number
 
 Images = np.ndarray | Sequence[np.ndarray]
 

@@ -9,9 +9,8 @@ from google.protobuf.message import DecodeError
 
 from torchdag import limits
 from torchdag.errors import FileError
-from torchdag.formats import schema
 from torchdag.formats.files import FilePath, holding, is_binary, read_checked
-from torchdag.formats.schema import Message
+from torchdag.formats.schema import Message, binary_message
 from torchdag.layers.base import Shape
 
 _RAW_DTYPES = {0: "<f8", 1: "<f4", 2: "<f2"}
@@ -32,7 +31,7 @@ def read_blob(path: FilePath) -> np.ndarray:
 def decode_blob(encoded: bytes, where: str) -> np.ndarray:
     """A writable array of the stored shape and dtype. `where` is the subject of an error's sentence."""
     try:
-        blob = _message("Blob").FromString(encoded)
+        blob = binary_message("Blob").FromString(encoded)
         shape = _shape(blob)
         limits.check_shape(shape, where, FileError)
         values = _values(blob, where)
@@ -51,7 +50,7 @@ def decode_blob(encoded: bytes, where: str) -> np.ndarray:
 def encode_blob(array: np.ndarray) -> bytes:
     """float64 stays as it is, and all else is stored as float32."""
     dtype = _stored_dtype(array)
-    blob = _message("Blob")(shape=_message("Shape")(dim=array.shape))
+    blob = binary_message("Blob")(shape=binary_message("Shape")(dim=array.shape))
     (blob.double_data if dtype.itemsize == 8 else blob.data).append(array.astype(dtype, copy=False).tobytes())
     return bytes(blob.SerializeToString())
 
@@ -65,10 +64,6 @@ def require_room(path: FilePath, size: int, remedy: str) -> None:
         raise FileError(
             f"{path}: it would take {size:,} bytes, and protobuf holds at most 2 GB. Nothing was written. {remedy}"
         )
-
-
-def _message(name: str) -> type[Message]:
-    return schema.messages("weights.proto")[name]
 
 
 def _shape(blob: Message) -> Shape:
@@ -92,7 +87,7 @@ def _values(blob: Message, where: str) -> np.ndarray:
 
 
 def _unpacked_values(encoded: bytes) -> np.ndarray:
-    blob = _message("UnpackedBlob").FromString(encoded)
+    blob = binary_message("UnpackedBlob").FromString(encoded)
     return np.array(blob.data, np.float32) if blob.data else np.array(blob.double_data, np.float64)
 
 

@@ -8,10 +8,9 @@ import torch
 from google.protobuf.message import DecodeError
 
 from torchdag.errors import FileError
-from torchdag.formats import schema
 from torchdag.formats.blobs import decode_blob, encode_blob, require_room
 from torchdag.formats.files import FilePath, is_binary, known_mistake, read_bytes, replacing
-from torchdag.formats.schema import Message
+from torchdag.formats.schema import Message, binary_message
 from torchdag.formats.stored import LayerWeights, Stored, caffe_array, caffe_dtype
 from torchdag.graph.filtering import unique_names
 
@@ -37,28 +36,24 @@ def write_caffemodel(path: FilePath, net_name: str, layers: Sequence[LayerWeight
     tensors = [tensor for layer in layers for tensor in layer.blobs]
     require_room(path, sum(tensor.numel() * caffe_dtype(tensor).itemsize for tensor in tensors), _TOO_LARGE)
     with replacing(path) as file:
-        file.write(_message("Net")(name=net_name.encode()).SerializeToString())
+        file.write(binary_message("Net")(name=net_name.encode()).SerializeToString())
         # Messages laid end to end read as one, so only one layer's copy is in memory at a time.
         for layer in layers:
             blobs = [encode_blob(caffe_array(tensor)) for tensor in layer.blobs]
-            part = _message("Net")()
+            part = binary_message("Net")()
             part.layer.add(name=layer.name.encode(), type=layer.type.encode(), blobs=blobs)
             file.write(part.SerializeToString())
         require_room(path, file.tell(), _TOO_LARGE)
 
 
-def _message(name: str) -> type[Message]:
-    return schema.messages("weights.proto")[name]
-
-
 def _read_net(path: FilePath) -> Message:
     data = read_bytes(path)
     try:
-        net = _message("Net").FromString(data)
+        net = binary_message("Net").FromString(data)
     except DecodeError:
         raise FileError(f"{path} {_why_not_weights(data)}") from None
     # Many files decode as nothing but unknown fields. A net without parameters holds just its name.
-    if not (net.layer or net.layers or data == _message("Net")(name=net.name).SerializeToString()):
+    if not (net.layer or net.layers or data == binary_message("Net")(name=net.name).SerializeToString()):
         raise FileError(f"{path} {_why_not_weights(data)}")
     return net
 

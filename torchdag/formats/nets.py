@@ -16,23 +16,17 @@ from torchdag.layers.definition import LayerDef, NetDef, ParamSpec, Phase, Rule,
 from torchdag.layers.losses import InfogainLoss
 from torchdag.layers.registry import layer_types
 
-# The attributes that are one field each, and those fields' names.
-_NET = {name: name for name in ("name", "force_backward", "executor", "workers", "debug_info")}
-_STATE = {"phase": "phase", "level": "level", "stages": "stage"}
-_LAYER = {
+# The attributes that are one field each, and the fields whose names differ from those.
+_NET = ("name", "force_backward", "executor", "workers", "debug_info")
+_STATE = ("phase", "level", "stages")
+_LAYER = ("bottoms", "tops", "loss_weights", "propagate_down", "phase", "device", "chains")
+_PARAM = ("name", "lr_mult", "decay_mult", "share_mode")
+_RULE = ("phase", "min_level", "max_level", "stages", "not_stages")
+_FIELDS = {
     "bottoms": "bottom",
     "tops": "top",
     "loss_weights": "loss_weight",
-    "propagate_down": "propagate_down",
-    "phase": "phase",
-    "device": "device",
     "chains": "execution_chain",
-}
-_PARAM = {name: name for name in ("name", "lr_mult", "decay_mult", "share_mode")}
-_RULE = {
-    "phase": "phase",
-    "min_level": "min_level",
-    "max_level": "max_level",
     "stages": "stage",
     "not_stages": "not_stage",
 }
@@ -106,18 +100,18 @@ def _write_layer(definition: LayerDef, message: Message) -> None:
     write_layer(definition.layer, message)
 
 
-def _read(message: Message, fields: dict[str, str]) -> dict[str, Any]:
-    values = {attribute: value for attribute, field in fields.items() if (value := get(message, field)) is not None}
+def _read(message: Message, attributes: tuple[str, ...]) -> dict[str, Any]:
+    values = {name: value for name in attributes if (value := get(message, _FIELDS.get(name, name))) is not None}
     if "phase" in values:
         values["phase"] = _PHASES[values["phase"]]
     return values
 
 
-def _write(record: object, message: Message, fields: dict[str, str]) -> None:
-    for attribute, field in fields.items():
+def _write(record: object, message: Message, attributes: tuple[str, ...]) -> None:
+    for attribute in attributes:
         value = getattr(record, attribute)
         if value != getattr(type(record), attribute):  # a dataclass keeps its defaults on the class
-            put(message, field, value.upper() if attribute == "phase" else value)
+            put(message, _FIELDS.get(attribute, attribute), value.upper() if attribute == "phase" else value)
 
 
 @contextmanager

@@ -149,8 +149,10 @@ def _write(instance: Any, blocks: Sequence[Message], homes: Mapping[str, Message
         block = next((block for block in blocks if name in block.DESCRIPTOR.fields_by_name), None)
         block = (homes or {}).get(name, block)
         field = None if block is None else block.DESCRIPTOR.fields_by_name[name]
+        # Arrays and tensors compare element by element, which is not a plain True.
+        is_default = value is option.absent or (value == option.absent) is True
         # Defaults stay out: Caffe refuses some, such as `stride: 1` beside `stride_h`.
-        if _same(value, option.absent) and not (field and is_required(field)):
+        if is_default and not (field and is_required(field)):
             continue
         if field is None:
             raise DefinitionError(
@@ -174,11 +176,6 @@ def _write_nested(value: Any, message: Message) -> None:
         _write(value, [message])
     else:
         raise ValueError("it is not a dataclass")
-
-
-def _same(value: Any, default: Any) -> bool:
-    # Arrays and tensors compare element by element, which is not a plain True.
-    return value is default or (value == default) is True
 
 
 def _decode(field: Field, value: Any, record: type | None) -> Any:

@@ -38,6 +38,10 @@ def messages(proto: str) -> dict[str, type[Message]]:
     return build(compiled(proto))
 
 
+def binary_message(name: str) -> type[Message]:
+    return messages("weights.proto")[name]
+
+
 def is_repeated(field: Field) -> bool:
     # protobuf 7 has only `is_repeated`, and those before 6 have only `label`.
     return bool(field.is_repeated if hasattr(field, "is_repeated") else field.label == field.LABEL_REPEATED)

@@ -10,10 +10,10 @@ import numpy as np
 from google.protobuf.message import DecodeError
 
 from torchdag.errors import FileError
-from torchdag.formats import schema
 from torchdag.formats.blobs import decode_blob, encode_blob, require_room, stored_bytes
 from torchdag.formats.files import FilePath, is_binary, read_bytes, read_checked, replacing
 from torchdag.formats.hdf5 import create_hdf5, is_hdf5, open_hdf5, read_dataset
+from torchdag.formats.schema import binary_message
 
 _WEIGHTS = (
     "holds weights, as a caffemodel does, not a solver state. To resume, give the .solverstate file; "
@@ -42,7 +42,7 @@ def write_state(path: FilePath, state: SavedState, write_weights: Callable[[], N
         return
     size = sum(stored_bytes(array) + 100 for array in state.history) + len(state.progress)
     require_room(path, size, "Set snapshot_format to HDF5.")
-    message = schema.messages("weights.proto")["State"]
+    message = binary_message("State")
     with replacing(path, write_weights) as file:
         # Messages laid end to end read as one, so only one blob's copy is in memory at a time.
         file.write(message(iter=state.iteration, learned_net=os.fsencode(state.learned_net)).SerializeToString())
@@ -64,7 +64,7 @@ def read_state(path: FilePath) -> SavedState:
     if not data.startswith(b"\x08"):  # a state starts with its iteration
         raise FileError(f"{path} {_WEIGHTS}")
     try:
-        state = schema.messages("weights.proto")["State"].FromString(data)
+        state = binary_message("State").FromString(data)
     except DecodeError:
         raise FileError(f"{path} is cut short, damaged or not a solver state. Use an earlier snapshot.") from None
     history = [decode_blob(blob, f"{path}: history blob {index}") for index, blob in enumerate(state.history)]

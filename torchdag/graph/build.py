@@ -54,9 +54,8 @@ class Assembler:
             node, tops, uses[unsettled.name] = self.settle(unsettled, bottoms)
             nodes.append(node)
             shapes.update(zip(node.tops, tops, strict=True))
-        fed = [node for node in nodes if node.is_input] + [
-            node for node in nodes if isinstance(node.layer, InitialState)
-        ]
+        fed = [node for node in nodes if node.is_input]
+        fed += [node for node in nodes if isinstance(node.layer, InitialState)]
         inputs = {blob_names.get(top, top): top for node in fed for top in node.tops}
         outputs = _outputs(wired, blob_names)
         return Graph(

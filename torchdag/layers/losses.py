@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-import os
 from collections.abc import Callable, Sequence
 from functools import cached_property
 from typing import ClassVar, Literal
@@ -16,7 +15,7 @@ from torchdag import kernels
 from torchdag.errors import DefinitionError, FileError
 from torchdag.layers.activations import softplus
 from torchdag.layers.base import Context, Layer, Shape, canonical_axis, require
-from torchdag.layers.options import check_choice, check_ints, check_optional_ints
+from torchdag.layers.options import check_choice, check_ints, check_optional_ints, check_paths
 from torchdag.layers.registry import register_layer
 from torchdag.layers.tensors import aten, reshaped, wide_dtype, widened
 
@@ -134,8 +133,7 @@ class InfogainLoss(_NormalizedLoss):
         super().__post_init__()
         check_ints(self, "axis")
         if self.source is not None:
-            require(isinstance(self.source, str | os.PathLike), f"source must be a path, not {self.source!r}.")
-            object.__setattr__(self, "source", os.fspath(self.source))
+            check_paths(self, "source")
 
     @cached_property
     def _stored(self) -> Tensor:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Iterable
 from numbers import Integral, Real
 from typing import Any, get_args
@@ -61,3 +62,11 @@ def check_names(layer: object, *names: str) -> None:
         if not all(isinstance(value, str) for value in values):
             raise DefinitionError(f"{name} must be a name or a list of names, not {getattr(layer, name)!r}.")
         object.__setattr__(layer, name, values)
+
+
+def check_paths(layer: object, *names: str) -> None:
+    for name in names:
+        path = getattr(layer, name)
+        if not isinstance(path, str | os.PathLike):
+            raise DefinitionError(f"{name} must be a path, not {path!r}.")
+        object.__setattr__(layer, name, os.fspath(path))

@@ -32,19 +32,18 @@ def loop(layer: Layer, ctx: NodeContext, *bottoms: Blob) -> list[str]:
     scanned = [*step.states, *sequences]  # the body reads the static inputs from the graph around it
     names = fed | {value: writer.new_name(f"{ctx.node.name}/{value}") for value in scanned}
     body = Body(writer.new_name(ctx.node.name), inputs=[port(names[value], value) for value in scanned])
-    with writer.inside(body):
-        writer.convert(step.graph, step_nodes(step), names)
-        body.outputs += [port(ctx.op("Identity", names[value]), value) for value in (*step.states.values(), *results)]
+    outer, writer.body = writer.body, body
+    writer.convert(step.graph, step_nodes(step), names)
+    body.outputs += [port(ctx.op("Identity", names[value]), value) for value in (*step.states.values(), *results)]
+    writer.body = outer
     attributes = {"body": body, "num_scan_inputs": len(sequences)}
     if step.reverse:
         attributes["scan_input_directions"] = [1] * len(sequences)
         attributes["scan_output_directions"] = [1] * len(results) or None
     ends = ctx.ops("Scan", len(body.outputs), *(fed[value] for value in scanned), **attributes)
 
-    finals, stacks = (
-        dict(zip(step.states, ends, strict=False)),
-        dict(zip(results, ends[len(step.states) :], strict=True)),
-    )
+    finals = dict(zip(step.states, ends, strict=False))
+    stacks = dict(zip(results, ends[len(step.states) :], strict=True))
     tops = []
     for outlet in step.outlets:
         top = (finals if outlet.kind == "final" else stacks)[outlet.value]

@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
@@ -90,12 +89,6 @@ class Writer:
             self.constants[self._by_address[key]] = array
         return self._by_address[key]
 
-    @contextmanager
-    def inside(self, body: Body) -> Iterator[None]:
-        outer, self.body = self.body, body
-        yield
-        self.body = outer
-
     def convert(self, graph: Graph, nodes: Sequence[Node], names: dict[str, str]) -> None:
         """Adds the layers to the present body, and their tops to `names`, which has the model's name for each value."""
         for node in nodes:
@@ -107,7 +100,7 @@ class Writer:
             except DefinitionError as error:
                 self.refusals[f"{node}: {error}"] = None
                 result = list(node.tops)
-            tops = [top.name if isinstance(top, Blob) else top for top in _listed(result)]
+            tops = result if isinstance(result, list) else [result]
 
             # What the layer computed itself goes by its blob's name. The rest is a bottom or a constant.
             ops, reserved = self.body.ops[start:], self.reserved if graph is self.graph else {}
@@ -121,10 +114,6 @@ class Writer:
                 for listed in (op.inputs, op.outputs):
                     listed[:] = [renamed.get(name, name) for name in listed]
             names.update((value, renamed.get(top, top)) for value, top in zip(node.tops, tops, strict=True))
-
-
-def _listed(result: Any) -> list[Any]:
-    return result if isinstance(result, list) else [result]
 
 
 def _refuse(layer: Layer, ctx: NodeContext, *bottoms: Blob) -> None:

@@ -29,7 +29,7 @@ def rnn(inputs: int, hidden: int, *, batch: int = 1, name: str = "rnn") -> Net:
 
 
 def lstm(inputs: int, hidden: int, *, batch: int = 1, name: str = "lstm") -> Net:
-    """It also carries "c". The gates are i, f, o and g, and the parameters those of Caffe's LSTM layer."""
+    """An LSTM, which also carries "c". Its gates are i, f, o and g, and its parameters those of Caffe's LSTM."""
     cell = _Cell(name, inputs, hidden, batch)
     show, c = cell.remember(cell.plus(cell.project("x", 4), cell.project("h_prev", 4, bias=False)))
     cell.times(show, cell.add(TanH(), c), top="h")
@@ -47,7 +47,7 @@ def layer_norm_lstm(inputs: int, hidden: int, *, batch: int = 1, name: str = "ln
 
 
 def gru(inputs: int, hidden: int, *, batch: int = 1, name: str = "gru") -> Net:
-    """The gates are r, z and n, and the formulas and parameters those of torch's GRU."""
+    """A GRU cell. The gates are r, z and n, and the formulas and parameters those of torch's GRU."""
     cell = _Cell(name, inputs, hidden, batch)
     x_reset, x_keep, x_value = cell.add(Slice(), cell.project("x", 3), tops=3)
     h_reset, h_keep, h_value = cell.add(Slice(), cell.project("h_prev", 3), tops=3)

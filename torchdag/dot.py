@@ -42,13 +42,13 @@ def picture_of(graph: Graph, phase: str, rankdir: str = "TB") -> Any:
     sketch = _Sketch(picture)
     sources = sketch.layers(picture, graph, running, {})
     for value, (top, weight) in _ends(graph).items():
-        end = sketch.blob(picture, _name(graph, value), _shape(graph, value), f"loss weight {weight:g}" * bool(weight))
-        picture.edge(sources[top], end)
+        note = f"loss weight {weight:g}" if weight else ""
+        picture.edge(sources[top], sketch.blob(picture, _name(graph, value), _shape(graph, value), note))
     return picture
 
 
 class _Sketch:
-    """Nodes go by numbers, so that names appear in labels alone."""
+    """A picture while it is drawn. Its nodes go by numbers, so that names appear in labels alone."""
 
     def __init__(self, picture: Any) -> None:
         self._picture, self._numbers = picture, map(str, itertools.count())
@@ -58,7 +58,7 @@ class _Sketch:
         return number
 
     def layers(self, canvas: Any, graph: Graph, running: Running, roles: Mapping[str, str]) -> dict[str, str]:
-        """Returns the node that each value comes from."""
+        """Draws the layers, and returns the node that each value comes from."""
         sources: dict[str, str] = {}
         labels: dict[str, str] = {}  # an input's ellipse and a Split's bottom have said it all
         for node in graph.nodes:
@@ -74,9 +74,10 @@ class _Sketch:
             for bottom, head in zip(node.bottoms, heads, strict=True):
                 self._picture.edge(sources[bottom], head, labels.get(bottom))
             sources.update(zip(node.tops, tails, strict=True))
-            for top in () if _is_inserted(graph, node) else node.tops:
-                name = _name(graph, top)
-                labels[top] = _text(f" {name}" * (name != node.name), f" {_shape(graph, top)}")
+            if not _is_inserted(graph, node):
+                for top in node.tops:
+                    name = _name(graph, top)
+                    labels[top] = _text("" if name == node.name else f" {name}", f" {_shape(graph, top)}")
         return sources
 
     def _box(self, canvas: Any, graph: Graph, node: Node, color: str) -> str:
@@ -85,14 +86,14 @@ class _Sketch:
             canvas.node(number, "Split", shape="diamond", style="filled", fillcolor=color, fontsize="9", margin="0")
         else:
             count = sum(math.prod(use.param.shape) for use in graph.uses[node.name])
-            label = _text(node.name, node.layer.type, f"{count:,} parameters" * bool(count))
+            label = _text(node.name, node.layer.type, f"{count:,} parameters" if count else "")
             canvas.node(number, label, fillcolor=color)
         return number
 
     def _loop(self, canvas: Any, node: Node, step: Step, running: Running) -> tuple[list[str], list[str]]:
-        """Returns where the layer's bottoms end, and where its tops start."""
+        """Draws a loop's step, and returns where the layer's bottoms end, and where its tops start."""
         roles = dict.fromkeys(step.states, "state") | {inlet.value: _ROLES[inlet.kind] for inlet in step.inlets}
-        title = _text(f"{node.name} ({node.layer.type}{', last frame first' * step.reverse})")
+        title = _text(f"{node.name} ({node.layer.type}{', last frame first' if step.reverse else ''})")
         with canvas.subgraph(name=f"cluster{next(self._numbers)}") as frame:
             frame.attr(label=title, labeljust="l", style="rounded", color="#777777")
             sources = self.layers(frame, step.graph, running, roles)

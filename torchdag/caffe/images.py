@@ -15,7 +15,7 @@ _LUMINANCE = (0.2125, 0.7154, 0.0721)  # scikit-image's
 
 
 def load_image(filename: FilePath | BinaryIO, color: bool = True) -> np.ndarray:
-    """With 3 channels, or without `color` 1."""
+    """The image with 3 channels, or without `color` 1."""
     data = filename.read() if hasattr(filename, "read") else read_bytes(filename)
     image = decode_image(data, str(filename), 0)[:3][::-1].transpose(1, 2, 0) / 255
     if image.shape[2] == 1:

@@ -28,7 +28,7 @@ __all__ = [
 
 
 def blobproto_to_array(blob: Message, return_diff: bool = False) -> np.ndarray:
-    """In float64."""
+    """The blob's data or diff, in float64."""
     axes = ("num", "channels", "height", "width")
     shape = [getattr(blob, axis) for axis in axes] if any(map(blob.HasField, axes)) else blob.shape.dim
     values = (blob.diff or blob.double_diff) if return_diff else (blob.data or blob.double_data)
@@ -86,7 +86,7 @@ class Transformer:
         self.input_scale: dict[str, float] = {}
 
     def _shape(self, name: str) -> tuple[int, ...]:
-        """Of one row of the input."""
+        """The shape of one row of the input."""
         if name not in self.inputs:
             raise RunError(f'The Transformer has no input "{name}"; it was made for {list(self.inputs)}.')
         return tuple(self.inputs[name])[1:]
@@ -105,7 +105,7 @@ class Transformer:
         return image
 
     def deprocess(self, in_: str, data: np.ndarray) -> np.ndarray:
-        """Undoes all but the resizing. Axes of size 1 are dropped."""
+        """Undoes all of `preprocess` but the resizing. Axes of size 1 are dropped."""
         self._shape(in_)
         image: Any = data[0] if data.ndim == 4 and len(data) == 1 else data
         image = (image / self.input_scale.get(in_, 1) + self.mean.get(in_, 0)) / self.raw_scale.get(in_, 1)

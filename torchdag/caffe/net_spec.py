@@ -24,10 +24,11 @@ class Function:
 
     def __init__(self, type_name: str, inputs: Iterable[Top], params: Mapping[str, Any]) -> None:
         self.type_name, self.inputs, self.params = type_name, tuple(inputs), dict(params)
-        for bottom in (bottom for bottom in self.inputs if not isinstance(bottom, Top)):
-            raise DefinitionError(
-                f"The bottoms of {type_name} are tops of other layers, such as n.data, not {bottom!r}."
-            )
+        for bottom in self.inputs:
+            if not isinstance(bottom, Top):
+                raise DefinitionError(
+                    f"The bottoms of {type_name} are tops of other layers, such as n.data, not {bottom!r}."
+                )
         self.ntop, self.in_place = self.params.pop("ntop", 1), self.params.pop("in_place", False)
         self.tops = tuple(Top(self, index) for index in range(self.ntop))
 

@@ -90,7 +90,7 @@ def _read_labels(path: str) -> list[str]:
 
 
 def _labels_for(classes: int, labels: Sequence[str], path: str) -> Sequence[str]:
-    """Names from a list of another length would be wrong, as when it has a title or lacks the background."""
+    """The class names, or none: a list of another length, with a title or without the background, would mislead."""
     names = labels if len(labels) == classes else [name for name in labels if name.strip()]
     if names and len(names) != classes:
         warnings.warn(f"{path} has {len(names)} names, so an output of {classes} classes shows none.", stacklevel=1)

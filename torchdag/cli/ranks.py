@@ -32,7 +32,7 @@ def torchrun_place() -> int | None:
 
 
 def backend(devices: Sequence[str]) -> str:
-    """NCCL needs a GPU for each rank."""
+    """The process group's backend. NCCL needs a GPU for each rank."""
     gpus = {name.removesuffix(":0") for name in devices if name.startswith("cuda")}
     return "nccl" if len(gpus) == len(devices) else "gloo"
 
@@ -90,7 +90,7 @@ def started(devices: Sequence[str], follow: Callable[[str, dict[str, Any]], int]
 
 
 def _watch(followers: Sequence[Any], over: threading.Event) -> None:
-    """NCCL, or a meeting that a rank never reaches, would wait for many minutes."""
+    """Ends the root when a follower dies. NCCL, or a meeting that a rank never reaches, would wait many minutes."""
     wait([process.sentinel for process in followers])
     if not over.wait(_GRACE) and any(process.exitcode for process in followers):
         print("torchdag: error: Another rank has died. Start again from the last snapshot.", file=sys.stderr)

@@ -54,7 +54,7 @@ class Prefetching(DataLayer):
 
 
 def float_type(dtype: torch.dtype) -> type[np.floating[Any]]:
-    """Half types are too coarse to subtract a mean in, so they are rounded afterwards."""
+    """The dtype to read batches in. Half types are too coarse to subtract a mean in, so rounding comes afterwards."""
     return np.float64 if dtype == torch.float64 else np.float32
 
 

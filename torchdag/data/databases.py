@@ -18,7 +18,7 @@ from torchdag.optional import need
 
 @dataclass
 class Database:
-    """Its records in the order of their keys, round and round."""
+    """A database's records in the order of their keys, round and round."""
 
     path: str
     keys: Callable[[], Iterator[bytes]]

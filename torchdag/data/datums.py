@@ -51,7 +51,7 @@ class Data(Transforming, Prefetching):
 
     @property
     def _channels(self) -> int:
-        """Of a decoded image; 0 for as many as it has."""
+        """The channels of a decoded image; 0 for as many as it has."""
         return 1 if self.force_gray else 3 if self.force_color or self.force_encoded_color else 0
 
     def top_shapes(self, bottoms: Sequence[Shape], tops: int) -> Sequence[Shape]:
@@ -123,7 +123,7 @@ def _no_datum(name: str) -> FileError:
 
 @register_layer
 class WindowData(Layer):
-    """Here only to be refused by name."""
+    """Caffe's WindowData, which is here only to be refused by name."""
 
     option_blocks = ()
 

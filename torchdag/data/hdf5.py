@@ -122,7 +122,7 @@ class HDF5Data(Prefetching):
 
 
 def _joined(parts: Sequence[np.ndarray], dtype: type[np.floating[Any]]) -> np.ndarray:
-    """Integers stay exact, since they may be labels."""
+    """The parts as one array. Integers stay exact, since they may be labels."""
     has_floats = any(part.dtype.kind == "f" for part in parts)
     return np.concatenate(parts, dtype=dtype if has_floats else np.int64, casting="unsafe")
 

@@ -29,7 +29,7 @@ def read_image(path: FilePath, size: tuple[int, int] | None = None, color: bool 
 
 
 def decode_image(data: bytes, name: str, channels: int) -> np.ndarray:
-    """With 1 or 3 channels, or for 0 with those that the image has, alpha included."""
+    """The image with 1 or 3 channels, or for 0 with those that the image has, alpha included."""
     pillow = need("PIL.Image", "data", "Decoding an image")
     try:
         with pillow.open(io.BytesIO(data)) as image:

@@ -61,7 +61,7 @@ def _cancel(ahead: dict[BatchId, Future[Batch]]) -> None:
 
 
 def _stop(thread: threading.Thread, jobs: _Jobs, ahead: dict[BatchId, Future[Batch]]) -> None:
-    """Waiting lets the caller rewrite the source at once, and Python not end the thread inside a library."""
+    """Ends the thread and waits, so that the source may be rewritten at once and no exit kills it in a library."""
     if thread.is_alive():  # it is not in a forked child
         _cancel(ahead)
         jobs.put(None)

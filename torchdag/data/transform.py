@@ -75,7 +75,7 @@ class Transforming(DataLayer):
             raise DefinitionError(str(error)) from None
 
     def _implied(self, source: str, implied: Shape) -> Shape:
-        channels = implied[0] or (len(self.mean_value) > 1 and len(self.mean_value))
+        channels = implied[0] or (len(self.mean_value) if len(self.mean_value) > 1 else 0)
         shape = (channels, *(self.crop_size or size for size in implied[1:]))
         require(
             all(shape),

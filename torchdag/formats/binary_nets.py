@@ -61,7 +61,7 @@ def suspecting_a_swap(path: FilePath) -> Iterator[None]:
 
 
 def _lift_phase(net: Message) -> None:
-    """Caffe saves the layers that it kept, each stamped with the net's phase, and leaves out the net's state."""
+    """Gives the net its phase. Caffe saves the layers that it kept, each stamped with that, but not the state."""
     if net.layer and all(layer.HasField("phase") for layer in net.layer) and not net.HasField("state"):
         net.state.phase = Counter(layer.phase for layer in net.layer).most_common(1)[0][0]
         for layer in net.layer:
@@ -72,7 +72,7 @@ def _lift_phase(net: Message) -> None:
 
 
 def _remove_inserted_splits(net: Message) -> None:
-    """Caffe saves those too. Each took over its blob's loss weight, which a loss layer would then count again."""
+    """Caffe saves its own Splits too. Each took over its blob's loss weight, which a loss would then count again."""
     origins: dict[str, tuple[Message, int]] = {}  # by the name that Caffe gives the Split of a top
     blobs: dict[str, str] = {}
     inserted = []
@@ -92,7 +92,7 @@ def _remove_inserted_splits(net: Message) -> None:
 
 
 def _survives_as_text(message: Message) -> bool:
-    """Unknown fields do not, nor do names that are not UTF-8."""
+    """Whether the message survives a trip through text. Unknown fields do not, nor do names that are not UTF-8."""
     with suppress(text_format.ParseError, ValueError):
         copy = text_format.Parse(text_format.MessageToString(message), type(message)())
         return bool(copy.SerializePartialToString() == message.SerializePartialToString())

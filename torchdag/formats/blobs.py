@@ -18,7 +18,7 @@ _LEGACY_AXES = ("num", "channels", "height", "width")
 
 
 def read_blob(path: FilePath) -> np.ndarray:
-    """In its stored shape, which is (1, channels, height, width) for a mean from Caffe's compute_image_mean."""
+    """The blob in its stored shape, which is (1, channels, height, width) for a mean from compute_image_mean."""
     data = read_checked(path)
     if not is_binary(data):
         raise FileError(f"{path} is text, not a blob. Give a .binaryproto file, such as compute_image_mean writes.")
@@ -48,7 +48,7 @@ def decode_blob(encoded: bytes, where: str) -> np.ndarray:
 
 
 def encode_blob(array: np.ndarray) -> bytes:
-    """float64 stays as it is, and all else is stored as float32."""
+    """The array as a serialized BlobProto. float64 stays as it is, and all else is stored as float32."""
     dtype = _stored_dtype(array)
     blob = binary_message("Blob")(shape=binary_message("Shape")(dim=array.shape))
     (blob.double_data if dtype.itemsize == 8 else blob.data).append(array.astype(dtype, copy=False).tobytes())

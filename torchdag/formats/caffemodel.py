@@ -18,7 +18,7 @@ _TOO_LARGE = "Give a path that ends in .safetensors instead."
 
 
 def read_caffemodel(path: FilePath) -> Stored:
-    """A repeated layer name gets #2, #3 and so on, as in a net."""
+    """The file's blobs by layer. A repeated layer name gets #2, #3 and so on, as in a net."""
     net = _read_net(path)
     layers = [*(old.layer if old.HasField("layer") else old for old in net.layers), *net.layer]
     stems = [(layer.name or getattr(layer, "type", b"")).decode(errors="replace") for layer in layers]

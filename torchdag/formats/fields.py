@@ -21,13 +21,13 @@ class Option:
     item: Any
     """The annotation of one value; None when there is no single one."""
     one: bool
-    """It admits a bare value."""
+    """The option admits a bare value."""
     many: bool
-    """It admits a tuple of values."""
+    """The option admits a tuple of values."""
     absent: Any
-    """Its value when a prototxt leaves it out; MISSING when it must be given."""
+    """The option's value when a prototxt leaves it out; MISSING when it must be given."""
     built_in: bool
-    """One of our own classes declares it, so the schema has it right."""
+    """One of our own classes declares the option, so the schema has it right."""
 
     @property
     def item_type(self) -> Any:
@@ -90,7 +90,7 @@ def _owner(cls: type, field: dataclasses.Field[Any]) -> type:
 
 
 def _annotation(owner: type, field: dataclasses.Field[Any]) -> Any:
-    """Resolved one field at a time, so that a name imported only for type checkers spoils no other option."""
+    """One field's annotation, resolved alone so that a name imported only for type checkers spoils no other option."""
     names = getattr(sys.modules.get(owner.__module__), "__dict__", {})
     try:
         return typing.get_type_hints(types.SimpleNamespace(__annotations__={"it": field.type}), names)["it"]

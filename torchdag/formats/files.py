@@ -91,7 +91,7 @@ def is_binary(data: bytes) -> bool:
 
 @contextmanager
 def holding(path: FilePath) -> Iterator[None]:
-    """For a block that has a file's content in memory."""
+    """Blames the file when a block that holds its content runs out of memory."""
     try:
         yield
     except (MemoryError, RuntimeError) as error:
@@ -112,7 +112,7 @@ def replacing(path: FilePath, first: Callable[[], None] | None = None) -> Iterat
 
 @contextmanager
 def replacing_by_name(path: FilePath, first: Callable[[], None] | None = None) -> Iterator[Path]:
-    """The same, for a library that takes a path to write to."""
+    """`replacing`, for a library that takes a path to write to."""
     try:
         target = Path(os.path.realpath(path))  # keeps a symbolic link a link
         if target.exists() and not target.is_file():

@@ -36,7 +36,7 @@ def open_hdf5(path: FilePath) -> Iterator[Any]:
 
 
 def read_dataset(dataset: Any) -> np.ndarray:
-    """A small file may declare a dataset of any size."""
+    """The dataset's values, after a check of their number: a small file may declare a dataset of any size."""
     limits.check_shape(dataset.shape, f'{dataset.file.filename}: "{dataset.name}"', FileError)
     return np.asarray(dataset[()])
 

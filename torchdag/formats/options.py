@@ -42,7 +42,7 @@ NESTED = {
 
 
 def read_layer(cls: type[Layer], message: Message) -> Layer:
-    """Blocks of other layer types are ignored, as in Caffe."""
+    """The layer that the message describes. Blocks of other layer types are ignored, as in Caffe."""
     whole = {
         name: get(message, name, record=option.record)
         for name, option in whole_blocks(cls).items()

@@ -20,7 +20,7 @@ _LIST = re.compile(r"(?<=:)\s*\[\s*([-+.\w]+)(?:\s*,\s*[-+.\w]+)*\s*\]")
 
 
 def explain(error: Exception, text: str, partial: Message, source: str) -> str:
-    """`partial` holds what was parsed before the error."""
+    """The message for a net that does not parse. `partial` holds what was parsed before the error."""
     lenient = type(partial)()
     with suppress(text_format.ParseError, ValueError, RecursionError):
         # protobuf 3.20 cannot skip a list in an unknown field, so each list is cut to its first value.

@@ -24,7 +24,7 @@ _STRUCTURE = re.compile(
 
 
 def parse_net(text: str, source: str = "", allow_python: bool = False) -> NetDef:
-    """`source` names the text's file in messages."""
+    """The net in a prototxt's text. `source` names the text's file in messages."""
     if not isinstance(text, str):
         raise DefinitionError(f"A prototxt is a str, not a {type(text).__name__}. To read a file, use Net.load.")
     return to_definition(_parse(text, source), source, allow_python)
@@ -57,7 +57,7 @@ def decode(data: bytes) -> str:
 
 
 def check_size(text: str, source: str) -> None:
-    """Before protobuf's parser, which is slow and recurses."""
+    """Checks the limits on a text before it reaches protobuf's parser, which is slow and recurses."""
     limits.PROTOTXT.check(len(text), source)
     depth = deepest = layers = 0
     for token in _STRUCTURE.finditer(text):

@@ -94,7 +94,7 @@ def _default(field: schema.Field) -> Any:
 
 
 def locate(name: str, solver: FilePath, what: str) -> str:
-    """From the working directory, as in Caffe; or else beside the solver's file."""
+    """The path of a file that a solver names: from the working directory, as in Caffe, or else beside the solver."""
     folder = Path(solver).parent
     places = list(dict.fromkeys([Path(name), folder / name, folder / PureWindowsPath(name).name]))
     for place in places:

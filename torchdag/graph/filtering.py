@@ -44,7 +44,7 @@ def name_uniquely(layers: Sequence[LayerDef]) -> list[LayerDef]:
 
 
 def unique_names(stems: Sequence[str]) -> Iterator[str]:
-    """A repeated name gets the next free one of `#2`, `#3` and so on."""
+    """A name for each stem. A repeated one gets the next free one of `#2`, `#3` and so on."""
     written = set(stems)
     seen: Counter[str] = Counter()
     for stem in stems:

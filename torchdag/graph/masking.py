@@ -41,7 +41,7 @@ def apply_reset(wiring: Wiring, reset: str) -> None:
 
 
 def apply_mask(wiring: Wiring, mask: str, sequences: Sequence[str], unmasked: Graph) -> None:
-    """In a masked row, the sequences read as zeros, the states hold, and the other results are zeros."""
+    """Masks the step. In a masked row, sequences read as zeros, the states hold, and the other results are zeros."""
     batch = unmasked.shapes[mask]
     require(len(batch) == 1, f'the mask "{mask}" must have the shape (T, batch).')
     has_rows = {value for value, shape in unmasked.shapes.items() if shape[:1] == batch}
@@ -61,8 +61,9 @@ def apply_mask(wiring: Wiring, mask: str, sequences: Sequence[str], unmasked: Gr
             wiring.nodes.append(_node(wiring.results[index], PickRows(), mask, value))
         else:
             require(not (is_loss and unmasked.shapes[value]), _no_rows(f'the loss "{value}"', batch))
-    for value in (value for value in sequences if value in has_rows):
-        wiring.intercept(value, mask, PickRows())
+    for value in sequences:
+        if value in has_rows:
+            wiring.intercept(value, mask, PickRows())
 
 
 def _reduces(node: Node, graph: Graph) -> bool:
@@ -105,10 +106,11 @@ def _mask_totals(node: Node, mask: str, has_rows: set[str], unmasked: Graph) -> 
     totals = []
     for flag, role in ((True, "masked"), (None, "blank")):
         bottoms = list(node.bottoms)
-        for index in (index for index, bottom in enumerate(node.bottoms) if bottom in has_rows):
-            fill = getattr(node.layer, "ignore_label", None) if node.reads_index(index) else None
-            bottoms[index] = f"{role}({node.name}, bottom {index})"
-            yield _node(bottoms[index], PickRows(flag=flag, fill=fill or 0), mask, node.bottoms[index])
+        for index, bottom in enumerate(node.bottoms):
+            if bottom in has_rows:
+                fill = getattr(node.layer, "ignore_label", None) if node.reads_index(index) else None
+                bottoms[index] = f"{role}({node.name}, bottom {index})"
+                yield _node(bottoms[index], PickRows(flag=flag, fill=fill or 0), mask, node.bottoms[index])
         totals.append(f"{role}({node.tops[0]})")
         others = node.tops[1:] if flag else ()
         yield replace(

@@ -53,7 +53,7 @@ def build_step(
     step = Step(
         graph, _inlets(loop, wiring, graph)[: len(bottoms)], outlets, wiring.states, loop.reverse, loop.recompute
     )
-    tops = [(count,) * (outlet.kind == "stacked") + graph.shapes[outlet.value] for outlet in outlets]
+    tops = [outlet_shape(outlet, graph.shapes[outlet.value], count) for outlet in outlets]
     for shape in tops:
         limits.check_shape(shape, "a top")
     uses = [use for uses in graph.uses.values() for use in uses]
@@ -74,6 +74,10 @@ def frame_count(sequences: Sequence[Sequence[int]]) -> int:
     return sequences[0][0]
 
 
+def outlet_shape(outlet: Outlet, frame: Shape, count: int) -> Shape:
+    return (count, *frame) if outlet.kind == "stacked" else frame
+
+
 def _wire(node: Node, layer: Looping, loop: Unroll, state: State) -> Wiring:
     """The step's nodes without its Input layers, and without loss weights, which belong to the layer's tops."""
     definition = replace(loop.step, state=replace(state, phase="train" if node.training else "test"))
@@ -82,17 +86,20 @@ def _wire(node: Node, layer: Looping, loop: Unroll, state: State) -> Wiring:
     inputs = {blob_names[top]: top for inner in fed for top in inner.tops}
     values = {top for inner in nodes for top in inner.tops}
     names = [*loop.input, *loop.static, *loop.state_input]
-    for name in (name for name in names if name not in inputs):
+    for name in names:
+        if name in inputs:
+            continue
         require(name in (loop.reset, loop.mask), f'the step has no input "{name}".{suggest(name, inputs)}')
         require(name not in values, f'"{name}" is a reset or a mask, so it cannot be a blob that the step computes.')
-    for name in (blob_names[top] for inner in fed if inner.is_input for top in inner.tops):
+    declared = [blob_names[top] for inner in fed if inner.is_input for top in inner.tops]
+    for name in declared:
         require(name in names, f'the step\'s input "{name}" is not among its input, static and state_input options.')
     results = [*loop.output, *loop.summed]
     for name in (*results, *loop.state_output):
         require(name in values, f'the step has no blob "{name}".{suggest(name, values)}')
     losses = {top for inner in nodes for top, weight in zip(inner.tops, inner.loss_weights, strict=True) if weight}
-    for name in losses.difference(results):
-        raise DefinitionError(f'the step\'s loss "{name}" would be lost; list it as an output or as summed.')
+    for name in losses:
+        require(name in results, f'the step\'s loss "{name}" would be lost; list it as an output or as summed.')
 
     given = [inputs.get(name, name) for name in names]
     nodes = [

@@ -50,7 +50,8 @@ class PReLU(Layer):
     option_blocks = ("prelu_param",)
 
     def __post_init__(self) -> None:
-        check_fillers(self, *(() if self.filler is None else ("filler",)))
+        if self.filler is not None:
+            check_fillers(self, "filler")
 
     def top_shapes(self, bottoms: Sequence[Shape], tops: int) -> Sequence[Shape]:
         require(len(bottoms[0]) >= 2, "the bottom needs a batch axis and a channel axis.")

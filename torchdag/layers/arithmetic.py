@@ -135,7 +135,9 @@ class Scale(_Spanning):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        check_fillers(self, "bias_filler", *(() if self.filler is None else ("filler",)))
+        check_fillers(self, "bias_filler")
+        if self.filler is not None:
+            check_fillers(self, "filler")
 
     def params(self, bottoms: Sequence[Shape]) -> Sequence[Param]:
         shape = bottoms[0][self.operand_axes(bottoms)]

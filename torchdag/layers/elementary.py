@@ -101,7 +101,7 @@ class Log(Layer):
 
 
 def _affine(blob: Tensor, scale: float, shift: float) -> Tensor:
-    """Widened, since the function that follows would magnify a half type's rounding."""
+    """scale * blob + shift, widened, since the function that follows would magnify a half type's rounding."""
     product = scaled(widened(blob), scale)
     return product + shift if shift else product
 

@@ -15,7 +15,7 @@ from torchdag.layers.registry import register_layer
 
 
 class Looping(Layer):
-    """It has no forward or backward of its own: it only says which loop it stands for."""
+    """A layer with no forward or backward of its own: it only says which loop it stands for."""
 
     bottom_count = (1, None)
     top_count = (1, None)

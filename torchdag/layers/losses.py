@@ -61,7 +61,7 @@ class _NormalizedLoss(Layer):
         return max({"FULL": labels, "VALID": labels, "BATCH_SIZE": batch, "NONE": 1}[mode], 1)
 
     def _normalized(self, ctx: Context, value: Tensor, valid: Tensor | None) -> Tensor:
-        """`valid` counts the labels that are not ignored."""
+        """The value over the divisor. `valid` counts the labels that are not ignored."""
         divisor = self._divisor(ctx)
         if divisor is not None:
             return value if divisor == 1 else value / divisor
@@ -107,7 +107,7 @@ class SoftmaxWithLoss(_NormalizedLoss):
         return math.prod(shape[: self.axis])
 
     def _reduction(self, ctx: Context) -> int:
-        """In the common case ATen's own mean is the whole normalisation."""
+        """The reduction to ask ATen for. In the common case its own mean is the whole normalisation."""
         return _MEAN if self.ignore_label is None and self._divisor(ctx) == math.prod(ctx.bottom_shapes[1]) else _SUM
 
     def _normalized(self, ctx: Context, value: Tensor, valid: Tensor | None) -> Tensor:
@@ -127,7 +127,7 @@ class InfogainLoss(_NormalizedLoss):
     bottom_count = (2, 3)
     top_count = (1, 2)
     read_source: ClassVar[Callable[[str], np.ndarray]]
-    """Set by the formats package, since layers know no file format."""
+    """The reader of `source`, set by the formats package, since layers know no file format."""
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -137,7 +137,7 @@ class InfogainLoss(_NormalizedLoss):
 
     @cached_property
     def _stored(self) -> Tensor:
-        """Read with the shapes, so that a layer that the net's state filters out needs no file."""
+        """The matrix in `source`, read with the shapes so that a layer that is filtered out needs no file."""
         require(self.source, "it has no matrix; give source, or a third bottom.")
         try:
             return torch.from_numpy(InfogainLoss.read_source(str(self.source)))

@@ -12,7 +12,7 @@ from torchdag.layers.tensors import reshaped
 
 
 class PickRows(Layer):
-    """Its bottoms are one flag for each row, a blob, and perhaps another.
+    """Chooses rows by flags. Its bottoms are one flag for each row, a blob, and perhaps another.
 
     It takes the blob's rows whose flag is `flag`, or none for None. The rest come from the other blob, or are `fill`.
     """

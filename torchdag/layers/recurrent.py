@@ -52,7 +52,7 @@ class Recurrent(Looping):
         check_fillers(self, "weight_filler", "bias_filler")
 
     def cell(self) -> list[LayerDef]:
-        """From "gates" and the earlier states to the next states and "y"."""
+        """The layers from "gates" and the earlier states to the next states and "y"."""
         raise NotImplementedError
 
     def remembered(self, bottoms: Sequence[Shape]) -> Sequence[Shape]:
@@ -89,7 +89,7 @@ class Recurrent(Looping):
         return InnerProduct(num_output=width, bias_term=bias, **fillers)  # type: ignore[arg-type]
 
     def _check(self, bottoms: Sequence[Shape], tops: int) -> int:
-        """Returns the number of static inputs."""
+        """Checks the bottoms and tops, and returns the number of static inputs."""
         exposed = self.states if self.expose_hidden else ()
         statics = len(bottoms) - 2 - len(exposed)
         rest = "".join(f", {state}" for state in exposed)

@@ -109,7 +109,7 @@ class Crop(Layer):
         check_repeated_ints(self, "offset", least=0)
 
     def crop_offsets(self, shape: Shape) -> dict[int, int]:
-        """For each axis that is cropped."""
+        """The offset on each axis that is cropped."""
         axes, offsets = range(canonical_axis(self.axis, shape), len(shape)), as_tuple(self.offset) or (0,)
         require(
             len(offsets) in (1, len(axes)),

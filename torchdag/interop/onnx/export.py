@@ -91,15 +91,17 @@ def _part(graph: Graph, outputs: Iterable[str] | None, shapes: Mapping[str, Sequ
 def _write_varying(part: _Part, params: Mapping[Parameter, Array]) -> Writer:
     """The leading axes of the inputs vary, as far as the layers and their converters allow."""
     fed = {value: len(shape) for value, shape in part.inputs.items()}
-    for node in (node for node in part.nodes if isinstance(node.layer, InitialState) and not node.bottoms):
-        fed[node.tops[0]] = len(part.graph.shapes[node.tops[0]])
+    for node in part.nodes:
+        if isinstance(node.layer, InitialState) and not node.bottoms:
+            fed[node.tops[0]] = len(part.graph.shapes[node.tops[0]])
     depth = _loop_depth(part.nodes)
     axes = [Axis(value, axis) for axis in range(depth + 1) for value, count in fed.items() if axis < count]
     rows = [Axis(node.tops[0], 2) for node in part.nodes if isinstance(node.layer, DetectionOutput)]
     sizes = find_sizes(part.graph, part.nodes, part.inputs, axes + rows)
     while True:
-        for axis in (axis for axis in rows if axis in sizes.fixed):
-            raise _refusal([f'{sizes.fixed[axis]}: it needs a fixed number of detections in "{axis.value}".'])
+        for axis in rows:
+            if axis in sizes.fixed:
+                raise _refusal([f'{sizes.fixed[axis]}: it needs a fixed number of detections in "{axis.value}".'])
         try:
             writer = _write(part, params, sizes)
             break

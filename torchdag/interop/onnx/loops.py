@@ -19,10 +19,11 @@ def loop(layer: Layer, ctx: NodeContext, *bottoms: Blob) -> list[str]:
     writer, step = ctx.writer, ctx.node.step
     assert step is not None
     fed = {inlet.value: bottom.name for inlet, bottom in zip(step.inlets, bottoms, strict=True)}
-    for state in (state for state in step.states if state not in fed):
-        fed[state] = ctx.op("Expand", 0, ctx.shape(writer.sizes.dims(step.graph, state), bottoms[0]))
-        advice = "To carry them from run to run, set expose_hidden."
-        writer.warnings[f"{ctx.node} keeps its states in the scope, but in ONNX they start as zeros. {advice}"] = None
+    for state in step.states:
+        if state not in fed:
+            fed[state] = ctx.op("Expand", 0, ctx.shape(writer.sizes.dims(step.graph, state), bottoms[0]))
+            problem = f"{ctx.node} keeps its states in the scope, but in ONNX they start as zeros."
+            writer.warnings[f"{problem} To carry them from run to run, set expose_hidden."] = None
     sequences = [inlet.value for inlet in step.inlets if inlet.kind == "sequence"]
     results = list(dict.fromkeys(outlet.value for outlet in step.outlets if outlet.kind != "final"))
 

@@ -45,7 +45,7 @@ class Body:
 
 
 def model_proto(onnx: Any, body: Body, constants: dict[str, Array], path: FilePath) -> Any:
-    """`path` is for the error about a model that is too large."""
+    """The ModelProto. `path` is for the error about a model that is too large."""
     model = onnx.helper.make_model(
         _graph_proto(onnx.helper, body),
         opset_imports=[onnx.helper.make_opsetid("", OPSET)],

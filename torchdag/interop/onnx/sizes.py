@@ -12,7 +12,7 @@ from torchdag.graph.cut import cut_graph
 from torchdag.graph.graph import Graph
 from torchdag.graph.node import Node, Step
 from torchdag.graph.shapes import explaining, node_shapes
-from torchdag.graph.steps import frame_count
+from torchdag.graph.steps import frame_count, outlet_shape
 from torchdag.layers import Shape
 from torchdag.layers.base import require
 from torchdag.layers.looping import Looping
@@ -24,7 +24,7 @@ Shapes = dict[tuple[Graph, str], Shape]  # by value, in a net and in its steps
 
 
 class Axis(NamedTuple):
-    """One whose size the caller or the data decide."""
+    """An axis whose size the caller or the data decide."""
 
     value: str
     position: int
@@ -50,7 +50,7 @@ Dim = int | Varying
 
 @dataclass
 class Sizes:
-    """Without `shapes`, they are the declared ones."""
+    """The sizes of all values, and which of them vary. Without `shapes`, they are the declared ones."""
 
     shapes: Shapes = field(default_factory=dict)
     grown: dict[Group, Shapes] = field(default_factory=dict)
@@ -99,12 +99,13 @@ def find_sizes(graph: Graph, nodes: Sequence[Node], inputs: Mapping[str, Shape],
 
 def _subsets(groups: Sequence[Group]) -> Iterator[tuple[Group, ...]]:
     counts = range(len(groups) + 1)
-    for order in (counts, counts[::-1]) if 2 ** len(groups) > _TRIALS else (counts,):
+    orders = [counts, counts[::-1]] if 2 ** len(groups) > _TRIALS else [counts]
+    for order in orders:
         yield from islice(chain.from_iterable(combinations(groups, count) for count in order), _TRIALS)
 
 
 def step_nodes(step: Step) -> Sequence[Node]:
-    """Those that the loop's tops need."""
+    """The step's nodes that the loop's tops need."""
     fed = [*(inlet.value for inlet in step.inlets), *step.states]
     wanted = [*(outlet.value for outlet in step.outlets), *step.states.values()]
     return cut_graph(step.graph, fed, wanted, losses=False).nodes
@@ -146,13 +147,11 @@ class _Trial:
         assert isinstance(node.layer, Looping)
         fed = list(zip(step.inlets, bottoms, strict=True))
         count = frame_count([shape for inlet, shape in fed if inlet.kind == "sequence"])
-        frames = {inlet.value: shape[inlet.kind == "sequence" :] for inlet, shape in fed}
+        frames = {inlet.value: shape[1:] if inlet.kind == "sequence" else shape for inlet, shape in fed}
         frames.update(zip(step.states, node.layer.remembered(bottoms), strict=False))
         self.run(step.graph, step_nodes(step), frames)
         self.node = node
         for earlier, later in step.states.items():
             before, after = frames[earlier], self.shapes[step.graph, later]
             require(before == after, f"a state of shape {before} becomes one of shape {after}.")
-        return [
-            (count,) * (outlet.kind == "stacked") + self.shapes[step.graph, outlet.value] for outlet in step.outlets
-        ]
+        return [outlet_shape(outlet, self.shapes[step.graph, outlet.value], count) for outlet in step.outlets]

@@ -52,7 +52,7 @@ def pooling(layer: layers.Pooling, ctx: NodeContext, bottom: Blob) -> str:
 
 
 def _overhang_gain(count: int, kernel: int, overhang: int) -> Array:
-    """For each window along an axis. Caffe's divisor counts the padding, but not what the last one has beyond it."""
+    """A factor for each window of an axis. Caffe's divisor counts the padding, but not what lies beyond it."""
     return np.array([1] * (count - 1) + [kernel / (kernel - max(overhang, 0))], np.float32)
 
 

@@ -49,7 +49,7 @@ class Blob:
 
     @property
     def shape(self) -> Shape:
-        """For the declared inputs. It serves to resolve axes; a size for the model comes from `NodeContext.fixed`."""
+        """The shape for the declared inputs, to resolve axes with. A size for the model comes from `ctx.fixed`."""
         return tuple(dim.size if isinstance(dim, Varying) else dim for dim in self.dims)
 
 
@@ -82,7 +82,7 @@ class Writer:
         return name
 
     def constant(self, array: Array, name: str) -> str:
-        """Layers that share a parameter share its constant."""
+        """The array's name in the model. Layers that share a parameter share its constant."""
         key = array.ctypes.data, array.shape, array.strides, array.dtype
         if key not in self._by_address:
             self._by_address[key] = self.new_name(name)
@@ -146,8 +146,9 @@ class NodeContext:
 
     def fixed(self, dims: Sequence[Dim]) -> Shape:
         """Sizes that go into the model as numbers."""
-        for dim in (dim for dim in dims if isinstance(dim, Varying)):
-            raise NeedsFixed(dim, self.node)
+        for dim in dims:
+            if isinstance(dim, Varying):
+                raise NeedsFixed(dim, self.node)
         return tuple(dim for dim in dims if isinstance(dim, int))
 
     def name(self, operand: Operand) -> str:
@@ -178,11 +179,11 @@ class NodeContext:
         return self.op("Add", product, shift) if shift else self.name(product)
 
     def unsqueeze(self, blob: Operand, count: int) -> str:
-        """With `count` more axes at the end."""
+        """The blob with `count` more axes at the end."""
         return self.op("Unsqueeze", blob, range(-count, 0)) if count else self.name(blob)
 
     def indices(self, blob: Blob) -> str:
-        """For Gather, which refuses an index that is too large, but would count a negative one from the end."""
+        """Indices for Gather, which refuses an index that is too large, but would count a negative one from the end."""
         return self.op("Cast", self.op("Where", self.op("Less", blob, 0), 2**30, blob), to=np.int64)
 
     def shape(self, dims: Sequence[Dim], source: Blob) -> Operand:

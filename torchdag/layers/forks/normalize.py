@@ -32,7 +32,7 @@ class Normalize(Layer):
             check_fillers(self, "scale_filler")
 
     def axes(self, shape: Shape) -> list[int]:
-        """Those that one norm spans."""
+        """The axes that one norm spans."""
         return list(range(1, len(shape))) if self.across_spatial else [1]
 
     def params(self, bottoms: Sequence[Shape]) -> Sequence[Param]:

@@ -80,7 +80,7 @@ class PriorBox(Layer):
             require(not (counts[0] and self._values(name)), f"give {name} or {first} and {second}, not both.")
 
     def aspect_ratios(self) -> list[float]:
-        """Those other than 1, without repeats, each followed by its inverse if `flip` is set."""
+        """The ratios other than 1, without repeats, each followed by its inverse if `flip` is set."""
         ratios: list[float] = []
         for ratio in self._values("aspect_ratio"):
             if all(abs(ratio - known) >= 1e-6 for known in (1, *ratios)):

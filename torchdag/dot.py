@@ -13,7 +13,7 @@ from torchdag.graph.backward import default_parameters, diff_flow
 from torchdag.graph.cut import whole
 from torchdag.graph.graph import Graph
 from torchdag.graph.node import Node, Step
-from torchdag.layers import Split
+from torchdag.graph.ranges import is_inserted
 from torchdag.optional import need
 from torchdag.runtime.ops.from_graph import backward_ops
 from torchdag.runtime.ops.loops import LoopBackward
@@ -74,7 +74,7 @@ class _Sketch:
             for bottom, head in zip(node.bottoms, heads, strict=True):
                 self._picture.edge(sources[bottom], head, labels.get(bottom))
             sources.update(zip(node.tops, tails, strict=True))
-            if not _is_inserted(graph, node):
+            if not is_inserted(graph, node):
                 for top in node.tops:
                     name = _name(graph, top)
                     labels[top] = _text("" if name == node.name else f" {name}", f" {_shape(graph, top)}")
@@ -82,7 +82,7 @@ class _Sketch:
 
     def _box(self, canvas: Any, graph: Graph, node: Node, color: str) -> str:
         number = next(self._numbers)
-        if _is_inserted(graph, node):
+        if is_inserted(graph, node):
             canvas.node(number, "Split", shape="diamond", style="filled", fillcolor=color, fontsize="9", margin="0")
         else:
             count = sum(math.prod(use.param.shape) for use in graph.uses[node.name])
@@ -117,12 +117,8 @@ def _ends(graph: Graph) -> dict[str, tuple[str, float]]:
     for node in graph.nodes:
         for top, weight in zip(node.tops, node.loss_weights, strict=True):
             if weight:
-                ends[node.bottoms[0] if _is_inserted(graph, node) else top] = top, weight
+                ends[node.bottoms[0] if is_inserted(graph, node) else top] = top, weight
     return ends
-
-
-def _is_inserted(graph: Graph, node: Node) -> bool:
-    return isinstance(node.layer, Split) and node.tops[0] not in graph.blob_names
 
 
 def _name(graph: Graph, value: str) -> str:

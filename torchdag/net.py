@@ -16,6 +16,7 @@ from typing_extensions import Unpack
 from torchdag import limits, weights
 from torchdag.blobs import Blob
 from torchdag.dense import plain_tensors
+from torchdag.dot import picture_of, render
 from torchdag.errors import DefinitionError, Error, RunError, suggest
 from torchdag.formats.binary_nets import suspecting_a_swap
 from torchdag.formats.prototxt import format_net, parse_net, read_net, write_net
@@ -27,7 +28,6 @@ from torchdag.layers import Shape
 from torchdag.layers.base import Cursor
 from torchdag.layers.definition import NetDef, State
 from torchdag.layers.options import whole_number
-from torchdag.pictures import picture_of, render
 from torchdag.runtime import refs
 from torchdag.runtime.engine import Engine
 from torchdag.runtime.feeds import Feeds, name_list
@@ -236,7 +236,7 @@ class Net:
 
 def engine_of(net: Net) -> Engine:
     """The inside of a net, with its definition and its graph, for the rest of the package."""
-    return net._engine  # the one way in
+    return net._engine  # noqa: SLF001  # the one way in
 
 
 def graph_of(net: Net) -> Graph:

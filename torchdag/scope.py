@@ -91,7 +91,7 @@ def state_of(scope: Scope) -> ScopeState:
     """The inside of a scope, for the rest of the package."""
     if not isinstance(scope, Scope):
         raise RunError(f"This call needs a torchdag.Scope to work in, but got a {type(scope).__name__}.")
-    return scope._state  # the one way in
+    return scope._state  # noqa: SLF001  # the one way in
 
 
 class _ValueBlob(Blob):

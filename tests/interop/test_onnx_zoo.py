@@ -1,4 +1,4 @@
-"""The published models in onnxruntime and, where it is installed, in OpenCV 5. See test_zoo.py for TORCHDAG_ZOO."""
+"""The published models in onnxruntime and in OpenCV 5. See conformance/test_zoo.py for TORCHDAG_ZOO."""
 
 from pathlib import Path
 
@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 import torch
 from conformance.test_conformance import assert_matches, section
+from conformance.test_zoo import DEFINITIONS, TRAINED, ZOO, pytestmark  # noqa: F401
 from interop.test_onnx_layers import Exported
-from test_zoo import DEFINITIONS, TRAINED, ZOO, pytestmark  # noqa: F401
 
 import torchdag as td
 

@@ -193,7 +193,7 @@ class Net:
 def net_around(runner: BlobRunner) -> Net:
     """The face of a solver's net, which has no file of its own."""
     net = Net.__new__(Net)
-    net._open(runner)  # a second constructor, which pycaffe's interface has no room for
+    net._open(runner)  # noqa: SLF001  # a second constructor, which pycaffe's interface has no room for
     return net
 
 

@@ -11,17 +11,17 @@ import numpy as np
 from google.protobuf.message import DecodeError
 
 from torchdag import limits
-from torchdag.data.base import Prefetching, check_paths
+from torchdag.data.base import Prefetching
 from torchdag.data.databases import Database, open_leveldb, open_lmdb
 from torchdag.data.images import decode_image
 from torchdag.data.prefetch import Batch, Read
+from torchdag.data.sampling import BatchId
 from torchdag.data.transform import Images, Transforming
-from torchdag.data.turn import Turn
 from torchdag.errors import DefinitionError, FileError
 from torchdag.formats import schema
 from torchdag.formats.schema import Message
 from torchdag.layers.base import Layer, Shape
-from torchdag.layers.options import check_choice, check_ints
+from torchdag.layers.options import check_choice, check_ints, check_paths
 from torchdag.layers.registry import register_layer
 
 Backend = Literal["LEVELDB", "LMDB"]
@@ -50,12 +50,8 @@ class Data(Transforming, Prefetching):
         check_choice("backend", self.backend, Backend)
 
     @property
-    def depth(self) -> int:
-        return self.prefetch
-
-    @property
     def _channels(self) -> int:
-        """Of a decoded image; 0 for as many as it has."""
+        """The channels of a decoded image; 0 for as many as it has."""
         return 1 if self.force_gray else 3 if self.force_color or self.force_encoded_color else 0
 
     def top_shapes(self, bottoms: Sequence[Shape], tops: int) -> Sequence[Shape]:
@@ -69,11 +65,11 @@ class Data(Transforming, Prefetching):
 
     @contextmanager
     def open(self, training: bool, dtype: type[np.floating[Any]]) -> Iterator[Read]:
-        def read(turn: Turn) -> Batch:
-            positions = turn.positions(self.batch_size, self.rand_skip)
+        def read(batch_id: BatchId) -> Batch:
+            positions = batch_id.positions(self.batch_size, self.rand_skip)
             keys = database.keys_at(positions)
             images, labels = self._records(database, keys)
-            return transform(images, turn.seed, positions, lambda index: _name(database, keys[index])), labels
+            return transform(images, batch_id.seed, positions, lambda index: _name(database, keys[index])), labels
 
         with self._database() as database:
             transform = self.transform(training, dtype)
@@ -127,7 +123,7 @@ def _no_datum(name: str) -> FileError:
 
 @register_layer
 class WindowData(Layer):
-    """Here only to be refused by name."""
+    """Caffe's WindowData, which is here only to be refused by name."""
 
     option_blocks = ()
 

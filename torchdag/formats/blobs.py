@@ -9,10 +9,8 @@ from google.protobuf.message import DecodeError
 
 from torchdag import limits
 from torchdag.errors import FileError
-from torchdag.formats import schema
-from torchdag.formats.files import FilePath, holding, read_bytes
-from torchdag.formats.mistakes import is_binary, known_mistake
-from torchdag.formats.schema import Message
+from torchdag.formats.files import FilePath, holding, is_binary, read_checked
+from torchdag.formats.schema import Message, binary_message
 from torchdag.layers.base import Shape
 
 _RAW_DTYPES = {0: "<f8", 1: "<f4", 2: "<f2"}
@@ -20,10 +18,8 @@ _LEGACY_AXES = ("num", "channels", "height", "width")
 
 
 def read_blob(path: FilePath) -> np.ndarray:
-    """In its stored shape, which is (1, channels, height, width) for a mean from Caffe's compute_image_mean."""
-    data = read_bytes(path)
-    if problem := known_mistake(data):
-        raise FileError(f"{path} {problem}")
+    """The blob in its stored shape, which is (1, channels, height, width) for a mean from compute_image_mean."""
+    data = read_checked(path)
     if not is_binary(data):
         raise FileError(f"{path} is text, not a blob. Give a .binaryproto file, such as compute_image_mean writes.")
     if data.startswith(b"\x0a"):  # field 1 as a string, where a blob has a number
@@ -35,7 +31,7 @@ def read_blob(path: FilePath) -> np.ndarray:
 def decode_blob(encoded: bytes, where: str) -> np.ndarray:
     """A writable array of the stored shape and dtype. `where` is the subject of an error's sentence."""
     try:
-        blob = _message("Blob").FromString(encoded)
+        blob = binary_message("Blob").FromString(encoded)
         shape = _shape(blob)
         limits.check_shape(shape, where, FileError)
         values = _values(blob, where)
@@ -52,9 +48,9 @@ def decode_blob(encoded: bytes, where: str) -> np.ndarray:
 
 
 def encode_blob(array: np.ndarray) -> bytes:
-    """float64 stays as it is, and all else is stored as float32."""
+    """The array as a serialized BlobProto. float64 stays as it is, and all else is stored as float32."""
     dtype = _stored_dtype(array)
-    blob = _message("Blob")(shape=_message("Shape")(dim=array.shape))
+    blob = binary_message("Blob")(shape=binary_message("Shape")(dim=array.shape))
     (blob.double_data if dtype.itemsize == 8 else blob.data).append(array.astype(dtype, copy=False).tobytes())
     return bytes(blob.SerializeToString())
 
@@ -68,10 +64,6 @@ def require_room(path: FilePath, size: int, remedy: str) -> None:
         raise FileError(
             f"{path}: it would take {size:,} bytes, and protobuf holds at most 2 GB. Nothing was written. {remedy}"
         )
-
-
-def _message(name: str) -> type[Message]:
-    return schema.messages("weights.proto")[name]
 
 
 def _shape(blob: Message) -> Shape:
@@ -95,7 +87,7 @@ def _values(blob: Message, where: str) -> np.ndarray:
 
 
 def _unpacked_values(encoded: bytes) -> np.ndarray:
-    blob = _message("UnpackedBlob").FromString(encoded)
+    blob = binary_message("UnpackedBlob").FromString(encoded)
     return np.array(blob.data, np.float32) if blob.data else np.array(blob.double_data, np.float64)
 
 

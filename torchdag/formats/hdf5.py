@@ -11,8 +11,7 @@ import numpy as np
 
 from torchdag import limits
 from torchdag.errors import FileError
-from torchdag.formats.files import FilePath, holding, read_bytes, replacing
-from torchdag.formats.mistakes import known_mistake
+from torchdag.formats.files import FilePath, holding, known_mistake, read_bytes, replacing
 from torchdag.optional import need
 
 
@@ -37,7 +36,7 @@ def open_hdf5(path: FilePath) -> Iterator[Any]:
 
 
 def read_dataset(dataset: Any) -> np.ndarray:
-    """A small file may declare a dataset of any size."""
+    """The dataset's values, after a check of their number: a small file may declare a dataset of any size."""
     limits.check_shape(dataset.shape, f'{dataset.file.filename}: "{dataset.name}"', FileError)
     return np.asarray(dataset[()])
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-import os
 from collections.abc import Callable, Sequence
 from functools import cached_property
 from typing import ClassVar, Literal
@@ -16,7 +15,7 @@ from torchdag import kernels
 from torchdag.errors import DefinitionError, FileError
 from torchdag.layers.activations import softplus
 from torchdag.layers.base import Context, Layer, Shape, canonical_axis, require
-from torchdag.layers.options import check_choice, check_ints, check_optional_ints
+from torchdag.layers.options import check_choice, check_ints, check_optional_ints, check_paths
 from torchdag.layers.registry import register_layer
 from torchdag.layers.tensors import aten, reshaped, wide_dtype, widened
 
@@ -26,6 +25,8 @@ LEAST_PROB = 1e-20  # Caffe's floor in InfogainLoss and MultinomialLogisticLoss.
 _IGNORED = -1  # What kernels.indices gives for ignore_label.
 _MEAN, _SUM = 1, 2  # ATen's reductions.
 _LEAST_LOG_PROB = math.log(torch.finfo(torch.float32).tiny)  # Caffe's floor, which caps a label's loss at 87.3365.
+
+_log_softmax_backward = aten._log_softmax_backward_data  # noqa: SLF001  # ATen has it under no public name
 
 
 class _NormalizedLoss(Layer):
@@ -62,7 +63,7 @@ class _NormalizedLoss(Layer):
         return max({"FULL": labels, "VALID": labels, "BATCH_SIZE": batch, "NONE": 1}[mode], 1)
 
     def _normalized(self, ctx: Context, value: Tensor, valid: Tensor | None) -> Tensor:
-        """`valid` counts the labels that are not ignored."""
+        """The value over the divisor. `valid` counts the labels that are not ignored."""
         divisor = self._divisor(ctx)
         if divisor is not None:
             return value if divisor == 1 else value / divisor
@@ -108,7 +109,7 @@ class SoftmaxWithLoss(_NormalizedLoss):
         return math.prod(shape[: self.axis])
 
     def _reduction(self, ctx: Context) -> int:
-        """In the common case ATen's own mean is the whole normalisation."""
+        """The reduction to ask ATen for. In the common case its own mean is the whole normalisation."""
         return _MEAN if self.ignore_label is None and self._divisor(ctx) == math.prod(ctx.bottom_shapes[1]) else _SUM
 
     def _normalized(self, ctx: Context, value: Tensor, valid: Tensor | None) -> Tensor:
@@ -128,18 +129,17 @@ class InfogainLoss(_NormalizedLoss):
     bottom_count = (2, 3)
     top_count = (1, 2)
     read_source: ClassVar[Callable[[str], np.ndarray]]
-    """Set by the formats package, since layers know no file format."""
+    """The reader of `source`, set by the formats package, since layers know no file format."""
 
     def __post_init__(self) -> None:
         super().__post_init__()
         check_ints(self, "axis")
         if self.source is not None:
-            require(isinstance(self.source, str | os.PathLike), f"source must be a path, not {self.source!r}.")
-            object.__setattr__(self, "source", os.fspath(self.source))
+            check_paths(self, "source")
 
     @cached_property
     def _stored(self) -> Tensor:
-        """Read with the shapes, so that a layer that the net's state filters out needs no file."""
+        """The matrix in `source`, read with the shapes so that a layer that is filtered out needs no file."""
         require(self.source, "it has no matrix; give source, or a third bottom.")
         try:
             return torch.from_numpy(InfogainLoss.read_source(str(self.source)))
@@ -283,7 +283,7 @@ def _rows_and_classes(scores: Tensor, labels: Tensor, axis: int, ignore_label: i
 def _scores_diff(ctx: Context, log_prob_diff: Tensor, log_prob: Tensor, prob_diff: Tensor | None, axis: int) -> Tensor:
     if prob_diff is not None:
         log_prob_diff = log_prob_diff + log_prob.exp() * _to_rows(prob_diff, axis)
-    diff = aten._log_softmax_backward_data(log_prob_diff, log_prob, 1, log_prob.dtype)
+    diff = _log_softmax_backward(log_prob_diff, log_prob, 1, log_prob.dtype)
     return _from_rows(diff.to(ctx.dtype), ctx.bottom_shapes[0], axis)
 
 

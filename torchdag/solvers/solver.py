@@ -173,7 +173,7 @@ class Solver:
 def join_group(solver: Solver, group: Any) -> None:
     """Before its first iteration, make a solver one rank of a torch.distributed group, if there is one."""
     if group is not None:
-        loop = solver._loop  # the command line loads its solver before the other ranks exist
+        loop = solver._loop  # noqa: SLF001  # the command line loads its solver before the other ranks exist
         loop.ranks = DataParallel(loop.step, group)
 
 

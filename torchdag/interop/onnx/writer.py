@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
@@ -24,7 +23,7 @@ CONVERTERS: dict[type[Layer], Callable[..., Any]] = {}  # by exact class: a subc
 
 
 def converts(*classes: type[Layer]) -> Callable[[Converter], Converter]:
-    """A converter takes the layer, a Call and the bottoms. It returns the top's name, or a list for several.
+    """A converter takes the layer, a NodeContext and the bottoms. It returns the top's name, or a list for several.
 
     It refuses options with `require`.
     """
@@ -50,7 +49,7 @@ class Blob:
 
     @property
     def shape(self) -> Shape:
-        """For the declared inputs. It serves to resolve axes; a size for the model comes from `Call.fixed`."""
+        """The shape for the declared inputs, to resolve axes with. A size for the model comes from `ctx.fixed`."""
         return tuple(dim.size if isinstance(dim, Varying) else dim for dim in self.dims)
 
 
@@ -83,18 +82,12 @@ class Writer:
         return name
 
     def constant(self, array: Array, name: str) -> str:
-        """Layers that share a parameter share its constant."""
+        """The array's name in the model. Layers that share a parameter share its constant."""
         key = array.ctypes.data, array.shape, array.strides, array.dtype
         if key not in self._by_address:
             self._by_address[key] = self.new_name(name)
             self.constants[self._by_address[key]] = array
         return self._by_address[key]
-
-    @contextmanager
-    def inside(self, body: Body) -> Iterator[None]:
-        outer, self.body = self.body, body
-        yield
-        self.body = outer
 
     def convert(self, graph: Graph, nodes: Sequence[Node], names: dict[str, str]) -> None:
         """Adds the layers to the present body, and their tops to `names`, which has the model's name for each value."""
@@ -103,11 +96,11 @@ class Writer:
             start = len(self.body.ops)
             try:
                 converter = CONVERTERS.get(type(node.layer), _refuse)
-                result = converter(node.layer, Call(self, graph, node), *bottoms)
+                result = converter(node.layer, NodeContext(self, graph, node), *bottoms)
             except DefinitionError as error:
                 self.refusals[f"{node}: {error}"] = None
                 result = list(node.tops)
-            tops = [top.name if isinstance(top, Blob) else top for top in _listed(result)]
+            tops = result if isinstance(result, list) else [result]
 
             # What the layer computed itself goes by its blob's name. The rest is a bottom or a constant.
             ops, reserved = self.body.ops[start:], self.reserved if graph is self.graph else {}
@@ -123,11 +116,7 @@ class Writer:
             names.update((value, renamed.get(top, top)) for value, top in zip(node.tops, tops, strict=True))
 
 
-def _listed(result: Any) -> list[Any]:
-    return result if isinstance(result, list) else [result]
-
-
-def _refuse(layer: Layer, call: Call, *bottoms: Blob) -> None:
+def _refuse(layer: Layer, ctx: NodeContext, *bottoms: Blob) -> None:
     cls = type(layer)
     if layer.is_loss:
         raise DefinitionError("it is a loss.")
@@ -139,7 +128,7 @@ def _refuse(layer: Layer, call: Call, *bottoms: Blob) -> None:
 
 
 @dataclass(frozen=True)
-class Call:
+class NodeContext:
     """All that the conversion of one layer may use besides its bottoms."""
 
     writer: Writer
@@ -157,8 +146,9 @@ class Call:
 
     def fixed(self, dims: Sequence[Dim]) -> Shape:
         """Sizes that go into the model as numbers."""
-        for dim in (dim for dim in dims if isinstance(dim, Varying)):
-            raise NeedsFixed(dim, self.node)
+        for dim in dims:
+            if isinstance(dim, Varying):
+                raise NeedsFixed(dim, self.node)
         return tuple(dim for dim in dims if isinstance(dim, int))
 
     def name(self, operand: Operand) -> str:
@@ -189,11 +179,11 @@ class Call:
         return self.op("Add", product, shift) if shift else self.name(product)
 
     def unsqueeze(self, blob: Operand, count: int) -> str:
-        """With `count` more axes at the end."""
+        """The blob with `count` more axes at the end."""
         return self.op("Unsqueeze", blob, range(-count, 0)) if count else self.name(blob)
 
     def indices(self, blob: Blob) -> str:
-        """For Gather, which refuses an index that is too large, but would count a negative one from the end."""
+        """Indices for Gather, which refuses an index that is too large, but would count a negative one from the end."""
         return self.op("Cast", self.op("Where", self.op("Less", blob, 0), 2**30, blob), to=np.int64)
 
     def shape(self, dims: Sequence[Dim], source: Blob) -> Operand:

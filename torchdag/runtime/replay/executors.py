@@ -30,7 +30,7 @@ class Resources:
 
     @cached_property
     def memory_pool(self) -> Any:
-        return torch.classes.torchdag.Pool()
+        return torch.classes.torchdag.MemoryPool()
 
 
 class Schedule(NamedTuple):
@@ -121,7 +121,7 @@ def _dag(schedule: Schedule) -> tuple[Player, Replay]:
         try:
             threads = idle.pop()
         except IndexError:
-            threads = torch.classes.torchdag.Crew()
+            threads = torch.classes.torchdag.ThreadPool()
         try:
             return on_threads(given, threads, schedule.workers)
         finally:

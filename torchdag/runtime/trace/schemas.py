@@ -15,7 +15,7 @@ _HAVE_OUT_FORMS = {
 
 
 def schema_of(op: OpOverload) -> torch.FunctionSchema:
-    return op._schema  # torch has no public name for it
+    return op._schema  # noqa: SLF001  # torch has no public name for it
 
 
 @cache

@@ -123,7 +123,9 @@ def test_every_example_is_run_by_a_test_or_imported_by_another():
         assert any(f'"{example.name}' in text or f"from {example.stem} import" in text for text in texts), example
 
 
-@pytest.mark.parametrize("page", [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))], ids=lambda page: page.name)
+@pytest.mark.parametrize(
+    "page", [*sorted(ROOT.glob("*.md")), *sorted(ROOT.glob("docs/*.md"))], ids=lambda page: page.name
+)
 def test_the_code_in_the_docs_runs(page, tmp_path, monkeypatch):
     """A page's blocks build on each other. Its links must lead somewhere, too."""
     monkeypatch.chdir(tmp_path)

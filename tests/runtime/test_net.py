@@ -325,3 +325,23 @@ def test_indices_pass_through_concat_unrounded():
     scope = ready(net, dtype=torch.bfloat16)
     rows = net.predict(scope, {"a": [257], "b": [299]})["rows"]
     assert torch.equal(rows, net.params(scope)["rows"][0].data[[257, 299]])
+
+
+@pytest.mark.parametrize("name", ["param(a, 0)", "saved(a)", "diff(y)", "fed(x)", "given(y)", "loss()", "random_key()"])
+def test_a_blob_may_be_named_like_any_other_value(name):
+    b = td.Builder()
+    top = b.add(td.layers.TanH(), b.input("x", (3, 3)), top=name)
+    top = b.add(td.layers.InnerProduct(num_output=3, bias_term=False), top, name="a")
+    b.add(td.layers.Dropout(dropout_ratio=0), top, name="y", loss_weight=2)
+    net, x = b.build(), torch.randn(3, 3, dtype=torch.float64, requires_grad=True)
+    scope = ready(net)
+    (blob,) = net.params(scope)["a"]
+    weight = blob.data.clone().requires_grad_()
+    y = x.tanh() @ weight.T
+    (3 * y.sum()).backward()
+
+    assert_close(net.forward(scope, {"x": x})["y"], y)
+    assert_close((scope[name].data, net.loss(scope)), (x.tanh(), 2 * y.sum()))
+    assert_close((net.backward(scope, {"y": torch.ones(3, 3)}, ["x"])["x"], blob.diff), (x.grad, weight.grad))
+    assert_close(td.Solver(net, scope, td.SGD(lr=1)).step({"x": x})["y"], y)
+    assert_close(blob.data, weight - weight.grad * 2 / 3)

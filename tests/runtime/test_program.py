@@ -128,3 +128,25 @@ def test_an_added_op_may_not_give_a_diff_another_shape():
     program.add(lambda diff: diff[:1], reads=["diff(head)"], writes=["diff(head)"], index=index)
     with pytest.raises(td.Error, match=r"shape \(1, 3\), but the blob has \(6, 3\)"):
         program.run(ready(net), batch())
+
+
+def test_a_name_with_two_meanings_is_refused():
+    b = td.Builder()
+    b.add(td.layers.InnerProduct(num_output=2), b.input("param(fc, 0)", (1, 2)), name="fc")
+    with pytest.raises(td.Error, match="names both a blob and another value"):
+        td.Program(b.build()).add(print, reads=["param(fc, 0)"])
+
+
+def test_an_added_op_sees_the_scope_so_far_and_a_run_goes_on_after_its_failure():
+    net, rule, seen = residual_net(), td.Adam(lr=0.1), []
+    scope, plain = ready(net), ready(net)
+    program, reference = td.Program(net, rule), td.Program(net, rule)
+    program.add(lambda: seen.append(scope["h"].data.clone()), index=first(program, "backward"))
+    last = program.add(lambda: 1 / (len(seen) - 1))
+    with pytest.raises(td.Error, match="division"):
+        program.run(scope, batch())
+    assert_close(program.run(scope, start=last + 1), reference.run(plain, batch()))
+    assert_close(seen, [plain["h"].data])
+    # Adam's bias correction shows whether the update before the failure was counted.
+    assert_close(program.run(scope, batch()), reference.run(plain, batch()))
+    assert_close(weights(net, scope), weights(net, plain))

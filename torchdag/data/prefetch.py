@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import atexit
 import threading
 import weakref
 from collections.abc import Callable, Sequence
@@ -31,6 +32,8 @@ class Prefetcher:
         thread = threading.Thread(target=_work, args=(open_source, self._jobs), name="torchdag-data", daemon=True)
         thread.start()
         self.close = weakref.finalize(self, _stop, thread, self._jobs, self._ahead)
+        # Exit hooks run last to first, and the thread must end before h5py's hook frees what it is reading.
+        atexit.register(self.close)
 
     def get(self, batch_id: BatchId) -> Batch:
         """Raises what reading this batch raised."""

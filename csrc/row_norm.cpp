@@ -55,30 +55,37 @@ void for_each_row(const at::Tensor& like, const Body& body) {
   });
 }
 
-void normalize_rows_cpu(const at::Tensor& bottom, double eps, const at::Tensor& out, const at::Tensor& inverse_std) {
+void normalize_rows_cpu(const at::Tensor& bottom, double eps, const at::Tensor& out, const at::Tensor& inverse_std,
+                        const std::optional<at::Tensor>& means) {
   const int64_t columns = bottom.size(-1);
   const Rows xs(bottom, bottom, columns), ys(out, bottom, columns), factors(inverse_std, bottom, 1);
+  const Rows centres(means ? *means : inverse_std, bottom, 1);
   for (const at::Tensor* result : {&out, &inverse_std}) check_writable("normalize_rows: a result", *result);
+  if (means) check_writable("normalize_rows: a result", *means);
   for_each_row(bottom, [&](int64_t row) {
     float *x = xs[row], *y = ys[row];
     // Summed from the first element, so that a constant row gives zeros and not its rounding error over sqrt(eps).
     const float first = x[0], centre = first + mean(columns, [=](int64_t i) { return x[i] - first; });
+    if (means) *centres[row] = centre;
     const float variance = mean(columns, [=](int64_t i) { return (x[i] - centre) * (x[i] - centre); });
     const float factor = *factors[row] = 1 / std::sqrt(variance + float(eps));
     _Pragma("omp simd") for (int64_t i = 0; i < columns; ++i) y[i] = (x[i] - centre) * factor;
   });
 }
 
-void normalize_rows_backward_cpu(const at::Tensor& top_diff, const at::Tensor& top, const at::Tensor& inverse_std,
-                                 const at::Tensor& out) {
-  const int64_t columns = top.size(-1);
-  const Rows dys(top_diff, top, columns), ys(top, top, columns), factors(inverse_std, top, 1), dxs(out, top, columns);
+// With the means, `rows` is the bottom. Without them it is the top, which is normalised already.
+void normalize_rows_backward_cpu(const at::Tensor& top_diff, const at::Tensor& rows, const at::Tensor& inverse_std,
+                                 const at::Tensor& out, const std::optional<at::Tensor>& means) {
+  const int64_t columns = rows.size(-1);
+  const Rows dys(top_diff, rows, columns), xs(rows, rows, columns), factors(inverse_std, rows, 1), dxs(out, rows, columns);
+  const Rows centres(means ? *means : inverse_std, rows, 1);
   check_writable("normalize_rows: a result", out);
-  for_each_row(top, [&](int64_t row) {
-    float *dy = dys[row], *y = ys[row], *dx = dxs[row], factor = *factors[row];
+  for_each_row(rows, [&](int64_t row) {
+    float *dy = dys[row], *x = xs[row], *dx = dxs[row], factor = *factors[row];
+    const float centre = means ? *centres[row] : 0, scale = means ? factor : 1;
     const float shift = mean(columns, [=](int64_t i) { return dy[i]; });
-    const float slope = mean(columns, [=](int64_t i) { return dy[i] * y[i]; });
-    _Pragma("omp simd") for (int64_t i = 0; i < columns; ++i) dx[i] = (dy[i] - shift - y[i] * slope) * factor;
+    const float slope = mean(columns, [=](int64_t i) { return dy[i] * (x[i] - centre); }) * scale * scale;
+    _Pragma("omp simd") for (int64_t i = 0; i < columns; ++i) dx[i] = (dy[i] - shift - (x[i] - centre) * slope) * factor;
   });
 }
 

@@ -41,8 +41,10 @@ _define(twins.gemm, "Tensor a, Tensor b, Tensor? start, int flipped, Tensor(a!) 
 _define(twins.fused, "int[] code, float[] constants, Tensor[] inputs, Tensor(a!)[] outputs, Tensor(b!)[] sums")
 _define(twins.max_pool, "Tensor bottom, int[] window, Tensor(a!) out, Tensor(b!)? winners")
 _define(twins.max_pool_backward, "Tensor top_diff, Tensor winners, int[] window, Tensor(a!) out")
-_define(twins.normalize_rows, "Tensor bottom, float eps, Tensor(a!) out, Tensor(b!) inverse_std")
-_define(twins.normalize_rows_backward, "Tensor top_diff, Tensor top, Tensor inverse_std, Tensor(a!) out")
+_define(twins.normalize_rows, "Tensor bottom, float eps, Tensor(a!) out, Tensor(b!) inverse_std, Tensor(c!)? mean=None")
+_define(
+    twins.normalize_rows_backward, "Tensor top_diff, Tensor rows, Tensor inverse_std, Tensor(a!) out, Tensor? mean=None"
+)
 _define(twins.uniform, "Tensor key, int stream, Tensor(a!) out")
 
 

@@ -223,21 +223,26 @@ def fused(
         output.copy_(slots[slot])
 
 
-def normalize_rows(bottom: Tensor, eps: float, out: Tensor, inverse_std: Tensor) -> None:
-    """Gives the last axis a mean of 0 and a variance of 1. ``inverse_std`` has one column."""
-    shifted = bottom - bottom[..., :1]
-    centred = shifted - shifted.mean(-1, keepdim=True)
-    inverse_std.copy_((centred.square().mean(-1, keepdim=True) + eps).rsqrt())
-    out.copy_(centred * inverse_std)
+def normalize_rows(bottom: Tensor, eps: float, out: Tensor, inverse_std: Tensor, mean: Tensor | None = None) -> None:
+    """Gives the last axis a mean of 0 and a variance of 1. ``inverse_std`` and ``mean`` have one column."""
+    centre = bottom[..., :1] + (bottom - bottom[..., :1]).mean(-1, keepdim=True)
+    if mean is not None:
+        mean.copy_(centre)
+    inverse_std.copy_(((bottom - centre).square().mean(-1, keepdim=True) + eps).rsqrt())
+    out.copy_((bottom - centre) * inverse_std)
 
 
-def normalize_rows_backward(top_diff: Tensor, top: Tensor, inverse_std: Tensor, out: Tensor) -> None:
+def normalize_rows_backward(
+    top_diff: Tensor, rows: Tensor, inverse_std: Tensor, out: Tensor, mean: Tensor | None = None
+) -> None:
+    """With ``mean``, ``rows`` is the bottom. Without it, it is the top."""
+    top = rows if mean is None else (rows - mean) * inverse_std
     shift, slope = top_diff.mean(-1, keepdim=True), (top_diff * top).mean(-1, keepdim=True)
     out.copy_((top_diff - shift - top * slope) * inverse_std)
 
 
-def _window_parts(window: Sequence[int], bottom: Tensor, top: Tensor) -> Iterator[tuple[Tensor, tuple[slice, ...]]]:
-    """For each place in the window, the bottom's elements there, and the part of the top whose windows have one."""
+def _window_parts(window: Sequence[int], bottom: Tensor, top: Tensor) -> Iterator[tuple[tuple[slice, ...], ...]]:
+    """For each place in the window, the part of the bottom there, and the part of the top whose windows have one."""
 
     def along(axis: int) -> Iterator[tuple[slice, slice]]:
         kernel, stride, pad = window[axis::2]
@@ -247,24 +252,33 @@ def _window_parts(window: Sequence[int], bottom: Tensor, top: Tensor) -> Iterato
             yield slice(first * stride + shift, end * stride + shift, stride), slice(first, end)
 
     for (rows, top_rows), (columns, top_columns) in itertools.product(along(0), along(1)):
-        yield bottom[:, :, rows, columns], (slice(None), slice(None), top_rows, top_columns)
+        yield (slice(None), slice(None), rows, columns), (slice(None), slice(None), top_rows, top_columns)
 
 
 def max_pool(bottom: Tensor, window: Sequence[int], out: Tensor, winners: Tensor | None) -> None:
-    """``window`` is the height and width of the kernel, stride and pad. A winner is its place in the window."""
+    """``window`` is the height and width of the kernel, stride and pad.
+
+    A float32 winner is its place in the window, and an int64 one its index in the plane.
+    """
     out.fill_(torch.finfo(torch.float32).min)
     winners = torch.empty_like(out) if winners is None else winners
     winners.fill_(-1)
-    for place, (values, part) in enumerate(_window_parts(window, bottom, out)):
+    indices = torch.arange(bottom.shape[2:].numel(), device=bottom.device).view(1, 1, *bottom.shape[2:])
+    for place, (source, part) in enumerate(_window_parts(window, bottom, out)):
+        values = bottom[source]
         wins = (winners[part] < 0) | (values > out[part]) | values.isnan()
-        winners[part].masked_fill_(wins, place)
+        winners[part] = torch.where(wins, indices[source] if winners.dtype == torch.int64 else place, winners[part])
         out[part] = values.where(wins, out[part])
 
 
 def max_pool_backward(top_diff: Tensor, winners: Tensor, window: Sequence[int], out: Tensor) -> None:
     out.zero_()
-    for place, (sums, part) in enumerate(_window_parts(window, out, top_diff)):
-        sums += top_diff[part].masked_fill(winners[part] != place, 0)
+    if winners.dtype == torch.int64:
+        diffs = top_diff.masked_fill(winners == -1, 0)
+        out.view(*out.shape[:2], -1).scatter_add_(2, winners.masked_fill(winners == -1, 0).flatten(2), diffs.flatten(2))
+        return
+    for place, (source, part) in enumerate(_window_parts(window, out, top_diff)):
+        out[source] += top_diff[part].masked_fill(winners[part] != place, 0)
 
 
 # The hash of csrc/uniform_hash.h. torch has no unsigned arithmetic, but int64 products wrap to the same bits.

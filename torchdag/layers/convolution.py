@@ -9,12 +9,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torchdag.kernels import convolution as direct
 from torchdag.layers.base import Context, Layer, Param, Shape, canonical_axis, require
 from torchdag.layers.fillers import Filler, check_fillers
 from torchdag.layers.options import check_ints, check_optional_ints, check_repeated_ints
 from torchdag.layers.registry import register_layer
-from torchdag.layers.tensors import aten, is_direct, reshaped, widened
+from torchdag.layers.tensors import aten, reshaped, widened
 from torchdag.layers.windows import Geometry, from_columns, to_columns
 
 
@@ -126,29 +125,21 @@ class Convolution(_Sliding):
         return self.num_output, channels // self.group
 
     def forward(self, ctx: Context, *bottoms: Tensor) -> Sequence[Tensor]:
-        _, stride, pad, dilation = self.geometry(ctx.bottom_shapes[0])
         weight, bias = ctx.params[0], ctx.params[1] if self.bias_term else None
         batches = [self._batched(bottom) for bottom in bottoms]
-        if self._is_direct(ctx):
-            batches = [direct.padded(batch, pad, pad) for batch in batches]
-            shape = self._batch_shape(ctx.top_shapes[0])
-            kernel = direct.depthwise if self._is_depthwise(ctx) else direct.forward
-            tops = [kernel(batch, weight, bias, shape, stride, dilation) for batch in batches]
-        elif self._torch_has_kernel(ctx):
+        if self._torch_has_kernel(ctx):
             tops = [torch.convolution(batch, weight, bias, *self._arguments(ctx)) for batch in batches]
         else:
             tops = [self._by_columns(ctx, batch) for batch in batches]
-            tops = [top if bias is None else top + bias.view(-1, *[1] * len(stride)) for top in tops]
+            if bias is not None:
+                tops = [top + bias.view(-1, *[1] * (weight.dim() - 2)) for top in tops]
         ctx.save(*batches)
         return [reshaped(top, ctx.top_shapes[0]) for top in tops]
 
     def backward(self, ctx: Context, *top_diffs: Tensor) -> Sequence[Tensor | None]:
         weight_diff = ctx.param_diffs[0]
         bias_diff = ctx.param_diffs[1] if self.bias_term else None
-        if self._is_direct(ctx):
-            gradients = self._direct_gradients
-        else:
-            gradients = self._torch_gradients if self._torch_has_kernel(ctx) else self._column_gradients
+        gradients = self._torch_gradients if self._torch_has_kernel(ctx) else self._column_gradients
         bottom_diffs = []
         for batch, top_diff, needs_diff in zip(ctx.saved, top_diffs, ctx.needs_diff, strict=True):
             wanted = [needs_diff, weight_diff is not None, bias_diff is not None]
@@ -164,20 +155,6 @@ class Convolution(_Sliding):
         arguments = self._arguments(ctx)
         return aten.convolution_backward(top_diff, batch, ctx.params[0], [self.num_output], *arguments, wanted)
 
-    def _direct_gradients(self, ctx: Context, top_diff: Tensor, batch: Tensor, wanted: list[bool]) -> Sequence[Any]:
-        _, stride, pad, dilation = self.geometry(ctx.bottom_shapes[0])
-        weight, shape = ctx.params[0], (len(batch), *ctx.bottom_shapes[0][self.axis :])
-        top_diff = direct.channels_last(top_diff)
-        if self._is_depthwise(ctx) or any(min(pair) > 1 for pair in zip(stride, dilation, strict=True)):
-            inside = batch
-            for axis, margin in enumerate(pad, 2):
-                inside = inside.narrow(axis, margin, shape[axis])
-            return self._torch_gradients(ctx, top_diff, direct.new_channels_last(inside, shape).copy_(inside), wanted)
-        bias_gradient = top_diff.sum([0, *range(2, len(shape))]) if wanted[2] else None
-        weight_gradient = direct.weight_gradient(batch, top_diff, weight.shape, stride, dilation) if wanted[1] else None
-        diff = direct.bottom_diff(top_diff, weight, shape, stride, pad, dilation) if wanted[0] else None
-        return diff, weight_gradient, bias_gradient
-
     def _by_columns(self, ctx: Context, batch: Tensor) -> Tensor:
         return _gathered(batch, ctx.params[0], self.geometry(ctx.bottom_shapes[0]), self.group)
 
@@ -191,12 +168,6 @@ class Convolution(_Sliding):
 
     def _torch_has_kernel(self, ctx: Context) -> bool:
         return 1 <= ctx.params[0].dim() - 2 <= 3
-
-    def _is_direct(self, ctx: Context) -> bool:
-        return self._torch_has_kernel(ctx) and is_direct(ctx, "direct_convolution")
-
-    def _is_depthwise(self, ctx: Context) -> bool:
-        return 1 < self.group == self.num_output == ctx.bottom_shapes[0][self.axis]
 
     def _arguments(self, ctx: Context) -> tuple[Shape, Shape, Shape, bool, Shape, int]:
         """ATen's stride, padding, dilation, transposed, output_padding and groups."""
@@ -230,9 +201,6 @@ class Deconvolution(Convolution):
             _filter_gradient(top_diff, batch, geometry, self.group).reshape(weight.shape),
             top_diff.sum([0, *range(2, top_diff.dim())]),
         )
-
-    def _is_direct(self, ctx: Context) -> bool:
-        return False
 
     def _arguments(self, ctx: Context) -> tuple[Shape, Shape, Shape, bool, Shape, int]:
         stride, pad, dilation, _, output_padding, groups = super()._arguments(ctx)

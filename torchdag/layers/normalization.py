@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from functools import reduce
-from math import prod
 from typing import Literal
 
 import torch
@@ -15,7 +14,7 @@ from torchdag.layers.base import Context, Layer, Param, Shape, canonical_axis, r
 from torchdag.layers.fillers import Filler
 from torchdag.layers.options import check_choice, check_floats, check_ints
 from torchdag.layers.registry import register_layer
-from torchdag.layers.tensors import aten, is_direct, reshaped, scaled, wide_dtype, widened
+from torchdag.layers.tensors import aten, reshaped, scaled, wide_dtype, widened
 
 NormRegion = Literal["ACROSS_CHANNELS", "WITHIN_CHANNEL"]
 
@@ -57,75 +56,40 @@ class BatchNorm(Layer):
             mean_sum, variance_sum, weight = map(widened, ctx.params)
             share = weight.reciprocal().masked_fill(weight == 0, 0)
             mean, variance = mean_sum * share, variance_sum * share
-            inverse_std = torch.rsqrt(variance + self.eps)
-            if _fuses(ctx):
-                top = (batch - _spread(mean, batch)) * _spread(inverse_std, batch)
-            else:
-                top, _, _ = torch.native_batch_norm(batch, None, None, mean, variance, False, 0, self.eps)
-            ctx.save(inverse_std)
-        elif batch.stride(1) == 1 and ctx.device.type == "cpu":
-            # In this layout torch's kernel adds the rows one by one in float32, which loses a tall blob's mean.
-            batch = widened(batch)
-            mean = _channel_means(batch)
-            variance = _channel_means((batch - _spread(mean, batch)).square())
-            inverse_std = torch.rsqrt(variance + self.eps)
-            top = (batch - _spread(mean, batch)) * _spread(inverse_std, batch)  # subtracting again beats storing
-            self._update_statistics(ctx, mean, variance, batch)
-            ctx.save(top, inverse_std)
+            top, _, _ = torch.native_batch_norm(batch, None, None, mean, variance, False, 0, self.eps)
+            ctx.save(torch.rsqrt(variance + self.eps))
         else:
-            gain = _unit_gain(ctx)
-            top, mean, inverse_std = torch.native_batch_norm(batch, gain, None, None, None, True, 0, self.eps)
-            # Recovered from the kernel's result, which spares a second pass over the batch.
-            self._update_statistics(ctx, mean, (inverse_std.pow(-2) - self.eps).clamp_min(0), batch)
-            ctx.save(batch, gain, mean, inverse_std)
+            # With a momentum of 1, torch's running statistics are the batch's mean and its unbiased variance.
+            mean, variance = (batch.new_zeros(batch.shape[1], dtype=wide_dtype(ctx.dtype)) for _ in range(2))
+            top, _, inverse_std = torch.native_batch_norm(batch, None, None, mean, variance, True, 1, self.eps)
+            for total in ctx.params:
+                total.mul_(self.moving_average_fraction)
+            mean_sum, variance_sum, weight = ctx.params
+            mean_sum.add_(mean)
+            if batch.numel() > len(variance):  # one sample has no variance
+                variance_sum.add_(variance)
+            weight.add_(1)
+            ctx.save(inverse_std, top)
         return reshaped(top, ctx.top_shapes[0])
 
     def backward(self, ctx: Context, top_diff: Tensor) -> Tensor:
         if top_diff.numel() == 0:
             return top_diff
-        diff = _with_channels(top_diff)
+        diff, inverse_std = _with_channels(top_diff), ctx.saved[0]
         if self._uses_stored(ctx):
-            diff = (diff * _spread(ctx.saved[0], diff)).to(ctx.dtype)
-        elif len(ctx.saved) == 2:
-            (top, inverse_std), diff = ctx.saved, widened(diff)
-            shift, slope = _spread(_channel_means(diff), top), _spread(_channel_means(top * diff), top)
-            diff = (top * -slope + diff - shift) * _spread(inverse_std, top)
+            diff = diff * reshaped(inverse_std, (len(inverse_std), *[1] * (diff.dim() - 2)))
         else:
-            batch, gain, mean, inverse_std = ctx.saved
+            # A Scale keeps the top anyway, so the top stands in for the bottom: with a mean of 0, a deviation of 1,
+            # and the real inverse deviation as the gain.
+            zeros, ones = torch.zeros_like(inverse_std), torch.ones_like(inverse_std)
             diff, _, _ = aten.native_batch_norm_backward(
-                diff, batch, gain, None, None, mean, inverse_std, True, self.eps, [True, False, False]
+                diff, ctx.saved[1], inverse_std, None, None, zeros, ones, True, self.eps, [True, False, False]
             )
         return reshaped(diff, ctx.bottom_shapes[0])
-
-    def _update_statistics(self, ctx: Context, mean: Tensor, variance: Tensor, batch: Tensor) -> None:
-        mean_sum, variance_sum, weight = ctx.params
-        samples = batch.numel() // batch.shape[1]
-        mean_sum.mul_(self.moving_average_fraction).add_(mean)
-        variance_sum.mul_(self.moving_average_fraction).add_(variance, alpha=samples / max(samples - 1, 1))
-        weight.mul_(self.moving_average_fraction).add_(1)
-
-
-def _fuses(ctx: Context) -> bool:
-    """Whether plain arithmetic beats torch's kernel, since it will share its passes with the layers around it."""
-    return "fuse_elementwise" in ctx.optimizations and ctx.dtype == wide_dtype(ctx.dtype)
-
-
-def _spread(per_channel: Tensor, blob: Tensor) -> Tensor:
-    return reshaped(per_channel, (len(per_channel), *[1] * (blob.dim() - 2)))
-
-
-def _channel_means(blob: Tensor) -> Tensor:
-    return blob.mean([0, *range(2, blob.dim())])
 
 
 def _with_channels(blob: Tensor) -> Tensor:
     return blob.unsqueeze(1) if blob.dim() == 1 else blob
-
-
-def _unit_gain(ctx: Context) -> Tensor | None:
-    """For a half type, float32 ones: without them the CPU kernel rounds its statistics to that type."""
-    dtype = wide_dtype(ctx.dtype)
-    return None if dtype == ctx.dtype else torch.ones(ctx.params[0].shape, dtype=dtype, device=ctx.device)
 
 
 @register_layer
@@ -153,48 +117,28 @@ class LayerNorm(Layer):
         return [*gain, Param(shape)] if self.bias_term else gain
 
     def forward(self, ctx: Context, bottom: Tensor) -> Tensor:
-        rows = self._rows(bottom)
-        if is_direct(ctx, "direct_layer_norm"):
-            normalised, inverse_std = rows.new_empty(rows.shape), rows.new_empty(len(rows), 1)
-            torch.ops.torchdag.normalize_rows(_dense_rows(rows), self.eps, normalised, inverse_std)
-            ctx.save(None, None, inverse_std, normalised)
-        else:
-            normalised, mean, inverse_std = aten.native_layer_norm(rows, rows.shape[1:], None, None, self.eps)
-            ctx.save(rows, mean, inverse_std, normalised if self.scale_term else None)
-        top = reshaped(normalised, ctx.top_shapes[0])
-        if self.scale_term and self.bias_term:
-            top = torch.addcmul(ctx.params[1], top, ctx.params[0])
-        elif ctx.params:
-            top = top * ctx.params[0] if self.scale_term else top + ctx.params[0]
-        return top.to(ctx.dtype)
+        wide = widened(bottom)  # The CPU kernel rounds its statistics to the dtype of its input.
+        top, mean, inverse_std = aten.native_layer_norm(wide, wide.shape[self.axis :], *self._affine(ctx), self.eps)
+        ctx.save(wide, mean, inverse_std)
+        return top
 
     def backward(self, ctx: Context, top_diff: Tensor) -> Tensor | None:
-        rows, mean, inverse_std, normalised = ctx.saved
-        diff_rows = self._rows(top_diff)
-        if self.scale_term and (gain_diff := ctx.param_diffs[0]) is not None:
-            gain_diff.add_(reshaped((diff_rows * normalised).sum(0), gain_diff.shape))
-        if self.bias_term and (bias_diff := ctx.param_diffs[-1]) is not None:
-            bias_diff.add_(reshaped(diff_rows.sum(0), bias_diff.shape))
-        if not ctx.needs_diff[0]:
-            return None
-        features = diff_rows.shape[1:]
-        normalised_diff = diff_rows * reshaped(ctx.params[0], features) if self.scale_term else diff_rows
-        if rows is None:
-            diff = normalised.new_empty(normalised.shape)
-            torch.ops.torchdag.normalize_rows_backward(_dense_rows(normalised_diff), normalised, inverse_std, diff)
-        else:
-            diff, _, _ = aten.native_layer_norm_backward(
-                normalised_diff, rows, features, mean, inverse_std, None, None, [True, False, False]
-            )
-        return reshaped(diff, ctx.bottom_shapes[0]).to(ctx.dtype)
+        wide, mean, inverse_std = ctx.saved
+        gain_diff = ctx.param_diffs[0] if self.scale_term else None
+        bias_diff = ctx.param_diffs[-1] if self.bias_term else None
+        wanted = [ctx.needs_diff[0], gain_diff is not None, bias_diff is not None]
+        diff, gain_gradient, bias_gradient = aten.native_layer_norm_backward(
+            widened(top_diff), wide, wide.shape[self.axis :], mean, inverse_std, *self._affine(ctx), wanted
+        )
+        if gain_diff is not None:
+            gain_diff.add_(gain_gradient)
+        if bias_diff is not None:
+            bias_diff.add_(bias_gradient)
+        return diff
 
-    def _rows(self, blob: Tensor) -> Tensor:
-        """(rows, features), widened because the CPU kernel rounds its statistics to the dtype of its input."""
-        return reshaped(widened(blob), (prod(blob.shape[: self.axis]), prod(blob.shape[self.axis :])))
-
-
-def _dense_rows(rows: Tensor) -> Tensor:
-    return rows if rows.stride(1) == 1 else rows.contiguous()
+    def _affine(self, ctx: Context) -> tuple[Tensor | None, Tensor | None]:
+        """The gain and the bias."""
+        return widened(ctx.params[0]) if self.scale_term else None, widened(ctx.params[-1]) if self.bias_term else None
 
 
 @register_layer

@@ -8,12 +8,11 @@ from typing import Literal, NamedTuple
 import torch
 from torch import Tensor
 
-from torchdag.kernels.convolution import channels_last, new_channels_last
 from torchdag.layers import stochastic_pooling
 from torchdag.layers.base import Context, Layer, Shape, require
 from torchdag.layers.options import check_choice, check_ints, check_optional_ints
 from torchdag.layers.registry import register_layer
-from torchdag.layers.tensors import aten, holds_indices, is_direct
+from torchdag.layers.tensors import aten, holds_indices
 from torchdag.layers.windows import Geometry, padded
 
 PoolMethod = Literal["MAX", "AVE", "STOCHASTIC"]
@@ -68,14 +67,14 @@ class Pooling(Layer):
         check_ints(self, "pad", least=0)
         check_optional_ints(self, "kernel_size", "kernel_h", "kernel_w", "stride_h", "stride_w", least=1)
         check_optional_ints(self, "pad_h", "pad_w", least=0)
-        kernel, stride, pad = self._window()
+        kernel, stride, pad = self.window()
         if self.global_pooling:
             require((kernel, stride, pad) == ((0, 0), (1, 1), (0, 0)), "global_pooling takes no kernel, stride or pad.")
         else:
             require(all(kernel), "give kernel_size, or kernel_h and kernel_w, or set global_pooling.")
             require(pad[0] < kernel[0] and pad[1] < kernel[1], f"pad {pad} must be smaller than the kernel {kernel}.")
 
-    def _window(self) -> tuple[Shape, Shape, Shape]:
+    def window(self) -> tuple[Shape, Shape, Shape]:
         """The kernel, stride and pad as (height, width). A kernel that is not given is zeros."""
 
         def pair(name: str, stem: str, default: int) -> Shape:
@@ -96,7 +95,7 @@ class Pooling(Layer):
         require(tops == 1 or self.pool == "MAX", "only MAX pooling has a second top.")
         if self.global_pooling:
             return [(*shape[:2], 1, 1)] * tops
-        kernel, stride, pad = self._window()
+        kernel, stride, pad = self.window()
         Geometry(kernel, stride, pad, (1, 1)).check_size(shape)
         ceil = self.round_mode == "CEIL" if self.ceil_mode is None else self.ceil_mode
         sizes = _window_counts(shape[2:], kernel, stride, pad, ceil, drop_outside=any(pad))
@@ -104,7 +103,7 @@ class Pooling(Layer):
         return [(*shape[:2], *sizes)] * tops
 
     def _geometry(self, ctx: Context) -> Geometry:
-        kernel, stride, pad = self._window()
+        kernel, stride, pad = self.window()
         return Geometry(ctx.bottom_shapes[0][2:] if self.global_pooling else kernel, stride, pad, (1, 1))
 
     def _for_torch(self, ctx: Context) -> _TorchPooling:
@@ -118,20 +117,9 @@ class Pooling(Layer):
         counts = _window_counts(plane, kernel, stride, pad, ceil_mode, drop_outside=True)
         return _TorchPooling(kernel, stride, pad, ceil_mode, border, (wanted[0] - counts[0], wanted[1] - counts[1]))
 
-    def _direct_window(self, ctx: Context) -> list[int] | None:
-        if self.pool != "MAX" or len(ctx.top_shapes) > 1 or not is_direct(ctx, "direct_pooling"):
-            return None
-        kernel, stride, pad, _ = self._geometry(ctx)
-        return [*kernel, *stride, *pad] if kernel[0] * kernel[1] <= 1 << 24 else None  # it counts places in float32
-
     def forward(self, ctx: Context, bottom: Tensor) -> Tensor | Sequence[Tensor]:
         if self.pool == "STOCHASTIC":
             return stochastic_pooling.forward(ctx, bottom, self._geometry(ctx))
-        if window := self._direct_window(ctx):
-            top, winners = (new_channels_last(bottom, ctx.top_shapes[0]) for _ in range(2))
-            torch.ops.torchdag.max_pool(channels_last(bottom), window, top, winners)
-            ctx.save(winners)
-            return top
         if self.global_pooling and self.pool == "AVE":
             return bottom.mean((2, 3), keepdim=True)
         kernel, stride, pad, ceil_mode, border, missing = self._for_torch(ctx)
@@ -151,10 +139,6 @@ class Pooling(Layer):
         if self.pool == "STOCHASTIC":
             return stochastic_pooling.backward(ctx, top_diff, self._geometry(ctx))
         shape = ctx.bottom_shapes[0]
-        if window := self._direct_window(ctx):
-            diff = new_channels_last(top_diff, shape)
-            torch.ops.torchdag.max_pool_backward(channels_last(top_diff), channels_last(ctx.saved[0]), window, diff)
-            return diff
         if self.global_pooling and self.pool == "AVE":
             return (top_diff * (1 / (shape[2] * shape[3]))).expand(shape)
         kernel, stride, pad, ceil_mode, border, missing = self._for_torch(ctx)

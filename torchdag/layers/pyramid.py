@@ -32,7 +32,7 @@ class SPP(Layer):
         if self.pool == "STOCHASTIC":
             object.__setattr__(self, "random", True)
 
-    def _levels(self, shape: Shape) -> Iterator[tuple[Pooling, Shape]]:
+    def levels(self, shape: Shape) -> Iterator[tuple[Pooling, Shape]]:
         """Each level's pooling, and the shape of its top."""
         pooling = Pooling(pool=self.pool, global_pooling=True)
         yield pooling, pooling.top_shapes([shape], 1)[0]
@@ -50,12 +50,12 @@ class SPP(Layer):
             yield pooling, pooling.top_shapes([shape], 1)[0]
 
     def top_shapes(self, bottoms: Sequence[Shape], tops: int) -> Sequence[Shape]:
-        shapes = [shape for _, shape in self._levels(bottoms[0])]
+        shapes = [shape for _, shape in self.levels(bottoms[0])]
         return shapes if len(shapes) == 1 else [(bottoms[0][0], sum(prod(shape[1:]) for shape in shapes))]
 
     def forward(self, ctx: Context, bottom: Tensor) -> Tensor:
         rows = []
-        for pooling, shape in self._levels(ctx.bottom_shapes[0]):
+        for pooling, shape in self.levels(ctx.bottom_shapes[0]):
             level = replace(ctx, top_shapes=[shape], saved=())
             top = pooling.forward(level, bottom)
             assert isinstance(top, Tensor)
@@ -65,7 +65,7 @@ class SPP(Layer):
 
     def backward(self, ctx: Context, top_diff: Tensor) -> Tensor:
         share, start, diffs = len(ctx.saved) // self.pyramid_height, 0, []
-        for index, (pooling, shape) in enumerate(self._levels(ctx.bottom_shapes[0])):
+        for index, (pooling, shape) in enumerate(self.levels(ctx.bottom_shapes[0])):
             level = replace(ctx, top_shapes=[shape], saved=ctx.saved[index * share : (index + 1) * share])
             diffs.append(pooling.backward(level, top_diff.narrow(1, start, prod(shape[1:])).reshape(shape)))
             start += prod(shape[1:])

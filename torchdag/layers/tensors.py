@@ -7,8 +7,6 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from torchdag.layers.base import Context
-
 aten = torch.ops.aten
 
 
@@ -34,12 +32,6 @@ def summed_to(tensor: Tensor, shape: Sequence[int]) -> Tensor:
     added = tensor.dim() - len(shape)
     axes = [axis for axis, size in enumerate(tensor.shape) if size != (1 if axis < added else shape[axis - added])]
     return reshaped(tensor.sum(axes) if axes else tensor, shape)
-
-
-def is_direct(ctx: Context, optimization: str) -> bool:
-    """Whether a layer is to use our own kernels, which are for float32 on the CPU, in place of torch's."""
-    fits = ctx.dtype == torch.float32 and ctx.device.type == "cpu" and 0 not in ctx.top_shapes[0]
-    return fits and optimization in ctx.optimizations
 
 
 def holds_indices(dtype: torch.dtype, count: int) -> bool:

@@ -35,7 +35,7 @@ def pooling(layer: layers.Pooling, call: Call, bottom: Blob) -> str:
 
     # Runtimes disagree on ceil_mode, and none has Caffe's rule. So the far sides get just the padding that they need.
     plane, counts = np.array(call.fixed(bottom.dims[2:])), np.array(layer.top_shapes([bottom.shape], 1)[0][2:])
-    kernel, stride, pad = map(np.array, layer._window())
+    kernel, stride, pad = map(np.array, layer.window())
     inside = np.minimum(counts, -(-(plane + pad) // stride))  # the windows that start before the bottom's end
     far = np.maximum((inside - 1) * stride + kernel - plane - pad, 0)
     window = {"kernel_shape": kernel.tolist(), "strides": stride.tolist(), "pads": [*pad.tolist(), *far.tolist()]}
@@ -59,7 +59,7 @@ def _overhang_gain(count: int, kernel: int, overhang: int) -> Array:
 @converts(layers.SPP)
 def pyramid(layer: layers.SPP, call: Call, bottom: Blob) -> str:
     call.fixed(bottom.dims[2:])
-    levels = [pooling(level, call, bottom) for level, _ in layer._levels(bottom.shape)]
+    levels = [pooling(level, call, bottom) for level, _ in layer.levels(bottom.shape)]
     return levels[0] if len(levels) == 1 else call.op("Concat", *(call.op("Flatten", top) for top in levels), axis=1)
 
 

@@ -12,9 +12,20 @@ from torchdag.runtime.passes.fusion.grouping import fuse_elementwise
 from torchdag.runtime.passes.gemm import direct_gemm
 from torchdag.runtime.passes.hoist import hoist_from_loops
 from torchdag.runtime.passes.joins import join_in_place
+from torchdag.runtime.passes.lowering.batch_norm import accurate_batch_norm, expand_batch_norm
+from torchdag.runtime.passes.lowering.convolution import direct_convolution
+from torchdag.runtime.passes.lowering.layer_norm import direct_layer_norm
+from torchdag.runtime.passes.lowering.layout import channels_last
+from torchdag.runtime.passes.lowering.pooling import direct_pooling
 from torchdag.runtime.trace.ir import Trace
 
 TRACE_PASSES = (
+    channels_last,
+    direct_convolution,
+    direct_pooling,
+    direct_layer_norm,
+    expand_batch_norm,
+    accurate_batch_norm,
     drop_dead_calls,
     hoist_from_loops,
     fold_sums,
@@ -23,20 +34,24 @@ TRACE_PASSES = (
     join_in_place,
     fuse_elementwise,
 )
-_IN_LAYERS = ("direct_convolution", "direct_pooling", "direct_layer_norm")
-OPTIMIZATIONS = (*_IN_LAYERS, *(function.__name__ for function in TRACE_PASSES), "reuse_memory", "native_replay")
+REQUIRED_PASSES = (accurate_batch_norm,)  # results depend on these, so they have no switch
+_SWITCHES = [function.__name__ for function in TRACE_PASSES if function not in REQUIRED_PASSES]
+OPTIMIZATIONS = (*_SWITCHES, "reuse_memory", "native_replay")
+_NEED_VECTORS = {"channels_last", "direct_convolution", "direct_pooling", "direct_layer_norm", "direct_gemm"}
 
 
 def usable(disabled: frozenset[str]) -> frozenset[str]:
-    """Those that are on and whose kernels this machine has."""
+    """The optimisations that are on, and whose kernels this machine has."""
     if not kernels.load_extension():
-        disabled |= {*_IN_LAYERS, "direct_gemm", "join_in_place", "fuse_elementwise"}
+        disabled |= {*_NEED_VECTORS, "join_in_place", "fuse_elementwise"}
     elif torch.backends.cpu.get_cpu_capability() not in ("AVX2", "AVX512"):
-        disabled |= {*_IN_LAYERS, "direct_gemm"}
+        disabled |= _NEED_VECTORS
+    if "fuse_elementwise" in disabled:
+        disabled |= {"expand_batch_norm"}  # unfused, the arithmetic is slower than torch's kernel
     return frozenset(OPTIMIZATIONS) - disabled
 
 
 def optimize(trace: Trace, optimizations: frozenset[str]) -> None:
     for function in TRACE_PASSES:
-        if function.__name__ in optimizations:
+        if function in REQUIRED_PASSES or function.__name__ in optimizations:
             function(trace)

@@ -17,6 +17,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from torchdag.dense import check_memory, extent
 from torchdag.errors import RunError
+from torchdag.runtime.trace.dry_run import dry_run
 from torchdag.runtime.trace.host import HOST, held
 from torchdag.runtime.trace.ir import NO_ORIGIN, Buffer, Call, Origin, Trace, View, copy_call, map_views
 from torchdag.runtime.trace.schemas import aten, schema_of, written_arguments
@@ -30,8 +31,7 @@ _IN_PLACE_VIEWS = {
     for packet in (aten.t_, aten.transpose_, aten.squeeze_, aten.unsqueeze_)
     for overload in packet.overloads()
 }
-# Recording sees zeros in place of what the costly ops give, so the checks of values are left to replay as well.
-_COSTLY = {torch.ops.torchdag.gemm.default, torch.ops.torchdag.max_pool.default}
+# Recording sees zeros in place of what a dry run gives, so the checks of values are left to replay as well.
 _CHECKS = {torch.ops.torchdag.indices.default, aten._linalg_check_errors.default}
 _NOT_REPLAYABLE = "which a replay would not repeat. Compute it with tensors, or set `replayable = False`."
 _current: ContextVar[Recorder] = ContextVar("recorder")
@@ -42,12 +42,16 @@ def is_built_in(layer: object) -> bool:
 
 
 class Recorder(TorchDispatchMode):
-    """Writes the calls into a trace. A view op leaves no call: it only says where a later call reads or writes."""
+    """Writes the calls into a trace. A view op leaves no call: it only says where a later call reads or writes.
+
+    Without `needs_values`, for code that no value can make fail, new tensors are not cleared and none is written into.
+    """
 
     origin: Origin = NO_ORIGIN  # of the calls that are being recorded
 
-    def __init__(self) -> None:
+    def __init__(self, *, needs_values: bool = True) -> None:
         super().__init__()
+        self._needs_values = needs_values
         self.trace = Trace()
         self.made: list[Buffer] = []
         self._buffers: WeakKeyDictionary[torch.UntypedStorage, Buffer] = WeakKeyDictionary()
@@ -76,11 +80,14 @@ class Recorder(TorchDispatchMode):
         if is_built_in(layer):
             yield
             return
-        guarded = {self.view(tensor).buffer for tensor in inputs if tensor is not None} - self._read_only
+        buffers = {self.view(tensor).buffer for tensor in inputs if tensor is not None}
+        guarded, made_before = buffers - self._read_only, len(self.made)
         self._read_only |= guarded
         with _HostReadGuard():
             yield
         self._read_only -= guarded
+        for buffer in (*buffers, *self.made[made_before:]):
+            buffer.exposed = True
 
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
@@ -175,10 +182,13 @@ class Recorder(TorchDispatchMode):
             )
         if op is HOST:
             self.trace.callbacks.append(held(given["function"]))
-        if op is HOST or op in _COSTLY or op in _CHECKS or any(view.buffer.given for view in call.updated):
+        is_skipped = any(view.buffer.given or not self._needs_values for view in call.updated)
+        if op is HOST or op in _CHECKS or is_skipped:
             # Recording must leave no mark, and the values that it computes are of no use anyway.
             self.trace.calls.append(call)
             return self._unchanged(op, given, call)
+        if (result := dry_run(op, given, zeros=self._needs_values)) is not None:
+            return self._record(name, call, result)
         try:
             result = op(*args, **kwargs)
         except torch.linalg.LinAlgError:  # type: ignore[attr-defined]
@@ -214,7 +224,8 @@ class Recorder(TorchDispatchMode):
 
         result = adopt(result)
         if name in _EMPTY:
-            result.zero_()  # a later call may take it for indices
+            if self._needs_values:
+                result.zero_()  # a later call may take it for indices
         elif name in _FILLED or name in _FILLED_BY:
             value = _FILLED[name] if name in _FILLED else call.args[_FILLED_BY[name]]
             self.trace.calls.append(Call(aten.fill_.Scalar, {"self": views[0], "value": value}, (), self.origin))

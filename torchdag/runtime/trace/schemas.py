@@ -6,7 +6,7 @@ import torch
 from torch._ops import OpOverload
 
 aten = torch.ops.aten
-_OUR_RESULTS = ("out", "bottom_diff", "outputs", "sums", "winners", "inverse_std")
+_OUR_RESULTS = ("out", "bottom_diff", "outputs", "sums", "winners", "inverse_std", "mean")
 # Other ops own their results: some `out=` forms allocate and then copy, and some resize their output on the way.
 _HAVE_OUT_FORMS = {
     *("mm", "addmm", "bmm", "baddbmm", "mv", "addmv", "cat", "sum", "mean", "amax", "index_select", "gather"),

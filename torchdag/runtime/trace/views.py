@@ -37,6 +37,11 @@ def is_contiguous(view: View) -> bool:
     return all(size == 1 or view.strides[axis] == prod(view.shape[axis + 1 :]) for axis, size in enumerate(view.shape))
 
 
+def is_channels_last(view: View) -> bool:
+    """Whether the view is (N, C, a plane), with each pixel's channels side by side."""
+    return prod(view.shape[2:]) > 1 and view.shape[1] > 1 and view.strides[1] == 1
+
+
 def is_whole(view: View) -> bool:
     """Whether the view covers each byte of its buffer once, over all frames."""
     axes = sorted([*zip(view.strides, view.shape, strict=True), *((step, clock.count) for clock, step in view.moves)])

@@ -21,10 +21,10 @@ MOST_PARTS = 16  # of a batch, whose weight gradients are summed apart
 _LANES = 16  # in the widest vector
 
 
-def new_channels_last(like: Tensor, shape: Sizes) -> Tensor:
+def new_channels_last(like: Tensor, shape: Sizes, dtype: torch.dtype | None = None) -> Tensor:
     channels, plane = shape[1], shape[2:]
     strides = [channels * prod(plane[axis:]) for axis in range(len(plane) + 1)]
-    return like.new_empty_strided(shape, (strides[0], 1, *strides[1:]))
+    return like.new_empty_strided(shape, (strides[0], 1, *strides[1:]), dtype=dtype)
 
 
 def channels_last(blob: Tensor) -> Tensor:

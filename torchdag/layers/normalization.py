@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from functools import reduce
+from math import prod
 from typing import Literal
 
 import torch
@@ -81,7 +82,7 @@ class BatchNorm(Layer):
         else:
             # A Scale keeps the top anyway, so the top stands in for the bottom: with a mean of 0, a deviation of 1,
             # and the real inverse deviation as the gain.
-            zeros, ones = torch.zeros_like(inverse_std), torch.ones_like(inverse_std)
+            zeros, ones = inverse_std.new_zeros(inverse_std.shape), inverse_std.new_ones(inverse_std.shape)
             diff, _, _ = aten.native_batch_norm_backward(
                 diff, ctx.saved[1], inverse_std, None, None, zeros, ones, True, self.eps, [True, False, False]
             )
@@ -117,28 +118,37 @@ class LayerNorm(Layer):
         return [*gain, Param(shape)] if self.bias_term else gain
 
     def forward(self, ctx: Context, bottom: Tensor) -> Tensor:
-        wide = widened(bottom)  # The CPU kernel rounds its statistics to the dtype of its input.
-        top, mean, inverse_std = aten.native_layer_norm(wide, wide.shape[self.axis :], *self._affine(ctx), self.eps)
-        ctx.save(wide, mean, inverse_std)
-        return top
+        rows = self._rows(bottom)
+        normalised, _, inverse_std = aten.native_layer_norm(rows, rows.shape[1:], None, None, self.eps)
+        ctx.save(normalised, inverse_std)
+        top = reshaped(normalised, ctx.top_shapes[0])
+        if self.scale_term and self.bias_term:
+            return torch.addcmul(ctx.params[1], top, ctx.params[0])
+        if self.scale_term:
+            return top * ctx.params[0]
+        return top + ctx.params[0] if self.bias_term else top
 
     def backward(self, ctx: Context, top_diff: Tensor) -> Tensor | None:
-        wide, mean, inverse_std = ctx.saved
-        gain_diff = ctx.param_diffs[0] if self.scale_term else None
-        bias_diff = ctx.param_diffs[-1] if self.bias_term else None
-        wanted = [ctx.needs_diff[0], gain_diff is not None, bias_diff is not None]
-        diff, gain_gradient, bias_gradient = aten.native_layer_norm_backward(
-            widened(top_diff), wide, wide.shape[self.axis :], mean, inverse_std, *self._affine(ctx), wanted
+        normalised, inverse_std = ctx.saved
+        diff = self._rows(top_diff)
+        if self.scale_term and (gain_diff := ctx.param_diffs[0]) is not None:
+            gain_diff.add_(reshaped((diff * normalised).sum(0), gain_diff.shape))
+        if self.bias_term and (bias_diff := ctx.param_diffs[-1]) is not None:
+            bias_diff.add_(reshaped(diff.sum(0), bias_diff.shape))
+        if not ctx.needs_diff[0]:
+            return None
+        if self.scale_term:
+            diff = diff * ctx.params[0].flatten()
+        # As in BatchNorm, the normalised rows stand in for the bottom, with a mean of 0 and a deviation of 1.
+        zeros, ones = inverse_std.new_zeros(inverse_std.shape), inverse_std.new_ones(inverse_std.shape)
+        diff, _, _ = aten.native_layer_norm_backward(
+            diff * inverse_std, normalised, diff.shape[1:], zeros, ones, None, None, [True, False, False]
         )
-        if gain_diff is not None:
-            gain_diff.add_(gain_gradient)
-        if bias_diff is not None:
-            bias_diff.add_(bias_gradient)
-        return diff
+        return reshaped(diff, ctx.bottom_shapes[0])
 
-    def _affine(self, ctx: Context) -> tuple[Tensor | None, Tensor | None]:
-        """The gain and the bias."""
-        return widened(ctx.params[0]) if self.scale_term else None, widened(ctx.params[-1]) if self.bias_term else None
+    def _rows(self, blob: Tensor) -> Tensor:
+        """(rows, features), widened because the CPU kernel rounds its statistics to the dtype of its input."""
+        return reshaped(widened(blob), (prod(blob.shape[: self.axis]), prod(blob.shape[self.axis :])))
 
 
 @register_layer

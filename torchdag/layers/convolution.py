@@ -81,7 +81,7 @@ class _Sliding(Layer):
         return (room - extent) // stride + 1
 
     def _batch_shape(self, shape: Sequence[int]) -> Shape:
-        """With exactly one axis before the channels, as torch wants it."""
+        """The shape with exactly one axis before the channels, as torch wants it."""
         return (prod(shape[: self.axis]), *shape[self.axis :])
 
     def _batched(self, blob: Tensor) -> Tensor:

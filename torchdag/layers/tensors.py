@@ -1,4 +1,4 @@
-"""Tensor helpers that several families of layers share. Each makes no torch call when it has nothing to do."""
+"""Tensor helpers that several families of layers share. A helper makes no torch call when it has nothing to do."""
 
 from __future__ import annotations
 

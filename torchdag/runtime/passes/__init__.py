@@ -1,4 +1,4 @@
-"""The optimisations. Each can be switched off by name, and none changes a result by more than rounding."""
+"""The optimisations. Each has a switch of its name, and none changes a result by more than rounding."""
 
 from __future__ import annotations
 

@@ -22,7 +22,7 @@ _ALONG_DIMS = {
 
 
 def is_elementwise(call: Call) -> bool:
-    """Whether each element of its one result depends only on the same element of its broadcast arguments."""
+    """Whether each element of the call's one result depends only on the same element of its broadcast arguments."""
     tagged = torch.Tag.pointwise in call.op.tags and call.op.overloadpacket not in (aten.masked_fill, aten.masked_fill_)
     return len(call.writes) == 1 and (tagged or call.op in _ALSO_ELEMENTWISE or call.op is aten.masked_fill.Scalar)
 
@@ -38,7 +38,10 @@ def is_accumulation(call: Call, buffer: Buffer) -> bool:
 
 
 def batched(call: Call, clock: Clock) -> list[Call] | None:
-    """None where there is no rule. What the call writes must move with the clock, unless it only adds to it."""
+    """The calls that do the work of all frames, or None where there is no rule.
+
+    What the call writes must move with the clock, unless the call only adds to it.
+    """
     if any(0 in view.shape for view in (*call.reads, *call.writes)):
         return None
     batch = _Batch(call, clock)
@@ -48,13 +51,17 @@ def batched(call: Call, clock: Clock) -> list[Call] | None:
         return None
     if not batch.moves(call.writes[0]):
         rule = _ACCUMULATIONS.get(call.op)
+    elif is_elementwise(call):
+        rule = _elementwise
     else:
-        rule = _elementwise if is_elementwise(call) else _RULES.get(call.op)
+        rule = _RULES.get(call.op)
     last = rule(batch, dict(call.args)) if rule else None
     return [*batch.preparation, last] if last else None
 
 
 class _Batch:
+    """A call that is being batched, and the calls that must come before the batched one."""
+
     def __init__(self, call: Call, clock: Clock) -> None:
         self.call, self.clock = call, clock
         self.preparation: list[Call] = []
@@ -77,7 +84,7 @@ class _Batch:
 
     def into_rows(self, args: dict[str, Any]) -> Call | None:
         rows = merged(self.stacked(self.call.writes[0]))
-        return rows and self.with_args(args, rows)
+        return None if rows is None else self.with_args(args, rows)
 
     def with_args(self, args: dict[str, Any], *results: View) -> Call:
         return Call(self.call.op, args, results, self.call.origin)
@@ -94,7 +101,8 @@ def _elementwise(batch: _Batch, args: dict[str, Any]) -> Call | None:
 
 
 def _along_dims(batch: _Batch, args: dict[str, Any]) -> Call | None:
-    axes, dim = len(batch.call.reads[0].shape), args.get("dim", 0 if batch.call.op is aten.cat.default else None)
+    axes = len(batch.call.reads[0].shape)
+    dim = args.get("dim", 0 if batch.call.op is aten.cat.default else None)
     if not axes or any(len(view.shape) != axes for view in batch.call.reads):
         return None
     shifted = dim % axes + 1 if isinstance(dim, int) else [axis % axes + 1 for axis in dim or range(axes)]

@@ -63,9 +63,9 @@ def elide_copies(trace: Trace) -> None:
     def rewrite(call: Call) -> list[Call]:
         if call in dropped:
             return []
-        return [
-            call.with_views(relocate) if any(view.buffer in homes for view in (*call.reads, *call.writes)) else call
-        ]
+        if any(view.buffer in homes for view in (*call.reads, *call.writes)):
+            return [call.with_views(relocate)]
+        return [call]
 
     trace.calls = map_calls(rewrite, trace.calls)
     trace.kept = {name: map_views(relocate, value) for name, value in trace.kept.items()}
@@ -73,6 +73,8 @@ def elide_copies(trace: Trace) -> None:
 
 @dataclass
 class _Span:
+    """The positions of a loop's calls."""
+
     clock: Clock
     first: int
     end: int = 0
@@ -85,7 +87,7 @@ def _survey(
     uses: dict[Buffer, _Use],
     copies: list[tuple[Call, int, list[_Span]]],
 ) -> int:
-    """Returns the position after the items."""
+    """Adds the items' buffers to `uses` and their copies to `copies`. Returns the position after the items."""
     for item in items:
         if isinstance(item, Loop):
             span = _Span(item.clock, position)
@@ -96,7 +98,8 @@ def _survey(
         for view in item.writes:
             use = uses[view.buffer]
             use.last_write, use.writes = position, use.writes + 1
-            use.owner = view if owns_result(item) else use.owner
+            if owns_result(item):
+                use.owner = view
         if item.op is aten.copy_.default:
             copies.append((item, position, loops))
         position += 1
@@ -112,7 +115,7 @@ def _same_layout(source: View, target: View) -> bool:
 
 
 def _keeps_frames_apart(source: View, target: View, use: _Use, loop: _Span) -> bool:
-    """The source has the target's frames, or is made anew in each frame."""
+    """Whether the source has the target's frames, or is made anew in each frame."""
     if step := step_of(source, loop.clock):
         return step == step_of(target, loop.clock)
     return loop.first <= use.first and use.last < loop.end

@@ -11,7 +11,7 @@ from torchdag.runtime.trace.schemas import aten
 
 def fold_sums(trace: Trace) -> None:
     uses = Counter(view.buffer for call in all_calls(trace.calls) for view in (*call.reads, *call.writes))
-    uses.update([*trace.kept_buffers(), *(view.buffer for view in trace.returned)])
+    uses.update(trace.lasting_buffers())
     trace.calls = _fold(trace.calls, uses)
 
 
@@ -43,8 +43,9 @@ def _product_and_addition(first: Call, second: Call) -> Call | None:
         first.op is not aten.mm.default
         or second.args.get("alpha", 1) != 1
         or out.buffer.device.type != "cpu"  # elsewhere the product would start with a copy
-        or [(view.shape, view.dtype, view.strides[-1:]) for view in (*others, out)]
-        != [(product.shape, product.dtype, (1,))] * 2
+        or len(others) != 1
+        or any((view.shape, view.dtype) != (product.shape, product.dtype) for view in (*others, out))
+        or any(view.strides[-1] != 1 for view in (*others, out))
     ):
         return None
     args = {"self": others[0], "mat1": first.args["self"], "mat2": first.args["mat2"]}
@@ -52,7 +53,7 @@ def _product_and_addition(first: Call, second: Call) -> Call | None:
 
 
 def _two_sums(first: Call, second: Call) -> Call | None:
-    """As when a bias's diff is summed over the batch and then over the frames."""
+    """One sum in place of two, as when a bias's diff is summed over the batch and then over the frames."""
     if first.op is not second.op or any(call.args.keys() != {"self", "dim"} for call in (first, second)):
         return None
     axes = range(len(first.args["self"].shape))

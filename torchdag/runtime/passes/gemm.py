@@ -42,7 +42,8 @@ def _as_gemm(call: Call, loop: Loop | None, before_loop: list[Item]) -> Call | N
     else:
         return None
     right, (out,) = args["mat2"], call.writes
-    start = start and broadcast(start, out.shape)
+    if start is not None:
+        start = broadcast(start, out.shape)
     (rows, columns), depth = out.shape, left.shape[1]
     is_reused = (
         loop is not None
@@ -53,7 +54,7 @@ def _as_gemm(call: Call, loop: Loop | None, before_loop: list[Item]) -> Call | N
     if (
         out.dtype != torch.float32
         or out.buffer.device.type != "cpu"
-        or not rows * columns * depth
+        or 0 in (rows, columns, depth)
         or (rows * columns * depth > LARGE and _has_tuned_blas())
         or (rows < 4 and right.strides[1] != 1 and columns * depth > 1 << 14 and not is_reused)  # all transposing
         or (columns > 1 and any(view.strides[1] != 1 for view in (out, start or out)))
@@ -63,9 +64,11 @@ def _as_gemm(call: Call, loop: Loop | None, before_loop: list[Item]) -> Call | N
     groups = columns // PANEL if is_reused and columns % PANEL == 0 else 1
     a, b = broadcast(left, (groups, rows, depth)), _in_groups(right, groups)
     if is_reused and (groups > 1 or right.strides[1] != 1):  # laid out once, as the kernel would in every frame
-        before_loop.append(copy_call(packed := new_view(b.shape, b.dtype, b.buffer.device), b, call.origin))
+        packed = new_view(b.shape, b.dtype, b.buffer.device)
+        before_loop.append(copy_call(packed, b, call.origin))
         b = packed
-    start = start and _in_groups(start, groups)
+    if start is not None:
+        start = _in_groups(start, groups)
     return Call(GEMM, {"a": a, "b": b, "start": start, "flipped": 0, "out": _in_groups(out, groups)}, (), call.origin)
 
 

@@ -24,7 +24,10 @@ def _hoist_all(items: list[Item]) -> list[Item]:
     for item in items:
         if isinstance(item, Loop):
             item = replace(item, calls=_hoist_all(item.calls))
-        result += _distribute(item) if isinstance(item, Loop) and item.batchable else [item]
+        if isinstance(item, Loop) and item.batchable:
+            result += _distribute(item)
+        else:
+            result.append(item)
     return result
 
 
@@ -62,7 +65,7 @@ def _distribute(loop: Loop) -> list[Item]:
 
 
 def _local_buffers(loop: Loop) -> set[Buffer]:
-    """Those that each frame writes anew before it reads them."""
+    """The buffers that each frame writes anew before it reads them."""
     is_local: dict[Buffer, bool] = {}
     for call in all_calls(loop.calls):
         for view in call.reads:
@@ -73,7 +76,7 @@ def _local_buffers(loop: Loop) -> set[Buffer]:
 
 
 def _take_invariants(loop: Loop, local: set[Buffer]) -> tuple[list[Item], list[Item]]:
-    """The items that give the same in every frame, and the others. What the first write is no longer local."""
+    """The items that give the same in every frame, and the others. The former's results are taken from `local`."""
     writers = Counter(buffer for item in loop.calls for buffer in {view.buffer for view in item.writes})
     invariants, others = [], []
     for item in loop.calls:
@@ -121,12 +124,11 @@ def _dependencies(items: list[Item], clock: Clock, local: set[Buffer]) -> tuple[
         is_carried = any(view.buffer is buffer and step_of(view, clock) for view in items[written_by[0]].writes)
         for user in users[buffer]:
             if is_carried and buffer.assembled:  # the next frame reads it
-                reads = any(view.buffer is buffer for view in items[user].reads)
-                before[user].update(written_by if reads else ())
+                if any(view.buffer is buffer for view in items[user].reads):
+                    before[user].update(written_by)
             else:
-                before[user].update(
-                    other for other in (users[buffer] if user in written_by else written_by) if other < user
-                )
+                conflicts = users[buffer] if user in written_by else written_by
+                before[user].update(other for other in conflicts if other < user)
     return before, pinned
 
 
@@ -152,14 +154,11 @@ def _stages(items: list[Item], before: list[set[int]], batches: list[list[Call] 
     while not settled:
         settled = True
         for index, item in enumerate(items):
-            # What a later item wrote in the frame before must be complete, if that item is batched.
-            stage = max(
-                (
-                    stages[other] + (other > index and bool(batches[other]) and stages[other] % 2 == 0)
-                    for other in before[index]
-                ),
-                default=0,
-            )
+            stage = 0
+            for other in before[index]:
+                # What a later item wrote in the frame before must be complete, if that item is batched.
+                must_finish = other > index and batches[other] and stages[other] % 2 == 0
+                stage = max(stage, stages[other] + 1 if must_finish else stages[other])
             if batches[index] is None:
                 stage |= 1
             elif not (isinstance(item, Call) and is_elementwise(item)):

@@ -6,7 +6,7 @@ This pass turns the joining into copies, and has later calls read the copies. Fu
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 from torchdag.runtime.passes.batching import is_elementwise
 from torchdag.runtime.trace.ir import Buffer, Call, Item, Trace, View, copy_call, map_calls
@@ -21,15 +21,14 @@ def join_in_place(trace: Trace) -> None:
     _read_copies(trace)
 
 
-def _as_copies(call: Call) -> list[Call]:
-    if call.op not in (aten.cat.default, aten.constant_pad_nd.default):
-        return [call]
-    whole = call.writes[0]
+def _as_copies(call: Call) -> Iterable[Call]:
     if call.op is aten.cat.default:
-        parts = call.args["tensors"]
-        fits = len(parts) <= MOST_PARTS and all(len(part.shape) == len(whole.shape) for part in parts)
-        return list(_concatenate(call, whole)) if fits else [call]
-    return list(_pad(call, whole)) if min(call.args["pad"], default=0) >= 0 else [call]
+        parts, whole = call.args["tensors"], call.writes[0]
+        if len(parts) <= MOST_PARTS and all(len(part.shape) == len(whole.shape) for part in parts):
+            return _concatenate(call, whole)
+    if call.op is aten.constant_pad_nd.default and min(call.args["pad"], default=0) >= 0:
+        return _pad(call, call.writes[0])
+    return [call]
 
 
 def _concatenate(call: Call, whole: View) -> Iterator[Call]:
@@ -43,21 +42,21 @@ def _pad(call: Call, inside: View) -> Iterator[Call]:
     source, amounts = call.args["self"], call.args["pad"]
     for axis, before, after in zip(reversed(range(len(source.shape))), amounts[::2], amounts[1::2], strict=False):
         for start, size in ((0, before), (before + source.shape[axis], after)):
-            border = {"self": narrowed(inside, axis, start, size), "value": call.args.get("value", 0)}
-            yield from [Call(aten.fill_.Scalar, border, (), call.origin)] if size else []
+            if size:
+                border = {"self": narrowed(inside, axis, start, size), "value": call.args.get("value", 0)}
+                yield Call(aten.fill_.Scalar, border, (), call.origin)
         inside = narrowed(inside, axis, before, source.shape[axis])
     yield copy_call(inside, source, call.origin)
 
 
 def _read_copies(trace: Trace) -> None:
-    """Where only element-wise calls read a value after its copy, and neither changes again."""
+    """Have the calls after a copy read it in place of its source, if they are element-wise and neither changes."""
     items: list[Item] = trace.calls
     users: dict[Buffer, list[int]] = defaultdict(list)
     for position, item in enumerate(items):
         for buffer in {view.buffer for view in (*item.reads, *item.writes)}:
             users[buffer].append(position)
-    returned = {view.buffer for view in trace.returned}
-    lasting = {*trace.given, *trace.kept_buffers(), *returned}
+    lasting = {*trace.given, *trace.lasting_buffers()}
 
     for position, item in enumerate(items):
         if not isinstance(item, Call) or item.op is not aten.copy_.default:
@@ -73,7 +72,8 @@ def _read_copies(trace: Trace) -> None:
             and all(
                 view.buffer is not target.buffer or (not view.moves and disjoint(view, target))
                 for later in users[target.buffer]
-                for view in (items[later].writes if later > position else ())
+                if later > position
+                for view in items[later].writes
             )
         ):
             for later in readers:

@@ -29,11 +29,14 @@ def dry_run(op: OpOverload, args: dict[str, Any], *, zeros: bool) -> Any:
     if (
         any(tensor.dtype != torch.float32 or not tensor.is_cpu or not tensor.numel() for tensor in floats)
         or any(args[name].shape[:1] != bottom.shape[:1] for name in _BATCHED[op])
-        or (is_channels_last and bottom.dim() == 5)  # the layout depends on which kernel torch picks
+        or (is_channels_last and bottom.dim() != 4)  # the layout depends on which kernel torch picks
     ):
         return None
+    emptied = {**args, **{name: args[name][:0] for name in _BATCHED[op]}}
+    if "bias_sizes" in args:
+        emptied["bias_sizes"] = args["weight"].shape[:1]  # on an empty batch, torch aborts without them
     try:
-        results = op(**{**args, **{name: args[name][:0] for name in _BATCHED[op]}})
+        results = op(**emptied)
     except (RuntimeError, IndexError):
         return None  # the real call's message has the real shapes
 
@@ -50,7 +53,7 @@ def dry_run(op: OpOverload, args: dict[str, Any], *, zeros: bool) -> Any:
 
 def _looks_channels_last(tensor: Tensor) -> bool:
     """ATen's `suggest_memory_format`, which Python lacks: the strides grow from the channels to the batch."""
-    if tensor.dim() not in (4, 5):
+    if tensor.dim() < 3:
         return False
     least = tensor.stride(1)
     for axis in (1, *range(tensor.dim() - 1, 1, -1)):

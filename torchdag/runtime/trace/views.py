@@ -72,7 +72,7 @@ def stacked(view: View, clock: Clock) -> View:
 
 
 def frame_of(view: View, clock: Clock) -> View:
-    """The reverse of `stacked`."""
+    """One frame of the view's first axis: the reverse of `stacked`."""
     moves = (*view.moves, (clock, view.strides[0])) if view.strides[0] else view.moves
     return view._replace(shape=view.shape[1:], strides=view.strides[1:], moves=moves)
 

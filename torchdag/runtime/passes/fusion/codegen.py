@@ -22,7 +22,7 @@ class _Value(NamedTuple):
 
 
 def fused_call(assignments: Sequence[Assignment], private: Collection[Buffer], origin: Origin) -> Call | None:
-    """Nothing else uses the `private` buffers, so their values need not reach memory."""
+    """One call for the assignments. Nothing else uses the `private` buffers, so their values need not reach memory."""
     values, outputs, sums = _number_values(assignments)
     carried = {value.source.buffer for value in values if isinstance(value.source, View)}  # from an earlier frame
     stored = {view: value for view, value in outputs.items() if view.buffer not in private or view.buffer in carried}
@@ -65,18 +65,22 @@ def _number_values(assignments: Sequence[Assignment]) -> tuple[list[_Value], dic
         return number(_Value("constant", (), repr(float(expression))))
 
     for assignment in assignments:
-        (outputs if assignment.kept is None else sums)[assignment.target] = visit(assignment.value)
+        results = outputs if assignment.kept is None else sums
+        results[assignment.target] = visit(assignment.value)
     return list(numbers), outputs, sums
 
 
 def _needed_steps(values: list[_Value], results: list[int]) -> dict[int, _Value]:
-    """A product that only an addition uses becomes a part of it."""
+    """The values that the results depend on. A product that only an addition uses becomes a part of that."""
     uses = Counter(results)
     for number in reversed(range(len(values))):
-        uses.update(values[number].arguments if uses[number] else ())
+        if uses[number]:
+            uses.update(values[number].arguments)
     steps = {number: value for number, value in enumerate(values) if uses[number]}
     for number, value in list(steps.items()):
-        for product, other in (value.arguments, value.arguments[::-1]) if value.formula == "add" else ():
+        if value.formula != "add":
+            continue
+        for product, other in (value.arguments, value.arguments[::-1]):
             if steps[product].formula == "mul" and uses[product] == 1:
                 steps[number] = _Value("mul_add", (*steps.pop(product).arguments, other))
                 break
@@ -90,7 +94,7 @@ def _code(
     constants: Collection[int],
     sums: list[int],
 ) -> list[int]:
-    """A value is computed straight into its output, unless that is also an input which is still to be read."""
+    """The instructions. A value is computed straight into its output, unless that is an input still to be read."""
     slots = {number: slot for slot, number in enumerate(inputs)}
     slots |= {number: slot for slot, number in enumerate(constants, len(inputs) + len(outputs))}
     first_spare = count = len(slots) + len(outputs)
@@ -116,8 +120,9 @@ def _code(
             add(NUMBERS[value.formula], slots[number], *(slots[it] for it in value.arguments))
         for slot in ready:
             add(NUMBERS["copy"], slot, slots[number])
-        for index in (index for index, it in enumerate(sums) if it == number):
-            add(SUM, index, slots[number])
+        for index, summed in enumerate(sums):
+            if summed == number:
+                add(SUM, index, slots[number])
         if waiting:
             add(NUMBERS["copy"], count, slots[number])
             late += [(slot, count) for slot in waiting]
@@ -128,7 +133,7 @@ def _code(
 
 
 def _as_planes(views: list[View], kept: int | None) -> list[View]:
-    """The fewest axes, at least two, in the order of the first view's memory. The last is the one that sums keep."""
+    """The views with the fewest axes, at least two, in the order of the first one's memory. Sums keep the last."""
     shape, leading = views[0].shape, views[0].strides
     axes: list[tuple[int, list[int]]] = []
     for axis in sorted(range(len(shape)), key=lambda axis: (axis == kept, -leading[axis])):
@@ -136,7 +141,8 @@ def _as_planes(views: list[View], kept: int | None) -> list[View]:
         if axes and axis != kept and axes[-1][1] == [stride * size for stride in strides]:
             size *= axes.pop()[0]
         axes.append((size, strides))
-    axes[:0] = [(1, [0] * len(views))] * (2 - len(axes))
+    while len(axes) < 2:
+        axes.insert(0, (1, [0] * len(views)))
     sizes = tuple(size for size, _ in axes)
     return [
         View(view.buffer, view.dtype, view.offset, sizes, tuple(strides[index] for _, strides in axes), view.moves)

@@ -18,7 +18,10 @@ Expression = Any  # a View, a number, or a formula's name with its arguments
 
 
 class Assignment(NamedTuple):
-    """All views have one shape, with no axis of size 1. Only a sum's target differs: it has just the `kept` axis."""
+    """An expression, and the view that gets its value.
+
+    All views have one shape, with no axis of size 1. Only a sum's target differs: it has just the `kept` axis.
+    """
 
     target: View
     value: Expression
@@ -107,7 +110,7 @@ def _rule(op: OpOverload) -> tuple[Callable[..., Expression] | None, bool]:
 
 
 def as_assignment(call: Call) -> Assignment | None:
-    """None for a call that the fused kernel cannot make."""
+    """The call as an assignment, or None if the fused kernel cannot make it."""
     rule, compares = _rule(call.op)
     is_sum = call.op in (aten.sum.dim_IntList, aten.mean.dim)
     if not (rule or is_sum) or len(call.writes) != 1 or any(type(value) is complex for value in call.args.values()):
@@ -119,7 +122,7 @@ def as_assignment(call: Call) -> Assignment | None:
         dtypes not in ({torch.float32}, {torch.float64})
         or (target.dtype == torch.bool and not compares)
         or any(view.buffer.device != target.buffer.device or 0 in view.shape for view in views)
-        or any(view.shape[::-1][len(target.shape) :] for view in views if not is_sum)
+        or (not is_sum and any(len(view.shape) > len(target.shape) for view in views))
     ):
         return None
     if rule is None:
@@ -134,7 +137,7 @@ def as_assignment(call: Call) -> Assignment | None:
 
 
 def _as_sum(call: Call, target: View) -> Assignment | None:
-    """The kernel sums columns: all axes but one, along which the numbers lie side by side."""
+    """A sum or a mean over all axes but one, along which the numbers lie side by side. The kernel has no others."""
     source = call.args["self"]
     summed = {axis % max(len(source.shape), 1) for axis in call.args["dim"] or range(len(source.shape))}
     axes = [axis for axis, size in enumerate(source.shape) if size != 1]

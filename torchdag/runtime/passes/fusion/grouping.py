@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections import defaultdict
+from collections import Counter
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
 
@@ -26,12 +26,13 @@ class _Node:
     """A group of calls that become one, or an item that stays as it is."""
 
     def __init__(self, item: Item, assignment: Assignment | None = None) -> None:
-        self.items, self.assignments = [item], [assignment] if assignment else []
+        self.items = [item]
+        self.assignments = [assignment] if assignment else []
         self.inner: list[_Node] = []  # of a loop
         self.reads = _by_buffer(assignment.reads if assignment else item.reads)
         self.writes = _by_buffer([assignment.target] if assignment else item.writes)
         self.buffers = {*self.reads, *self.writes}
-        self.kept = assignment and assignment.kept
+        self.kept = assignment.kept if assignment else None
         self.kind = None
         if assignment and isinstance(item, Call):
             self.kind = assignment.shape, assignment.dtype, assignment.target.buffer.device, item.origin.kind
@@ -47,7 +48,7 @@ class _Node:
         return self.buffers.isdisjoint(other.buffers) or not any(self.shared(other))
 
     def can_take(self, later: _Node) -> bool:
-        """Each element must depend only on the same element of what is written here."""
+        """Whether the later node can join: each element must depend only on the same element of what is written."""
         return (
             self.kind == later.kind
             and not self.buffers.isdisjoint(later.buffers)
@@ -78,13 +79,12 @@ def _by_buffer(views: Iterable[View]) -> Touched:
 
 
 def fuse_elementwise(trace: Trace) -> None:
-    users: dict[Buffer, int] = defaultdict(int)
-    users.update(dict.fromkeys((*trace.given, *trace.kept_buffers(), *(view.buffer for view in trace.returned)), 1))
+    users = Counter({*trace.given, *trace.lasting_buffers()})
     trace.calls = _emit(_gather(trace.calls, users), users)
 
 
-def _gather(items: list[Item], users: dict[Buffer, int]) -> list[_Node]:
-    """Also counts the nodes that touch each buffer."""
+def _gather(items: list[Item], users: Counter[Buffer]) -> list[_Node]:
+    """The items as nodes. `users` counts the nodes that touch each buffer."""
     nodes: list[_Node] = []
     for item in items:
         node = _Node(item, as_assignment(item) if isinstance(item, Call) and _may_move(item) else None)
@@ -95,18 +95,18 @@ def _gather(items: list[Item], users: dict[Buffer, int]) -> list[_Node]:
         while node.kind and position is not None:  # a call may be the link between several groups
             position = _join_earlier(nodes, position)
     for node in nodes:
-        for buffer in () if node.inner else node.buffers:
-            users[buffer] += 1
+        if not node.inner:
+            users.update(node.buffers)
     return nodes
 
 
 def _may_move(call: Call) -> bool:
-    """On a GPU, torch's sums are the faster ones."""
-    device = call.writes[0].buffer.device if call.writes else None
+    """Whether the call may join a group. On a GPU, torch's sums are the faster ones."""
+    if call.origin.chains or not call.writes:
+        return False
+    device = call.writes[0].buffer.device
     is_sum = call.op.overloadpacket in (torch.ops.aten.sum, torch.ops.aten.mean)
-    return (
-        not call.origin.chains and device is not None and has_kernels(device) and (device.type == "cpu" or not is_sum)
-    )
+    return has_kernels(device) and (device.type == "cpu" or not is_sum)
 
 
 def _join_earlier(nodes: list[_Node], position: int) -> int | None:
@@ -125,7 +125,7 @@ def _join_earlier(nodes: list[_Node], position: int) -> int | None:
     return None
 
 
-def _emit(nodes: list[_Node], users: dict[Buffer, int]) -> list[Item]:
+def _emit(nodes: list[_Node], users: Counter[Buffer]) -> list[Item]:
     items: list[Item] = []
     for node in nodes:
         first = node.items[0]
@@ -133,10 +133,10 @@ def _emit(nodes: list[_Node], users: dict[Buffer, int]) -> list[Item]:
             items.append(replace(first, calls=_emit(node.inner, users)))
         elif not node.kind or (len(node.items) == 1 and (first.op is SPLIT or node.kind[2].type != "cpu")):
             items.append(first)
-        elif call := fused_call(
-            node.assignments, {buffer for buffer in node.writes if users[buffer] == 1}, first.origin
-        ):
-            items += [call] if node.kind[2].type == "cpu" or _fits_cuda(**call.args) else node.items
+        else:
+            private = {buffer for buffer in node.writes if users[buffer] == 1}
+            if call := fused_call(node.assignments, private, first.origin):
+                items += [call] if node.kind[2].type == "cpu" or _fits_cuda(**call.args) else node.items
     return items
 
 

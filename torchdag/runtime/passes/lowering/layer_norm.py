@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from math import prod
 
 import torch
@@ -64,4 +64,7 @@ def _rows(blob: Tensor, features: Sequence[int]) -> Tensor:
     return rows if rows.stride(1) == 1 else rows.contiguous()
 
 
-_RULES = {aten.native_layer_norm.default: _forward, aten.native_layer_norm_backward.default: _backward}
+_RULES: dict[object, Callable[..., Results]] = {
+    aten.native_layer_norm.default: _forward,
+    aten.native_layer_norm_backward.default: _backward,
+}

@@ -53,20 +53,19 @@ def padded(blob: Tensor, before: Sizes, after: Sizes) -> Tensor:
 
 
 def _view(tensor: Tensor, *axes: tuple[int, int], shift: int = 0) -> Tensor:
-    """Each axis is a size and a stride."""
+    """A view of the tensor's memory, with a size and a stride for each axis."""
     sizes, strides = zip(*axes, strict=True)
     return tensor.as_strided(sizes, strides, tensor.storage_offset() + shift)
 
 
 def _axes(tensor: Tensor, sizes: Sizes | None = None, steps: Sizes = ()) -> list[tuple[int, int]]:
-    """The spatial axes, or a walk along them."""
-    return list(
-        zip(sizes or tensor.shape[2:], map(mul, tensor.stride()[2:], steps or itertools.repeat(1)), strict=True)
-    )
+    """The size and stride of each spatial axis, or of a walk along it."""
+    strides = map(mul, tensor.stride()[2:], steps or itertools.repeat(1))
+    return list(zip(sizes or tensor.shape[2:], strides, strict=True))
 
 
 def _by_group(blob: Tensor, groups: int) -> Tensor:
-    """(groups, N, ..., channels)."""
+    """The blob as (groups, N, ..., channels)."""
     width, step = blob.shape[1] // groups, blob.stride(1)
     return _view(blob, (groups, width * step), (len(blob), blob.stride(0)), *_axes(blob), (width, step))
 
@@ -74,7 +73,7 @@ def _by_group(blob: Tensor, groups: int) -> Tensor:
 def forward(
     bottom: Tensor, weight: Tensor, bias: Tensor | None, shape: Sizes, stride: Sizes, dilation: Sizes
 ) -> Tensor:
-    """The bottom is already padded, and the weight is contiguous."""
+    """The top of this shape, from a bottom that is already padded and a contiguous weight and bias."""
     (outputs, inputs, *kernel), groups = weight.shape, bottom.shape[1] // weight.shape[1]
     top, width, depth = new_channels_last(bottom, shape), outputs // groups, prod(weight.shape[1:])
     rows = (len(bottom), bottom.stride(0)), *_axes(bottom, shape[2:], stride)
@@ -88,7 +87,7 @@ def forward(
 def depthwise(
     bottom: Tensor, weight: Tensor, bias: Tensor | None, shape: Sizes, stride: Sizes, dilation: Sizes
 ) -> Tensor:
-    """One filter for each channel is a sum of shifted products, which fusion makes one pass."""
+    """`forward` with one filter for each channel: a sum of shifted products, which fusion makes one pass."""
     taps = weight.flatten(1).t().contiguous()
     rest = [(1, 0)] * (len(shape) - 2)
     top = None if bias is None else _view(bias, (shape[1], 1), *rest)
@@ -97,19 +96,14 @@ def depthwise(
         *(range(0, size * step, step) for size, step in _axes(bottom, weight.shape[2:], dilation))
     )
     for index, shift in enumerate(shifts):
-        values, factor = (
-            _view(bottom, *axes, shift=sum(shift)),
-            _view(taps, (shape[1], 1), *rest, shift=index * shape[1]),
-        )
-        product = values * factor
+        product = _view(bottom, *axes, shift=sum(shift)) * _view(taps, (shape[1], 1), *rest, shift=index * shape[1])
         top = product if top is None else product + top
     assert top is not None
     return top
 
 
 def weight_gradient(bottom: Tensor, top_diff: Tensor, shape: Sizes, stride: Sizes, dilation: Sizes) -> Tensor:
-    """The bottom is the padded one."""
-    bottom, top_diff = channels_last(bottom), channels_last(top_diff)
+    """The gradient of a weight of this shape, from the padded bottom."""
     (outputs, inputs, *kernel), batch, groups = shape, len(bottom), bottom.shape[1] // shape[1]
     most = min(MOST_PARTS, top_diff.numel() // prod(shape)) if groups == 1 else 1
     parts = next((count for count in range(most, 1, -1) if batch % count == 0), 1)
@@ -149,7 +143,7 @@ def _phases(size: int, kernel: int, stride: int, pad: int, dilation: int) -> lis
 
 
 def bottom_diff(top_diff: Tensor, weight: Tensor, shape: Sizes, stride: Sizes, pad: Sizes, dilation: Sizes) -> Tensor:
-    """On each axis, the stride or the dilation must be 1."""
+    """The diff of a bottom of this shape. On each axis, the stride or the dilation must be 1."""
     diff, (inputs, *_, taps), columns = new_channels_last(top_diff, shape), weight.shape[1:], top_diff.shape[-1]
     gathered, scattered = shape[-1] * taps * -(-inputs // _LANES), columns * -(-taps * inputs // _LANES)
     if (inputs, stride[-1], dilation[-1], pad[-1]) != (shape[1], 1, 1, 0) or gathered < 1.5 * scattered:

@@ -1,6 +1,9 @@
 import pytest
 import torch
 
+from torchdag.runtime.plan import plan
+from torchdag.runtime.trace.verifier import verify_trace
+
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 
 
@@ -9,3 +12,21 @@ def device(request):
     # TF32 convolutions, torch's default on CUDA, are too coarse for the references.
     with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
         yield request.param
+
+
+@pytest.fixture(autouse=True)
+def verified_traces(request):
+    """Every trace that a test makes must be sound, after recording and after each pass."""
+    faults, optimize = [], plan.optimize
+
+    def optimize_and_verify(trace, optimizations, show):
+        def verify(stage, trace):
+            faults.extend(f"After {stage}: {fault}" for fault in verify_trace(trace))
+
+        verify("recording", trace)
+        optimize(trace, optimizations, lambda *stage: (verify(*stage), show(*stage)))
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(plan, "optimize", optimize_and_verify)
+        yield
+    assert not faults or request.node.get_closest_marker("unverified"), faults[:5]

@@ -1,21 +1,17 @@
 """Record one op, with all that any op may need: its device, frozen parameters, debug_info."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
 from torch import Tensor
 
-from torchdag import limits
-from torchdag.errors import Error, RunError
 from torchdag.layers.tensors import widened
 from torchdag.runtime.debug import Magnitude
 from torchdag.runtime.ops.op import Op, Setting
 from torchdag.runtime.refs import Ref
 from torchdag.runtime.state import resolve_device
+from torchdag.runtime.trace.blame import blaming
 from torchdag.runtime.trace.host import call_on_host, find_handle
-from torchdag.runtime.trace.ir import NO_ORIGIN, Origin
 from torchdag.runtime.trace.recorder import Recorder
 
 
@@ -56,20 +52,3 @@ def _log_magnitudes(op: Op, values: dict[Ref, Any], log: Tensor) -> None:
 
 def _note(op: Op, ref: Ref, inputs: list[Tensor], outputs: list[Tensor]) -> None:
     find_handle(outputs[0]).content.append(Magnitude(op.kind, op.name, str(ref), float(inputs[0])))
-
-
-@contextmanager
-def blaming(op: Origin) -> Iterator[None]:
-    """Turn any error into a RunError that says which op it came from."""
-    try:
-        yield
-    except Exception as error:
-        ours = isinstance(error, Error)
-        message = str(error) if ours or isinstance(error, IndexError) else f"{type(error).__name__}: {error}"
-        if len(op.labels) == 1 and isinstance(error, IndexError) and "whole number" in message:
-            message += f'. Check the values of its bottom "{op.labels[0]}", which count from 0.'
-        if limits.is_out_of_memory(error):
-            message = limits.out_of_memory(error)
-        if op is not NO_ORIGIN and not (ours and f'"{op.name}"' in message):
-            message = f"{op}: {message}"
-        raise RunError(message) from (error.__cause__ if ours else error)

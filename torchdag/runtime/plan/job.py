@@ -18,12 +18,12 @@ from torchdag.dense import plain_tensors
 from torchdag.graph.cut import Cut
 from torchdag.graph.graph import Graph
 from torchdag.runtime import refs
-from torchdag.runtime.ops.evaluate import blaming
 from torchdag.runtime.ops.op import Op, Setting, unwritten
 from torchdag.runtime.params import Stored
 from torchdag.runtime.refs import Ref
 from torchdag.runtime.results import Carried, Result
 from torchdag.runtime.state import ScopeState, resolve_device
+from torchdag.runtime.trace.blame import blaming
 from torchdag.runtime.trace.ir import Origin
 
 # While this is set, each run adds its instructions' origins and its player's timings.

@@ -14,7 +14,6 @@ from torchdag.dense import plain_tensors
 from torchdag.layers.definition import NetDef
 from torchdag.runtime import refs
 from torchdag.runtime.debug import DebugInfo, Magnitude
-from torchdag.runtime.ops.evaluate import blaming
 from torchdag.runtime.ops.op import Setting, unwritten
 from torchdag.runtime.params import Stored
 from torchdag.runtime.passes import optimize, usable
@@ -26,6 +25,7 @@ from torchdag.runtime.replay.executors import Player, Replay, Schedule, find_exe
 from torchdag.runtime.replay.tape import all_instructions
 from torchdag.runtime.results import Carried, Kept, Result
 from torchdag.runtime.state import ScopeState
+from torchdag.runtime.trace.blame import blaming
 from torchdag.runtime.trace.host import HOST, Handle
 from torchdag.runtime.trace.ir import NO_ORIGIN, all_calls
 
@@ -60,7 +60,7 @@ class Plan:
         show("recorded", trace)
         # A run that draws nothing, such as a test between training steps, must not shift the draws of others.
         self._draws = any(call.op is UNIFORM or call.op is HOST for call in all_calls(trace.calls))
-        optimize(trace, setting.optimizations)
+        optimize(trace, setting.optimizations, show)
         show("optimized", trace)
         self._executor = find_executor(net.executor)
         assembly = Assembly(

@@ -1,0 +1,109 @@
+"""Each pass fires on a small net: the calls of its printed trace just before that pass, and just after."""
+
+import re
+
+import pytest
+import torch
+from torch.nn import functional as F
+
+import torchdag as td
+from torchdag.runtime.passes import TRACE_PASSES, usable
+
+PASSES = [function.__name__ for function in TRACE_PASSES]
+WEIGHT, FILTERS, STATISTICS = torch.ones(4, 4), torch.ones(2, 2, 3, 3), (torch.zeros(2), torch.ones(2))
+
+
+def net_of(function, shape):
+    class Apply(td.Layer):
+        replayable = True
+
+        def top_shapes(self, bottoms, tops):
+            return [function(torch.ones(bottoms[0])).shape]
+
+        def forward(self, ctx, bottom):
+            return function(bottom)
+
+    b = td.Builder()
+    b.add(Apply(), b.input("x", shape), name="y")
+    return b.build()
+
+
+def before_and_after(name, net, shape):
+    """The printed lines, without their origins."""
+    if name not in {*usable(frozenset()), "accurate_batch_norm"}:
+        pytest.skip("this machine lacks the pass's kernel")
+    text = td.explain(lambda: net.predict(td.Scope(), {"x": torch.ones(shape)}), "recorded", *PASSES)
+    stages = {}
+    for section in text.split("\n\n"):
+        title, *lines = section.splitlines()
+        stages[title.removeprefix("plan 1, ").removesuffix(":")] = [line.partition("| ")[2] for line in lines]
+    return stages[list(stages)[list(stages).index(name) - 1]], stages[name]
+
+
+def calls(lines):
+    """The name of each call, with the steps of a fused one."""
+    return " ".join(re.search(r"^for|fused|(?<== )\w+|\w+(?=\()", line.strip())[0] for line in lines)
+
+
+CASES = {
+    "direct_convolution": (
+        lambda x: F.conv2d(x, FILTERS),
+        (1, 2, 3, 3),
+        "convolution copy_",
+        "copy_ gemm copy_ copy_",
+    ),
+    "direct_pooling": (
+        lambda x: F.max_pool2d(x, 2),
+        (1, 1, 2, 2),
+        "max_pool2d_with_indices copy_",
+        "max_pool copy_ copy_ copy_",
+    ),
+    "direct_layer_norm": (
+        lambda x: F.layer_norm(x, (4,)),
+        (2, 4),
+        "native_layer_norm copy_",
+        "normalize_rows copy_ copy_ copy_ copy_",
+    ),
+    "expand_batch_norm": (
+        lambda x: F.batch_norm(x, *STATISTICS),
+        (3, 2),
+        "native_batch_norm copy_",
+        "add rsqrt sub mul copy_ copy_",
+    ),
+    "accurate_batch_norm": (
+        lambda x: F.batch_norm(x, None, None, training=True),
+        (3, 2),
+        "native_batch_norm copy_",
+        "mean sub pow mean add rsqrt sub mul copy_ copy_ copy_ copy_",
+    ),
+    "drop_dead_calls": (lambda x: (x.sin(), x.cos())[1], (2,), "sin cos copy_", "cos copy_"),
+    "fold_sums": (lambda x: x @ WEIGHT + x, (2, 4), "mm add copy_", "addmm copy_"),
+    "elide_copies": (lambda x: x.sin().clone(), (2,), "sin copy_ copy_", "sin"),
+    "direct_gemm": (lambda x: x @ WEIGHT, (2, 4), "mm", "gemm"),
+    "join_in_place": (lambda x: torch.cat([x.exp(), x.tanh()]), (2,), "exp tanh cat", "exp tanh copy_ copy_"),
+    "fuse_elementwise": (lambda x: (x * x + x).tanh(), (2,), "mul add tanh", "fused mul_add tanh"),
+}
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_a_pass_changes_the_calls(name):
+    function, shape, *expected = CASES[name]
+    assert [calls(lines) for lines in before_and_after(name, net_of(function, shape), shape)] == expected
+
+
+def test_hoist_from_loops():
+    b = td.Builder()
+    b.add(td.layers.Add(), b.add(td.layers.Exp(), b.input("x", (2, 4))), b.input("h_prev", (2, 4)), name="h")
+    before, after = before_and_after("hoist_from_loops", td.unroll(b.build(), {"h_prev": "h"}), (5, 2, 4))
+    assert (calls(before), calls(after)) == ("fill_ copy_ for exp add copy_ copy_", "fill_ copy_ exp for add copy_ copy_")
+
+
+def test_channels_last():
+    shape = 1, 2, 4, 5
+    before, after = before_and_after("channels_last", net_of(lambda x: F.conv2d(x, FILTERS).relu(), shape), shape)
+    assert before[1] == "y[1x2x2x3] = relu(%1[1x2x2x3])"
+    assert after[1] == "y[1x2x2x3 strides 12,1,6,2] = relu(%1[1x2x2x3 strides 12,1,6,2])"
+
+
+def test_every_pass_has_a_case():
+    assert {*CASES, "hoist_from_loops", "channels_last"} == set(PASSES)

@@ -15,8 +15,6 @@ from torchdag.layers.options import check_floats, check_ints
 from torchdag.layers.registry import register_layer
 from torchdag.layers.tensors import aten, reshaped, scaled, summed_to
 
-_softmax_backward = aten._softmax_backward_data  # noqa: SLF001  # ATen has it under no public name
-
 
 @register_layer
 class ReLU(Layer):
@@ -262,7 +260,7 @@ class Softmax(Layer):
     def backward(self, ctx: Context, top_diff: Tensor) -> Tensor | Sequence[Tensor | None]:
         top, masked = ctx.saved
         # A top of 0 does not stop an infinite diff, such as that of its logarithm, from spreading over the row.
-        diff = _softmax_backward(_filled(top_diff, masked, 0), top, self.axis, ctx.dtype)
+        diff = aten._softmax_backward_data(_filled(top_diff, masked, 0), top, self.axis, ctx.dtype)
         return diff if masked is None else (_filled(diff, masked, 0), None)
 
 

@@ -26,8 +26,6 @@ _IGNORED = -1  # What kernels.indices gives for ignore_label.
 _MEAN, _SUM = 1, 2  # ATen's reductions.
 _LEAST_LOG_PROB = math.log(torch.finfo(torch.float32).tiny)  # Caffe's floor, which caps a label's loss at 87.3365.
 
-_log_softmax_backward = aten._log_softmax_backward_data  # noqa: SLF001  # ATen has it under no public name
-
 
 class _NormalizedLoss(Layer):
     """A sum over the labels other than `ignore_label`, divided as `normalization` says.
@@ -283,7 +281,7 @@ def _rows_and_classes(scores: Tensor, labels: Tensor, axis: int, ignore_label: i
 def _scores_diff(ctx: Context, log_prob_diff: Tensor, log_prob: Tensor, prob_diff: Tensor | None, axis: int) -> Tensor:
     if prob_diff is not None:
         log_prob_diff = log_prob_diff + log_prob.exp() * _to_rows(prob_diff, axis)
-    diff = _log_softmax_backward(log_prob_diff, log_prob, 1, log_prob.dtype)
+    diff = aten._log_softmax_backward_data(log_prob_diff, log_prob, 1, log_prob.dtype)
     return _from_rows(diff.to(ctx.dtype), ctx.bottom_shapes[0], axis)
 
 

@@ -14,11 +14,13 @@ WEIGHT, FILTERS, STATISTICS = torch.ones(4, 4), torch.ones(2, 2, 3, 3), (torch.z
 
 
 def net_of(function, shape):
+    top_shape = function(torch.ones(shape)).shape
+
     class Apply(td.Layer):
         replayable = True
 
         def top_shapes(self, bottoms, tops):
-            return [function(torch.ones(bottoms[0])).shape]
+            return [top_shape]
 
         def forward(self, ctx, bottom):
             return function(bottom)
@@ -42,7 +44,7 @@ def before_and_after(name, net, shape):
 
 def calls(lines):
     """The name of each call, with the steps of a fused one."""
-    return " ".join(re.search(r"^for|fused|(?<== )\w+|\w+(?=\()", line.strip())[0] for line in lines)
+    return " ".join(re.match(r"\w+", line.rpartition(" = ")[2].strip())[0] for line in lines)
 
 
 CASES = {
@@ -95,7 +97,8 @@ def test_hoist_from_loops():
     b = td.Builder()
     b.add(td.layers.Add(), b.add(td.layers.Exp(), b.input("x", (2, 4))), b.input("h_prev", (2, 4)), name="h")
     before, after = before_and_after("hoist_from_loops", td.unroll(b.build(), {"h_prev": "h"}), (5, 2, 4))
-    assert (calls(before), calls(after)) == ("fill_ copy_ for exp add copy_ copy_", "fill_ copy_ exp for add copy_ copy_")
+    assert calls(before) == "fill_ copy_ for exp add copy_ copy_"
+    assert calls(after) == "fill_ copy_ exp for add copy_ copy_"
 
 
 def test_channels_last():

@@ -90,6 +90,8 @@ class Call:
     @cached_property
     def updated(self) -> list[View]:
         """The arguments that the call writes into."""
+        if self.op is aten.native_batch_norm.default and not self.args["training"]:
+            return []
         return [view for name in written_arguments(self.op) for view in views_in(self.args.get(name))]
 
     @cached_property

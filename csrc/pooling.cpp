@@ -4,8 +4,8 @@
 #include <torch/library.h>
 
 #include <cfloat>
+#include <cmath>
 #include <type_traits>
-#include <utility>
 
 #include "checks.h"
 
@@ -49,13 +49,15 @@ struct Windows {
     }
   }
 
-  // Calls body(y, x, place) for each element of the bottom under a top's element.
+  // Calls body(y, x, place) for each element of the bottom under a top's element, or for `most` on each axis.
   template <typename Body>
-  void each(int64_t row, int64_t column, const Body& body) const {
+  void each(int64_t row, int64_t column, const Body& body, int64_t most = kHuge) const {
     const int64_t top = row * window[2] - window[4], left = column * window[3] - window[5];
-    const int64_t bottom = std::min(top + window[0], sizes[2]), right = std::min(left + window[1], sizes[3]);
-    for (int64_t y = std::max<int64_t>(top, 0); y < bottom; ++y) {
-      for (int64_t x = std::max<int64_t>(left, 0); x < right; ++x) body(y, x, (y - top) * window[1] + x - left);
+    const int64_t first_y = std::max<int64_t>(top, 0), first_x = std::max<int64_t>(left, 0);
+    const int64_t bottom = std::min({top + window[0], sizes[2], first_y + most});
+    const int64_t right = std::min({left + window[1], sizes[3], first_x + most});
+    for (int64_t y = first_y; y < bottom; ++y) {
+      for (int64_t x = first_x; x < right; ++x) body(y, x, (y - top) * window[1] + x - left);
     }
   }
 
@@ -69,17 +71,22 @@ void pool_row(Blob<float> bottom, Windows windows, Blob<float> top, Blob<Winner>
   using Counts __attribute__((vector_size(Lanes * sizeof(int32_t)))) = int32_t;
   using Winners __attribute__((vector_size(Lanes * sizeof(Winner)), aligned(sizeof(Winner)), may_alias)) = Winner;
   const int64_t channels = windows.sizes[1], width = windows.sizes[3];
+  const auto count = [&](int64_t y, int64_t x, int64_t place) {
+    return int32_t(std::is_same_v<Winner, float> ? place : y * width + x);
+  };
   for (int64_t column = 0; column < columns; ++column) {
+    float start = -FLT_MAX;  // for a window beyond the bottom, as in Caffe
+    int32_t first = -1;
+    const auto begin = [&](int64_t y, int64_t x, int64_t place) { start = -INFINITY, first = count(y, x, place); };
+    windows.each(row, column, begin, 1);
     for (int64_t next = 0; next < channels; next += Lanes) {
       const int64_t channel = std::min(next, channels - Lanes);  // the last vector overlaps the one before
-      Vector best = Vector{} - FLT_MAX;  // for a window beyond the bottom, as in Caffe
-      Counts winner = Counts{} - 1;
-      bool is_first = true;
+      Vector best = Vector{} + start;
+      Counts winner = Counts{} + first;
       windows.each(row, column, [&](int64_t y, int64_t x, int64_t place) {
         const Vector value = *reinterpret_cast<const Vector*>(bottom.at(n, y, x) + channel);
-        const Counts here = Counts{} + int32_t(std::is_same_v<Winner, float> ? place : y * width + x);
-        if (std::exchange(is_first, false)) best = value, winner = here;
-        winner = (value > best) | (value != value) ? here : winner;
+        const int32_t here = count(y, x, place);
+        winner = (value > best) | (value != value) ? Counts{} + here : winner;
         best = (value > best) | (value != value) ? value : best;
       });
       if (KeepsWinners) {

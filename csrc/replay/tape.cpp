@@ -21,6 +21,24 @@ bool same_layout(const at::Tensor& first, const at::Tensor& second) {
   return true;
 }
 
+void check_bytes(int64_t bytes) {
+  TORCH_CHECK(bytes >= 0 && bytes <= kHuge, "a plan cannot have a buffer of ", bytes, " bytes");
+}
+
+void check_loop(int64_t count, at::IntArrayRef strides) {
+  TORCH_CHECK(count > 0, "a loop is malformed");
+  for (const int64_t stride : strides) {
+    TORCH_CHECK(count == 1 || (stride >= 0 && stride <= kHuge / count), "a loop moves a view outside its base");
+  }
+}
+
+// Takes the first numbers off a list.
+at::IntArrayRef take(at::IntArrayRef& numbers, size_t count) {
+  const at::IntArrayRef first = numbers.slice(0, count);
+  numbers = numbers.slice(count);
+  return first;
+}
+
 }  // namespace
 
 std::unique_lock<std::shared_mutex> Tape::claim(bool complete) {
@@ -33,7 +51,7 @@ std::unique_lock<std::shared_mutex> Tape::claim(bool complete) {
 void Tape::add_base(int64_t bytes, c10::Device device) {
   const auto lock = claim(false);
   PlainTensors plain;
-  TORCH_CHECK(bytes >= 0 && bytes <= kHuge, "a plan cannot have a buffer of ", bytes, " bytes");
+  check_bytes(bytes);
   bases_.push_back({bytes, device, {}, {}, at::empty({0}, at::device(device)).storage()});
 }
 
@@ -42,15 +60,20 @@ void Tape::add_view(int64_t base, at::ScalarType dtype, int64_t offset, Indices 
   PlainTensors plain;
   Base& home = bases_.at(base);
   TORCH_CHECK(uint8_t(dtype) < uint8_t(at::ScalarType::Undefined) && !c10::isQIntType(dtype), "a view has a bad dtype");
-  for (const Indices* numbers : {&shape, &strides}) {
-    for (const int64_t number : *numbers) TORCH_CHECK(number >= 0, "a view has a negative size or stride");
-  }
-  at::Tensor tensor = at::empty({0}, at::dtype(dtype).device(home.device));
-  tensor.unsafeGetTensorImpl()->set_sizes_and_strides(at::IntArrayRef(shape), at::IntArrayRef(strides));
-  const int64_t room = room_left(tensor, offset, home.bytes);
-  TORCH_CHECK(offset >= 0 && room >= 0, "a view lies outside its base");
+  View view{at::empty({0}, at::dtype(dtype).device(home.device)), base};
+  shape_view(view, offset, shape, strides);
   home.views.push_back(views_.size());
-  views_.push_back({std::move(tensor), base, offset, room});
+  views_.push_back(std::move(view));
+}
+
+void Tape::shape_view(View& view, int64_t offset, at::IntArrayRef shape, at::IntArrayRef strides) {
+  for (const at::IntArrayRef numbers : {shape, strides}) {
+    for (const int64_t number : numbers) TORCH_CHECK(number >= 0, "a view has a negative size or stride");
+  }
+  view.tensor.unsafeGetTensorImpl()->set_sizes_and_strides(shape, strides);
+  view.offset = offset;
+  view.room = room_left(view.tensor, offset, bases_[view.base].bytes);
+  TORCH_CHECK(offset >= 0 && view.room >= 0, "a view lies outside its base");
 }
 
 // Python sends lists as tuples and views as ("view", index); the schema says what each must become.
@@ -93,10 +116,8 @@ void Tape::add_release(Indices bases) {
 
 void Tape::add_loop(int64_t length, int64_t count, bool reverse, Indices views, Indices strides) {
   const auto lock = claim(false);
-  TORCH_CHECK(length >= 0 && count > 0 && views.size() == strides.size(), "a loop is malformed");
-  for (const int64_t stride : strides) {
-    TORCH_CHECK(count == 1 || (stride >= 0 && stride <= kHuge / count), "a loop moves a view outside its base");
-  }
+  TORCH_CHECK(length >= 0 && views.size() == strides.size(), "a loop is malformed");
+  check_loop(count, strides);
   while (!loop_ends_.empty() && loop_ends_.back() <= instructions_.size()) loop_ends_.pop_back();
   TORCH_CHECK(loop_ends_.size() < kDeepestLoop, "loops lie more than ", kDeepestLoop, " deep");
   const size_t end = instructions_.size() + 1 + length;
@@ -131,6 +152,44 @@ void Tape::set_schedule(std::vector<Indices> after) {
     tasks_[task].after = std::move(after[task]);
   }
   scheduled_ = true;
+}
+
+void Tape::resize(Indices bases, Indices views, Indices loops, c10::IValue arguments) {
+  const auto lock = claim(true);
+  PlainTensors plain;
+  release_all();
+  misfit_ = true;  // until all is checked
+  for (at::IntArrayRef rest = bases; !rest.empty();) {
+    const at::IntArrayRef entry = take(rest, 2);
+    check_bytes(entry[1]);
+    bases_.at(entry[0]).bytes = entry[1];
+  }
+  for (at::IntArrayRef rest = views; !rest.empty();) {
+    const at::IntArrayRef entry = take(rest, 2);
+    View& view = views_.at(entry[0]);
+    const at::IntArrayRef shape = take(rest, view.tensor.dim());
+    shape_view(view, entry[1], shape, take(rest, shape.size()));
+  }
+  for (View& view : views_) {  // its base may have changed even if it has not
+    view.room = room_left(view.tensor, view.offset, bases_[view.base].bytes);
+    TORCH_CHECK(view.offset >= 0 && view.room >= 0, "a view lies outside its base");
+  }
+  for (at::IntArrayRef rest = loops; !rest.empty();) {
+    const at::IntArrayRef entry = take(rest, 2);
+    std::optional<Loop>& loop = instructions_.at(entry[0]).loop;
+    TORCH_CHECK(loop, "a loop is malformed");
+    const at::IntArrayRef strides = take(rest, loop->views.size());
+    check_loop(entry[1], strides);
+    loop->count = entry[1], loop->strides = strides.vec();
+  }
+  for (const c10::IValue& item : arguments.toTupleRef().elements()) {
+    const auto& entry = item.toTupleRef().elements();
+    Instruction& instruction = instructions_.at(entry.at(0).toInt());
+    const c10::FunctionSchema& schema = instruction.op.value().schema();
+    const int position = schema.argumentIndexWithName(entry.at(1).toStringRef()).value();
+    instruction.arguments[position] = argument(entry.at(2), schema.arguments()[position].type(), instruction.used);
+  }
+  misfit_ = false;
 }
 
 void Tape::bind(Base& base, at::Tensor tensor) {
@@ -170,6 +229,7 @@ void Tape::release(Base& base) {
 
 void Tape::bind_all(std::vector<at::Tensor> given) {
   failed_instruction_ = -1;
+  TORCH_CHECK(!misfit_, "the tape's last sizes did not fit it");
   TORCH_CHECK(given.size() == given_, "a plan takes ", given_, " tensors, not ", given.size());
   for (size_t index = 0; index < given_; ++index) bind(bases_.at(index), std::move(given[index]));
   for (const int64_t index : pooled_) {
@@ -185,15 +245,15 @@ void Tape::call(const Instruction& instruction, torch::jit::Stack& stack) {
   stack = instruction.arguments;
   instruction.op->callBoxed(stack);
   size_t position = 0;
-  const auto take = [&](at::Tensor result) {
+  const auto keep = [&](at::Tensor result) {
     const int64_t view = instruction.results.at(position++);
     if (view >= 0) adopt(views_.at(view), std::move(result));
   };
   for (size_t index = 0; !instruction.results.empty() && index < stack.size(); ++index) {
     if (stack[index].isTensorList()) {
-      for (at::Tensor& result : stack[index].toTensorVector()) take(std::move(result));
+      for (at::Tensor& result : stack[index].toTensorVector()) keep(std::move(result));
     } else {
-      take(stack[index].isTensor() ? std::move(stack[index]).toTensor() : at::Tensor());
+      keep(stack[index].isTensor() ? std::move(stack[index]).toTensor() : at::Tensor());
     }
   }
   stack.clear();
@@ -314,6 +374,7 @@ TORCH_LIBRARY_FRAGMENT(torchdag, library) {
       .def("add_loop", &Tape::add_loop)
       .def("set_ends", &Tape::set_ends)
       .def("set_schedule", &Tape::set_schedule)
+      .def("resize", &Tape::resize)
       .def("replay", &Tape::replay)
       .def("replay_on_threads", &Tape::replay_on_threads)
       .def("replay_on_streams", &Tape::replay_on_streams)

@@ -53,6 +53,10 @@ class Tape : public torch::CustomClassHolder {
   // The schedule is trusted to keep apart the tasks that touch the same memory.
   void set_schedule(std::vector<Indices> after);
 
+  // Gives a complete tape the sizes of another shape. `bases` lists index and bytes; `views` index, offset, shape and
+  // strides; `loops` instruction, count and strides; and `arguments` tuples of an instruction, a name and a value.
+  void resize(Indices bases, Indices views, Indices loops, c10::IValue arguments);
+
   std::vector<at::Tensor> replay(std::vector<at::Tensor> given);
   std::vector<at::Tensor> replay_on_threads(std::vector<at::Tensor> given, c10::intrusive_ptr<ThreadPool> pool,
                                             int64_t workers);
@@ -99,6 +103,7 @@ class Tape : public torch::CustomClassHolder {
   };
 
   std::unique_lock<std::shared_mutex> claim(bool complete);
+  void shape_view(View& view, int64_t offset, at::IntArrayRef shape, at::IntArrayRef strides);
   c10::IValue argument(const c10::IValue& value, const c10::TypePtr& type, Indices& used) const;
   std::vector<at::Tensor> replay_with(std::vector<at::Tensor> given, const std::function<void(Worker&)>& run_tasks);
   size_t run(size_t instruction, Worker& worker);
@@ -121,7 +126,7 @@ class Tape : public torch::CustomClassHolder {
   size_t given_ = 0;
   Indices pooled_, returned_, timings_;
   std::atomic<int64_t> failed_instruction_ = -1;
-  bool complete_ = false, scheduled_ = false, timed_ = false;
+  bool complete_ = false, misfit_ = false, scheduled_ = false, timed_ = false;
   std::shared_mutex in_use_;  // shared only by run_task
   std::mutex timings_mutex_;
 };

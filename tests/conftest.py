@@ -2,6 +2,8 @@ import pytest
 import torch
 
 from torchdag.runtime.plan import plan
+from torchdag.runtime.trace.sizes import assumptions
+from torchdag.runtime.trace.substitute import Substitution
 from torchdag.runtime.trace.verifier import verify_trace
 
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
@@ -21,7 +23,9 @@ def verified_traces(request):
 
     def optimize_and_verify(trace, optimizations, show):
         def verify(stage, trace):
-            faults.extend(f"After {stage}: {fault}" for fault in verify_trace(trace))
+            faults.extend(
+                f"After {stage}: {fault}" for fault in verify_trace(Substitution(assumptions().value).trace(trace))
+            )
 
         verify("recording", trace)
         optimize(trace, optimizations, lambda *stage: (verify(*stage), show(*stage)))

@@ -7,21 +7,24 @@ from torchdag.errors import RunError, suggest
 from torchdag.runtime.ops.op import format_ops
 from torchdag.runtime.passes import TRACE_PASSES
 from torchdag.runtime.plan.plan import plan_listener
+from torchdag.runtime.plan.shapes import Passed
 from torchdag.runtime.replay.printer import format_tape
-from torchdag.runtime.replay.tape import Tape
+from torchdag.runtime.replay.tape import Tape, with_sizes
 from torchdag.runtime.trace.ir import Trace
 from torchdag.runtime.trace.printer import format_trace
+from torchdag.runtime.trace.sizes import assumptions
+from torchdag.runtime.trace.substitute import Substitution
 from torchdag.runtime.trace.verifier import verify_trace
 
 
 def explain(call: Callable[[], object], *stages: str) -> str:
     """Make a call such as `lambda: net.predict(scope, feeds)`, and give each plan that it used as text.
 
-    `stages` are "ops", "recorded", the name of a pass, "optimized" (the default) and "tape".
+    `stages` are "ops", "recorded", the name of a pass, "optimized" (the default), "tape" and "shapes".
     """
     if not callable(call):
         raise RunError("explain takes a function with no arguments, such as lambda: net.predict(scope, feeds).")
-    known = ["ops", "recorded", *(function.__name__ for function in TRACE_PASSES), "optimized", "tape"]
+    known = ["ops", "recorded", *(function.__name__ for function in TRACE_PASSES), "optimized", "tape", "shapes"]
     for stage in stages:
         if stage not in known:
             raise RunError(f'There is no stage "{stage}"; there are {", ".join(known)}.{suggest(stage, known)}')
@@ -44,6 +47,11 @@ def explain(call: Callable[[], object], *stages: str) -> str:
 
 
 def _format(what: Any) -> str:
+    """Traces and tapes are shown with the sizes of this call."""
     if isinstance(what, Trace):
-        return "\n".join([format_trace(what), *(f"FAULT: {fault}" for fault in verify_trace(what))])
-    return format_tape(what) if isinstance(what, Tape) else format_ops(what)
+        trace = Substitution(assumptions().value).trace(what)
+        return "\n".join([format_trace(trace), *(f"FAULT: {fault}" for fault in verify_trace(trace))])
+    if isinstance(what, Passed):
+        shapes = {name: map(assumptions().simplified, view.shape) for name, view in what.feeds.items()}
+        return "\n".join(f"{name}: {tuple(shape)}" for name, shape in shapes.items())
+    return format_tape(with_sizes(what, assumptions())) if isinstance(what, Tape) else format_ops(what)

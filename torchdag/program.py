@@ -217,7 +217,8 @@ def _call(
         raise RunError(f"It returned {len(results)} value(s) for {list(map(str, op.writes))}.")
     written = {ref: torch.as_tensor(value).detach().clone() for ref, value in zip(op.writes, results, strict=False)}
     for ref, value in written.items():
-        blob = earlier.kept.views.get(refs.blob(ref.subject)) if ref.kind == "diff" else None
-        if blob is not None and blob.shape != value.shape:
-            raise RunError(f'It gave "{ref}" the shape {tuple(value.shape)}, but the blob has {blob.shape}.')
+        if ref.kind == "diff" and earlier.has(refs.blob(ref.subject)):
+            shape = tuple(earlier.value(refs.blob(ref.subject)).shape)
+            if value.shape != shape:
+                raise RunError(f'It gave "{ref}" the shape {tuple(value.shape)}, but the blob has {shape}.')
     return Carried(written)

@@ -6,11 +6,11 @@ import pytest
 import torch
 from torch.nn import functional as F
 from torch.testing import assert_close
+from torchdag.runtime.trace.dry_run import dry_run
 
 import torchdag as td
 from torchdag.layers import BatchNorm, Convolution, Param, Pooling, ReLU
 from torchdag.runtime import passes
-from torchdag.runtime.trace.dry_run import dry_run
 from torchdag.runtime.trace.ir import all_calls
 
 aten = torch.ops.aten

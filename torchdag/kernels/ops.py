@@ -36,11 +36,11 @@ _define(
     "str rule, Tensor(a!)[] data, Tensor(b!)[] diffs, Tensor(c!)[] history, float[] lr_mults, float[] decays, "
     "Tensor rate, Tensor? diff_scale, float momentum, float momentum2, float delta, bool l1=False",
 )
-_define(twins.indices, "Tensor labels, int count, int? ignore_label, Tensor(a!) out")
+_define(twins.indices, "Tensor labels, SymInt count, int? ignore_label, Tensor(a!) out")
 _define(twins.gemm, "Tensor a, Tensor b, Tensor? start, int flipped, Tensor(a!) out")
 _define(twins.fused, "int[] code, float[] constants, Tensor[] inputs, Tensor(a!)[] outputs, Tensor(b!)[] sums")
-_define(twins.max_pool, "Tensor bottom, int[] window, Tensor(a!) out, Tensor(b!)? winners")
-_define(twins.max_pool_backward, "Tensor top_diff, Tensor winners, int[] window, Tensor(a!) out")
+_define(twins.max_pool, "Tensor bottom, SymInt[] window, Tensor(a!) out, Tensor(b!)? winners")
+_define(twins.max_pool_backward, "Tensor top_diff, Tensor winners, SymInt[] window, Tensor(a!) out")
 _define(twins.normalize_rows, "Tensor bottom, float eps, Tensor(a!) out, Tensor(b!) inverse_std, Tensor(c!)? mean=None")
 _define(
     twins.normalize_rows_backward, "Tensor top_diff, Tensor rows, Tensor inverse_std, Tensor(a!) out, Tensor? mean=None"

@@ -69,7 +69,7 @@ class DiscountMasked(Layer):
         return [bottoms[1]]
 
     def forward(self, ctx: Context, mask: Tensor, total: Tensor, blank: Tensor) -> Tensor:
-        return total - (mask == 0).to(ctx.dtype).sum() / max(len(mask), 1) * blank
+        return total - (mask == 0).to(ctx.dtype).sum() / max(mask.shape[0], 1) * blank
 
     def backward(self, ctx: Context, top_diff: Tensor) -> Sequence[Tensor | None]:
         return None, top_diff, None

@@ -97,10 +97,16 @@ class Pooling(Layer):
             return [(*shape[:2], 1, 1)] * tops
         kernel, stride, pad = self.window()
         Geometry(kernel, stride, pad, (1, 1)).check_size(shape)
-        ceil = self.round_mode == "CEIL" if self.ceil_mode is None else self.ceil_mode
-        sizes = _window_counts(shape[2:], kernel, stride, pad, ceil, drop_outside=any(pad))
-        require(min(sizes) >= 1, f"the kernel {kernel} does not fit the bottom; add pad or use global_pooling.")
+        sizes = _window_counts(shape[2:], kernel, stride, pad, self._rounds_up, drop_outside=any(pad))
+        require(
+            all(size >= 1 for size in sizes),
+            f"the kernel {kernel} does not fit the bottom; add pad or use global_pooling.",
+        )
         return [(*shape[:2], *sizes)] * tops
+
+    @property
+    def _rounds_up(self) -> bool:
+        return self.round_mode == "CEIL" if self.ceil_mode is None else self.ceil_mode
 
     def _geometry(self, ctx: Context) -> Geometry:
         kernel, stride, pad = self.window()
@@ -113,7 +119,7 @@ class Pooling(Layer):
         if 2 * pad[0] > kernel[0] or 2 * pad[1] > kernel[1]:
             border, pad = pad, border
             plane = _bordered(plane, border)
-        ceil_mode = _window_counts(plane, kernel, stride, pad, ceil=False, drop_outside=True) != wanted
+        ceil_mode = self._rounds_up and not self.global_pooling
         counts = _window_counts(plane, kernel, stride, pad, ceil_mode, drop_outside=True)
         return _TorchPooling(kernel, stride, pad, ceil_mode, border, (wanted[0] - counts[0], wanted[1] - counts[1]))
 

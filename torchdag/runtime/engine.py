@@ -4,8 +4,7 @@ Small nets spend much of a call here, so the path that finds a plan does as litt
 """
 
 import weakref
-from collections.abc import Mapping
-from typing import Any, Protocol
+from typing import Any
 
 from torch import Tensor
 
@@ -14,28 +13,23 @@ from torchdag.graph.graph import Graph
 from torchdag.layers.definition import NetDef
 from torchdag.runtime.feeds import Feeds, by_name, flatten, take_feeds
 from torchdag.runtime.params import Binding, Stored
+from torchdag.runtime.plan.bound import BoundPlan
 from torchdag.runtime.plan.cache import PlanCache
-from torchdag.runtime.plan.job import Inputs, Job
-from torchdag.runtime.plan.plan import Plan, plan_listener
-from torchdag.runtime.refs import Ref
+from torchdag.runtime.plan.job import Request
+from torchdag.runtime.plan.plan import make_plan, plan_listener
+from torchdag.runtime.plan.shapes import describe
 from torchdag.runtime.results import Carried, Result, Run
-from torchdag.runtime.state import ScopeState, Shared
-
-
-class Request(Protocol):
-    """What a caller wants done. It must be hashable, and equal requests must make the same job of the same inputs."""
-
-    def job(self, inputs: Inputs) -> Job:
-        """Check the inputs and list the ops. The engine asks only when it has no plan yet."""
+from torchdag.runtime.state import ScopeState
+from torchdag.runtime.trace.sizes import Sizes
 
 
 class Engine:
-    """Runs requests on one graph. All that it holds are caches, whose entries go when their scopes do."""
+    """Runs requests on one graph. It holds only caches, and nothing of a scope once that is dropped."""
 
     def __init__(self, graph: Graph, definition: NetDef) -> None:
         self.graph, self.definition = graph, definition
         self.key = weakref.ref(graph)  # of its runs in a scope, which must not keep the net alive
-        self.plans: weakref.WeakKeyDictionary[Shared, PlanCache] = weakref.WeakKeyDictionary()
+        self.plans = PlanCache()
         self._bindings: weakref.WeakKeyDictionary[ScopeState, Binding] = weakref.WeakKeyDictionary()
 
     def run(
@@ -55,23 +49,24 @@ class Engine:
         """
         if stored is None:
             stored = self.bind(scope)
-        plan, tensors = self._find_plan(request, scope, stored, feeds, carried, earlier)
+        bound, tensors = self._find_plan(request, scope, stored, feeds, carried, earlier)
         # What this run replaces goes first, so that its memory can be used again.
-        if plan.leaves == "blobs" and carried is None:
+        leaves = bound.plan.leaves
+        if leaves == "blobs" and carried is None:
             scope.set_run(self.key, None)
-        elif plan.leaves == "diffs":
+        elif leaves == "diffs":
             run = scope.runs[self.key]
             run.diffs, run.zeros = None, {}
 
-        returned, result = plan.run(scope, stored, tensors, carried, earlier)
-        while (stage := plan.next_stage) is not None:
+        returned, result = bound.run(scope, stored, tensors, carried, earlier)
+        while (stage := bound.plan.next_stage) is not None:
             carried = stage.run_python(scope, stored, result)
-            plan, tensors = self._find_plan(stage, scope, stored, None, carried, result)
-            returned, result = plan.run(scope, stored, tensors, carried, result)
+            bound, tensors = self._find_plan(stage, scope, stored, None, carried, result)
+            returned, result = bound.run(scope, stored, tensors, carried, result)
 
-        if plan.leaves == "blobs":
+        if leaves == "blobs":
             scope.set_run(self.key, Run(result))
-        elif plan.leaves == "diffs":
+        elif leaves == "diffs":
             scope.runs[self.key].diffs = result
         return returned, result
 
@@ -83,22 +78,27 @@ class Engine:
         feeds: Feeds | None,
         carried: Carried | None,
         earlier: Result | None,
-    ) -> tuple[Plan, list[Tensor]]:
-        """The plan, and the tensors of the feeds and the carried values."""
+    ) -> tuple[BoundPlan, list[Tensor]]:
+        """The plan for these very shapes, and the tensors of the feeds and the carried values."""
         tensors, signature = take_feeds(feeds)
-        values: Mapping[Ref, Any] = {}
-        if carried is not None:
-            values = carried.values
-            signature += flatten(values, tensors)
-        kept = None if earlier is None else earlier.kept
         # A listener is part of the key, so that it hears each plan being made.
-        key: Any = type(request), request, signature, kept, stored.frozen, plan_listener.get()
-        if (plans := self.plans.get(scope.shared)) is None:
-            plans = self.plans.setdefault(scope.shared, PlanCache())
-        if (plan := plans.get(key)) is None:
-            inputs = Inputs(self.graph, by_name(feeds, tensors), values, earlier, stored)
-            plan = plans.add(key, Plan(request.job(inputs), inputs, scope, self.definition))
-        return plan, tensors
+        what = type(request), request, stored.frozen, plan_listener.get()
+        key: tuple[Any, ...] = what, signature
+        if carried is not None:
+            key += flatten(carried.values, tensors)
+        if earlier is not None:
+            key += earlier.kept, earlier.sizes.given
+        if (bound := self.plans.find_bound(scope.shared, key)) is not None:
+            return bound, tensors
+
+        passed = describe(by_name(feeds, tensors), {} if carried is None else carried.values, earlier)
+        family = what, passed.family(), scope.device, scope.dtype, stored.placement
+        if (plan := self.plans.find(family, passed.sizes)) is None:
+            plan = make_plan(request, self.graph, passed, stored, scope, self.definition)
+            self.plans.add(family, plan)
+        bound = BoundPlan(plan, Sizes(passed.sizes), scope.shared.resources)
+        self.plans.add_bound(scope.shared, key, bound)
+        return bound, tensors
 
     def bind(self, scope: ScopeState) -> Binding:
         """The graph's parameters as the scope sees them."""

@@ -5,7 +5,7 @@ from __future__ import annotations
 import hashlib
 import math
 from collections import defaultdict
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Hashable, Iterable
 from typing import Any
 
 import torch
@@ -97,6 +97,7 @@ class Stored:
     """The tensors that outlast runs, by reference. Plans remember what they got, so each must stay where it is."""
 
     frozen: frozenset[Ref] = frozenset()  # what ops must leave as it is
+    placement: Hashable = ()  # the devices and dtypes of the tensors, which plans depend on
 
     def __getitem__(self, ref: Ref) -> Tensor:
         raise NotImplementedError
@@ -120,6 +121,7 @@ class Binding(Stored):
             )
         self._by_slot = {parameter.slot: blob for parameter, blob in self.blobs.items()}
         self._tensors: dict[Ref, Tensor] = {}
+        self.placement = tuple((blob.block.data.device, blob.block.data.dtype) for blob in self.blobs.values())
         self._spans = _spans(self.blobs.values())
         self.frozen = frozenset(
             refs.param(parameter.slot)

@@ -14,6 +14,8 @@ from torchdag.runtime import refs
 from torchdag.runtime.refs import Ref
 from torchdag.runtime.trace.host import Handle
 from torchdag.runtime.trace.ir import map_views
+from torchdag.runtime.trace.placeholders import map_numbers
+from torchdag.runtime.trace.sizes import Sizes
 
 Sessions = Mapping[Ref, Handle]  # by `saved` reference: what keeps alive the objects that a layer saved in Python
 
@@ -23,6 +25,7 @@ class Kept:
     """What every run of one plan keeps."""
 
     views: Mapping[Ref, Any]  # a View or a Saved, on the bases of a Result
+    bases: list[tuple[int, torch.device]]  # their sizes in bytes
     cut: Cut | None  # the layers that ran, if a backward may follow
     aliases: Mapping[str, str]  # after a range of layers, a blob's name may mean an earlier value
 
@@ -38,6 +41,7 @@ class Result(NamedTuple):
     """The values that one run kept. Their memory goes back to the pool when this is dropped."""
 
     kept: Kept
+    sizes: Sizes  # the values of the expressions in `kept`
     bases: list[Tensor]
     sessions: Sessions
 
@@ -46,8 +50,9 @@ class Result(NamedTuple):
 
     def value(self, ref: Ref) -> Any:
         """A tensor, or what a layer saved."""
+        value = map_numbers(self.sizes.value, self.kept.views[ref])
         with plain_tensors():
-            return map_views(lambda view: view.within(self.bases[view.buffer]), self.kept.views[ref])
+            return map_views(lambda view: view.within(self.bases[view.buffer]), value)
 
     def carry(self, wanted: Iterable[Ref]) -> Carried:
         """Those of the wanted values that are here."""

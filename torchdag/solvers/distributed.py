@@ -30,7 +30,8 @@ class Ranks:
 class DataParallel(Ranks):
     def __init__(self, step: TrainingStep, group: Any) -> None:
         self._step = step
-        self._group = step.group = group = ProcessGroup(group, step.scope.device)
+        self._group = group = ProcessGroup(group, step.scope.device)
+        step.join(group)
         self.is_root = group.rank == 0
         self._steered: tuple[float, int] | None = None  # lr and the scope's version, as the other ranks last heard
         self._cursors = [cursor for graph in step.graphs for cursor in step.scope.cursors_of(graph).values()]

@@ -1,7 +1,7 @@
 """Single training iterations, for a net or for several in one scope."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 import torch
@@ -23,20 +23,25 @@ from torchdag.runtime.refs import Ref
 from torchdag.runtime.requests.forward import forward_job
 from torchdag.scope import Scope, state_of
 from torchdag.solvers.buckets import Reducer
-from torchdag.solvers.optimizers import Optimizer, step_size
+from torchdag.solvers.optimizers import Optimizer, coefficients, step_size
 from torchdag.solvers.process_group import ProcessGroup
 from torchdag.solvers.update import SolverState, update_ops, zero_op
 
 Batch = Feeds | Sequence[Any]
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(frozen=True)
 class Update:
-    """The request of `Solver.update`."""
+    """The request of `Solver.update`. Solvers with equal settings share its plans."""
 
-    trained: list[Parameter]
-    ops: list[Op]
+    settings: str  # all that the ops depend on besides the parameters
+    trained: tuple[Parameter, ...]
+    zeroed: tuple[Parameter, ...]
     reducer: Reducer | None  # with several ranks
+    ops: list[Op] = field(compare=False)
+
+    def __hash__(self) -> int:
+        return hash(self.settings)
 
     def job(self, inputs: Inputs) -> Job:
         return Job(self.after([]))
@@ -83,15 +88,17 @@ class TrainingStep:
         self.scope, self.graphs = state_of(scope), [graph_of(item) for item in self.nets]
         self.optimizer, self.iter_size, self.clip_gradients = optimizer, iter_size, clip_gradients
         self.iteration = 0
-        self.group: ProcessGroup | None = None  # the ranks whose diffs are summed; set before the first iteration
+        self.group: ProcessGroup | None = None  # the ranks whose diffs are summed
         for item in self.nets:
             item.init(scope)
         self.state = SolverState(Binding(self.graphs, self.scope), self.scope, optimizer)
-        # Engines of its own, so that its plans go when it does.
-        definition = engine_of(self.nets[0]).definition
-        self._engine = Engine(self.graphs[0], definition)
-        self._debug_engine = Engine(self.graphs[0], replace(definition, debug_info=True))
+        self._engine = engine_of(self.nets[0])
+        self._debug_engine = Engine(self.graphs[0], replace(self._engine.definition, debug_info=True))
         self._version, self._updates = -1, dict[frozenset[Ref], Update]()  # by what is frozen
+
+    def join(self, group: ProcessGroup) -> None:
+        """Sum the diffs over these ranks. Plans then hold the group, so they get an engine that goes with the step."""
+        self.group, self._engine = group, Engine(self._engine.graph, self._engine.definition)
 
     def set_lr(self, lr: float) -> None:
         self.optimizer = replace(self.optimizer, lr=lr)
@@ -148,9 +155,14 @@ class TrainingStep:
         # The ranks' diffs come summed, and it is their mean that is clipped.
         clip = None if self.clip_gradients is None else self.clip_gradients * ranks
         ops = update_ops(self.optimizer, trained, self.iter_size * ranks, clip)
+        zeroed = []
         if any(graph.force_backward for graph in self.graphs):  # which gives diffs even to those with lr_mult 0
-            ops.append(zero_op([item for item in state.parameters if item.learned and not item.lr_mult]))
-        return Update(trained, ops, Reducer(self.group, trained, state.binding) if self.group else None)
+            zeroed = [item for item in state.parameters if item.learned and not item.lr_mult]
+            ops.append(zero_op(zeroed))
+        optimizer = self.optimizer
+        rule = type(optimizer).__name__, coefficients(optimizer), optimizer.weight_decay, optimizer.regularization_type
+        reducer = Reducer(self.group, trained, state.binding) if self.group else None
+        return Update(repr((rule, self.iter_size, clip)), tuple(trained), tuple(zeroed), reducer, ops)
 
 
 def as_feeds(net: Net, batch: Batch) -> Feeds:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 import torch
 from torch import Tensor
@@ -27,6 +28,7 @@ class SolverState(Stored):
 
     def __init__(self, binding: Binding, scope: ScopeState, optimizer: Optimizer | None) -> None:
         self.binding, self.parameters = binding, _distinct(binding)
+        self.placement = binding.placement
         self.history: dict[Ref, Tensor] = {}
         learned = [parameter for parameter in self.parameters if parameter.lr_mult]
         count = 0 if optimizer is None else history_size(optimizer)
@@ -86,6 +88,7 @@ def zero_op(parameters: Sequence[Parameter]) -> Op:
 def update_ops(optimizer: Optimizer, learned: Sequence[Parameter], iter_size: int, clip: float | None) -> list[Op]:
     """As in Caffe: clip the summed diffs, divide them by `iter_size`, decay, apply. The diffs end as zeros."""
     count, scaled = len(learned), clip is not None or iter_size > 1
+    optimizer = replace(optimizer, schedule=None)  # plans outlive the solver, and a user's function may hold anything
 
     def scale(setting: Setting, *diffs: Tensor) -> list[Tensor]:
         dtype = wide_dtype(setting.dtype)

@@ -75,8 +75,8 @@ class DynamicForward(LayerForward):
                 for name, top in zip(node.tops, results, strict=True)
             ]
             cursor.calls += 1
-        handle = Handle(ctx.saved)
+        handle = Handle(Saved(ctx.saved, shapes.bottom_shapes, [tuple(top.shape) for top in tops]))
         ticket = torch.full((), handle.number, dtype=torch.int64, device="cpu")
-        saved = Saved((ticket,), shapes.bottom_shapes, [tuple(top.shape) for top in tops])
+        saved = replace(handle.content, tensors=(ticket,))
         written = dict(zip(self.forward_writes(fed), [*tops, saved], strict=True))
         return Carried(written, {refs.saved(node.name): handle} if self.saving else {})

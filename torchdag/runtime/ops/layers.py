@@ -24,8 +24,9 @@ from torchdag.runtime import refs
 from torchdag.runtime.ops.op import Op, Setting
 from torchdag.runtime.refs import Ref
 from torchdag.runtime.trace.host import Handle, call_on_host, find_handle
-from torchdag.runtime.trace.ir import Saved, map_views
-from torchdag.runtime.trace.recorder import Recorder, is_built_in
+from torchdag.runtime.trace.ir import Saved
+from torchdag.runtime.trace.placeholders import Placeholder
+from torchdag.runtime.trace.recorder import Recorder
 
 
 @dataclass(frozen=True, eq=False)
@@ -114,8 +115,6 @@ class LayerForward(LayerOp):
             tops = self.checked(ctx, layer.forward(ctx, *bottoms))
         if not all(tensor is None or isinstance(tensor, Tensor) for tensor in ctx.saved):
             raise RunError("ctx.save takes tensors and None in a replayable layer.")
-        if self.saving and is_built_in(layer):  # a user's backward might fail on zeros
-            ctx.saved = map_views(Recorder.current().emptied, ctx.saved, Tensor)
         return [*tops, replace(shapes, tensors=ctx.saved)]
 
     def cast(self, setting: Setting, index: int, bottom: Tensor) -> Tensor:
@@ -151,11 +150,12 @@ class LayerForward(LayerOp):
             rest = iter(inputs)
             copies = [next(rest).clone() for _ in node.bottoms]
             params = [next(rest) for _ in range(param_count)]
-            ctx = self.context(setting, shapes, params, next(rest) if node.layer.random else None)
+            real_shapes = [[tuple(blob.shape) for blob in blobs] for blobs in (copies, outputs[1 : 1 + len(node.tops)])]
+            ctx = self.context(setting, Saved((), *real_shapes), params, next(rest) if node.layer.random else None)
             for target, top in zip(outputs[1:], self.checked(ctx, node.layer.forward(ctx, *copies)), strict=False):
                 target.copy_(top)
             if self.saving:
-                kept = Handle(ctx.saved)
+                kept = Handle(Saved(ctx.saved, *real_shapes))
                 find_handle(next(rest)).content.append(kept)
                 outputs[0].fill_(kept.number)
 
@@ -198,13 +198,12 @@ class LayerBackward(LayerOp):
                 return self.run(setting, saved, top_diffs, params, list(rest))
 
         shapes = list(compress(saved.bottom_shapes, self.need.bottoms))
-        without_tensors, diff_count = replace(saved, tensors=()), len(top_diffs)
+        diff_count, result_count = len(top_diffs), len(shapes)
 
         def backward(inputs: list[Tensor], outputs: list[Tensor]) -> None:
             ticket, *rest = inputs
-            kept = replace(without_tensors, tensors=find_handle(ticket).content)
             copies = [top_diff.clone() for top_diff in rest[:diff_count]]
-            results = self.run(setting, kept, copies, rest[diff_count:], outputs[len(shapes) :])
+            results = self.run(setting, find_handle(ticket).content, copies, rest[diff_count:], outputs[result_count:])
             for target, result in zip(outputs, results, strict=False):
                 target.copy_(result)
 
@@ -243,7 +242,7 @@ def _checked(method: str, kind: str, result: Any, shapes: Sequence[Shape]) -> li
     if len(results) != len(shapes):
         raise RunError(f"{method} returned {len(results)} value(s) for {len(shapes)} {kind}(s).")
     for index, (value, shape) in enumerate(zip(results, shapes, strict=True)):
-        if isinstance(value, Tensor):
+        if isinstance(value, Tensor) and not isinstance(value, Placeholder):
             check_memory(f"What {method} returned for {kind} {index}", value)
         if value is not None and not (isinstance(value, Tensor) and value.shape == shape):
             found = f"the shape {tuple(value.shape)}" if isinstance(value, Tensor) else f"a {type(value).__name__}"

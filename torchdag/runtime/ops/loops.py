@@ -26,6 +26,7 @@ from torchdag.runtime.ops.layers import LayerOp
 from torchdag.runtime.ops.op import Op, Setting
 from torchdag.runtime.refs import Ref
 from torchdag.runtime.trace.ir import Saved, map_views
+from torchdag.runtime.trace.placeholders import apply, as_number, map_numbers
 from torchdag.runtime.trace.recorder import Recorder
 from torchdag.runtime.trace.scan import Frame, assembled, scan
 from torchdag.runtime.trace.views import new_view
@@ -43,7 +44,7 @@ class Span(NamedTuple):
     length: int
 
     def of(self, sequence: Tensor) -> Tensor:
-        return sequence[self.start : self.start + self.chunks * self.length].unflatten(0, (self.chunks, self.length))
+        return sequence.narrow(0, self.start, self.chunks * self.length).unflatten(0, (self.chunks, self.length))
 
     def frames(self, sequences: Values, frame: Frame) -> Values:
         """The present chunk of each sequence."""
@@ -120,10 +121,10 @@ class LoopOp(LayerOp):
                     )
             return [values[later] for later in self.states.values()], [values[ref] for ref in results] + saved
 
-        count, recorder = len(next(iter(sequences.values()))), Recorder.current()
+        count, recorder = next(iter(sequences.values())).shape[0], Recorder.current()
         last, stacks = scan(step, count, states, reverse=self.step.reverse)
-        saved = [recorder.stand_in(view, read=False) for view in stacks[len(results) :]]
-        return last, _named(results, map(recorder.stand_in, stacks)), saved, layers
+        saved = [recorder.placeholder(view) for view in stacks[len(results) :]]
+        return last, _named(results, map(recorder.placeholder, stacks)), saved, layers
 
 
 @dataclass(frozen=True, eq=False)
@@ -158,7 +159,9 @@ class LoopForward(LoopOp):
 
         layout = LoopLayout(count, [tuple(state.shape) for state in states], {})
         if self.saving and step.recompute and count:
-            layout = layout._replace(chunk=math.isqrt(count - 1) + 1, statics=(*statics,), sequences=(*sequences,))
+            layout = layout._replace(
+                chunk=apply(math.isqrt, count - 1) + 1, statics=(*statics,), sequences=(*sequences,)
+            )
             last, stacks, checkpoints = self.forward_chunks(setting, fixed, sequences, states, layout.chunk)
             saved = [*statics.values(), *sequences.values(), *checkpoints]
         elif self.saving or count <= PREDICT_FRAMES:
@@ -180,7 +183,9 @@ class LoopForward(LoopOp):
         """The states that stay in the scope from call to call."""
         assert isinstance(self.node.layer, Looping)
         return [
-            Recorder.current().remembered((self.step.graph, index), new_view(shape, setting.dtype, setting.device))
+            Recorder.current().remembered(
+                (self.step.graph, index), new_view(map_numbers(as_number, shape), setting.dtype, setting.device)
+            )
             for index, shape in enumerate(self.node.layer.remembered([tuple(bottom.shape) for bottom in bottoms]))
         ]
 
@@ -188,7 +193,7 @@ class LoopForward(LoopOp):
         self, setting: Setting, fixed: Values, sequences: Values, states: list[Tensor], length: int
     ) -> tuple[list[Tensor], Values, list[Tensor]]:
         """Record a loop of short loops that share their memory. For a backward, save the states before each."""
-        count, reverse = len(next(iter(sequences.values()))), self.step.reverse
+        count, reverse = next(iter(sequences.values())).shape[0], self.step.reverse
         wholes: Values = {}
 
         def chunk(span: Span, states: list[Tensor], frame: Frame) -> tuple[list[Tensor], list[Tensor]]:
@@ -201,7 +206,7 @@ class LoopForward(LoopOp):
         for span in spans(count, length, reverse):
             options = {"reverse": reverse, "batchable": False, "history": self.saving}
             states, before = scan(partial(chunk, span), span.chunks, states, **options)
-            checkpoints += [Recorder.current().stand_in(view, read=False) for view in before]
+            checkpoints += [Recorder.current().placeholder(view) for view in before]
         return states, wholes, checkpoints
 
 
@@ -283,7 +288,7 @@ class LoopBackward(LoopOp):
             return earlier, [values[ref] for ref in sequences]
 
         first, stacks = scan(step, layout.frames, carries, reverse=not self.step.reverse)
-        return first, _named(sequences, map(Recorder.current().stand_in, stacks))
+        return first, _named(sequences, map(Recorder.current().placeholder, stacks))
 
     def backward_chunks(
         self,

@@ -38,7 +38,7 @@ TRACE_PASSES = (
 )
 REQUIRED_PASSES = (accurate_batch_norm,)  # results depend on these, so they have no switch
 _SWITCHES = [function.__name__ for function in TRACE_PASSES if function not in REQUIRED_PASSES]
-OPTIMIZATIONS = (*_SWITCHES, "reuse_memory", "native_replay")
+OPTIMIZATIONS = (*_SWITCHES, "symbolic_sizes", "reuse_memory", "native_replay")
 _NEED_VECTORS = {"channels_last", "direct_convolution", "direct_pooling", "direct_layer_norm", "direct_gemm"}
 
 

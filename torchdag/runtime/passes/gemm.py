@@ -10,6 +10,7 @@ import torch
 
 from torchdag.runtime.trace.ir import Call, Item, Loop, Trace, View, copy_call
 from torchdag.runtime.trace.schemas import aten
+from torchdag.runtime.trace.sizes import Expr
 from torchdag.runtime.trace.views import broadcast, new_view, step_of
 
 GEMM = torch.ops.torchdag.gemm.default
@@ -47,7 +48,7 @@ def _as_gemm(call: Call, loop: Loop | None, before_loop: list[Item]) -> Call | N
     (rows, columns), depth = out.shape, left.shape[1]
     is_reused = (
         loop is not None
-        and loop.clock.count >= 8
+        and (type(loop.clock.count) is Expr or loop.clock.count >= 8)
         and not step_of(right, loop.clock)
         and all(view.buffer is not right.buffer for view in loop.writes)
     )
@@ -55,8 +56,8 @@ def _as_gemm(call: Call, loop: Loop | None, before_loop: list[Item]) -> Call | N
         out.dtype != torch.float32
         or out.buffer.device.type != "cpu"
         or 0 in (rows, columns, depth)
-        or (rows * columns * depth > LARGE and _has_tuned_blas())
-        or (rows < 4 and right.strides[1] != 1 and columns * depth > 1 << 14 and not is_reused)  # all transposing
+        or (_has_tuned_blas() and rows * columns * depth > LARGE)
+        or (right.strides[1] != 1 and not is_reused and columns * depth > 1 << 14 and rows < 4)  # all transposing
         or (columns > 1 and any(view.strides[1] != 1 for view in (out, start or out)))
     ):
         return None

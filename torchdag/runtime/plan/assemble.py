@@ -47,6 +47,7 @@ class Assembly:
         made = {view.buffer: None for call in all_calls(items) if owns_result(call) for view in call.results if view}
         for buffer in (*trace.given, *made, *(buffer for buffer in returned if buffer not in made)):
             self.homes[buffer] = self._add_base(buffer.size, buffer.device), 0
+        self._owners = {base: buffer for buffer, (base, _) in self.homes.items()}
 
         arenas: dict[tuple[torch.device, bool], dict[Buffer, Life]] = defaultdict(dict)
         for buffer, life in lives.items():
@@ -76,6 +77,7 @@ class Assembly:
         kept_bases = {base: index for index, base in enumerate(dict.fromkeys(self.homes[buffer][0] for buffer in kept))}
         ends = [*(self.homes[buffer][0] for buffer in returned), *kept_bases]
         self.tape = Tape(self.bases, [task for task, _ in tasks], len(trace.given), pooled, ends)
+        self.kept_bases = [self.bases[base] for base in kept_bases]
 
         def among_kept(view: View) -> View:
             view = self.locate(view)
@@ -105,11 +107,11 @@ class Assembly:
         return result
 
     def _accesses(self, task: Instruction, item: Item | None) -> list[Access]:
-        """What a task touches in the real memory, where buffers that share a place must wait for each other."""
+        """What a task touches. Buffers share a place only where their tasks wait for each other anyway."""
         if item is None:
             bases = task.bases if isinstance(task, Release) else [view.buffer for view in task.writes]  # type: ignore[union-attr]
-            return [Access(base, 0, self.bases[base][0] + 1, True) for base in bases]
-        found = accesses(map(self.locate, item.reads), map(self.locate, item.writes))
+            return [Access(self._owners[base], 0, self.bases[base][0] + 1, True) for base in bases]
+        found = accesses(item.reads, item.writes)
         # Making or dropping a base moves its views, even if they are empty.
         empty = [access for access in found if access.start == access.end]
         return found + [access._replace(end=access.end + 1) for access in empty] + _chains(item)

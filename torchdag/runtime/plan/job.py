@@ -10,7 +10,7 @@ import time
 from collections.abc import Collection, Mapping, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal, NamedTuple, Protocol
 
 from torch import Tensor
 
@@ -21,7 +21,7 @@ from torchdag.runtime import refs
 from torchdag.runtime.ops.op import Op, Setting, unwritten
 from torchdag.runtime.params import Stored
 from torchdag.runtime.refs import Ref
-from torchdag.runtime.results import Carried, Result
+from torchdag.runtime.results import Carried, Kept, Result
 from torchdag.runtime.state import ScopeState, resolve_device
 from torchdag.runtime.trace.blame import blaming
 from torchdag.runtime.trace.ir import Origin
@@ -31,13 +31,20 @@ timings: ContextVar[list[tuple[Sequence[Origin], list[int]]] | None] = ContextVa
 
 
 class Inputs(NamedTuple):
-    """What the first run of a request is given. Later runs of its plan differ only in the tensors' values."""
+    """What a request's runs are given, with placeholders for the tensors. Comparing their sizes leaves a guard."""
 
     graph: Graph
     feeds: Mapping[str, Tensor]
     carried: Mapping[Ref, Any]
-    earlier: Result | None
+    earlier: Kept | None
     stored: Stored
+
+
+class Request(Protocol):
+    """What a caller wants done. It must be hashable, and equal requests must make the same job of the same inputs."""
+
+    def job(self, inputs: Inputs) -> Job:
+        """Check the inputs and list the ops. The engine asks only when it has no plan yet."""
 
 
 class Job(NamedTuple):

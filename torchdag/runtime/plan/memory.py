@@ -5,10 +5,12 @@ from __future__ import annotations
 import bisect
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
+from operator import getitem
 from typing import NamedTuple
 
 from torchdag.blobs import ALIGNMENT
 from torchdag.runtime.trace.ir import Buffer
+from torchdag.runtime.trace.sizes import Expr, apply
 
 
 class Life(NamedTuple):
@@ -47,23 +49,29 @@ class Arena:
 
 
 def place(lives: Mapping[Buffer, Life], *, reuse: bool) -> tuple[dict[Buffer, int], int]:
-    """Each buffer's offset in bytes, and the arena's size."""
-    born, dying = defaultdict(list), defaultdict(list)
-    for buffer, life in lives.items():
-        born[life.first].append(buffer)
-        dying[life.last].append(buffer)
-    arena, offsets = Arena(), {}
-    for step in sorted({*born, *dying}):
-        for buffer in born[step]:
-            offsets[buffer] = arena.take(_padded(buffer))
-        if reuse:
-            for buffer in dying[step]:
-                arena.give_back(offsets[buffer], _padded(buffer))
-    return offsets, arena.size
+    """Each buffer's offset in bytes, and the arena's size. Each shape gets a layout of its own."""
+    births = [(life.first, False, index) for index, life in enumerate(lives.values())]
+    deaths = [(life.last, True, index) for index, life in enumerate(lives.values())] if reuse else []
+    events = sorted(births + deaths)
+
+    def layout(*sizes: int) -> tuple[int, ...]:
+        """The offsets and then the arena's size, in units of the alignment."""
+        arena, units = Arena(), list(map(_units, sizes))
+        offsets = [0] * len(units)
+        for _, is_death, index in events:
+            if is_death:
+                arena.give_back(offsets[index], units[index])
+            else:
+                offsets[index] = arena.take(units[index])
+        return (*offsets, arena.size)
+
+    found = apply(layout, *(buffer.size for buffer in lives))
+    *offsets, size = (apply(getitem, found, index) * ALIGNMENT for index in range(len(lives) + 1))
+    return dict(zip(lives, offsets, strict=True)), size
 
 
-def _padded(buffer: Buffer) -> int:
-    return max(1, -(-buffer.size // ALIGNMENT)) * ALIGNMENT
+def _units(size: int) -> int:
+    return -(-size // ALIGNMENT) or 1
 
 
 def place_in_order(
@@ -73,19 +81,20 @@ def place_in_order(
 
     As sets of bits, `users` has the tasks that touch each buffer, and `done` each task with all that it follows.
     """
-    offsets, size = {}, 0
+    first_tenants: dict[Buffer, Buffer] = {}  # of each buffer's block
     tenants: dict[int, list[Buffer]] = defaultdict(list)  # the latest buffer in each block, by size
     for buffer in sorted(lives, key=lambda buffer: lives[buffer].first):
         tasks, past = users.get(buffer, 0), -1
         while tasks:
             task = tasks.bit_length() - 1
             tasks, past = tasks ^ 1 << task, past & done[task]
-        blocks = tenants[_padded(buffer)]
+        blocks = tenants[buffer.size if type(buffer.size) is Expr else _units(buffer.size)]
         over = (old for old in blocks[:-33:-1] if lives[old].last < lives[buffer].first and not users[old] & ~past)
         if (old := next(over, None)) is None:
-            offsets[buffer], size = size, size + _padded(buffer)
+            first_tenants[buffer] = buffer
         else:
-            offsets[buffer] = offsets[old]
+            first_tenants[buffer] = first_tenants[old]
             blocks.remove(old)
         blocks.append(buffer)
-    return offsets, size
+    offsets, size = place({first: lives[first] for first in first_tenants.values()}, reuse=False)
+    return {buffer: offsets[first] for buffer, first in first_tenants.items()}, size

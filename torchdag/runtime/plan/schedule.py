@@ -26,9 +26,12 @@ def accesses(reads: Iterable[View], writes: Iterable[View]) -> list[Access]:
 
 def dependencies(tasks: Sequence[Sequence[Access]]) -> list[list[int]]:
     """For each task, the earlier ones that write what it touches or read what it writes."""
-    bounds: dict[Hashable, set[int]] = defaultdict(set)
+    # Ordering what is only read would be of no use, and would leave guards.
+    written = {access.place for access in chain.from_iterable(tasks) if access.writes}
+    tasks = [[access for access in task if access.place in written] for task in tasks]
+    bounds: dict[Hashable, dict[int, None]] = defaultdict(dict)
     for access in chain.from_iterable(tasks):
-        bounds[access.place].update((access.start, access.end))
+        bounds[access.place].update({access.start: None, access.end: None})
     cuts = {place: sorted(points) for place, points in bounds.items()}
     writer: dict[tuple[Hashable, int], int] = {}  # by the stretch between two cuts
     readers: dict[tuple[Hashable, int], list[int]] = defaultdict(list)

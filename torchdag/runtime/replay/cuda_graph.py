@@ -13,6 +13,7 @@ from torchdag.runtime.replay.python import PythonPlayer
 from torchdag.runtime.replay.tape import Instruction, Tape, calls_in, views_of
 from torchdag.runtime.trace.ir import View
 from torchdag.runtime.trace.schemas import schema_of
+from torchdag.runtime.trace.sizes import Sizes
 
 _WAIT_FOR_THE_DEVICE = ("torchdag::host", "torchdag::indices", "aten::_linalg_check_errors")
 
@@ -41,8 +42,8 @@ class GraphPlayer(PythonPlayer):
     Tasks that need the host run between graphs. A tape that cannot be split in that way is just played.
     """
 
-    def __init__(self, tape: Tape, fresh: Collection[int]) -> None:
-        super().__init__(tape)
+    def __init__(self, tape: Tape, sizes: Sizes, fresh: Collection[int]) -> None:
+        super().__init__(tape, sizes)
         self._fresh = fresh
         self._addresses: list[int] | None = None
         self._actions: list[Callable[[], None]] = []

@@ -6,6 +6,7 @@ import threading
 from collections.abc import Callable, Sequence
 from functools import cached_property
 from typing import Any, NamedTuple, TypeVar
+from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor
@@ -17,16 +18,18 @@ from torchdag.runtime.replay.native import NativePlayer
 from torchdag.runtime.replay.python import PythonPlayer
 from torchdag.runtime.replay.tape import Instruction, Release, Tape, calls_in
 from torchdag.runtime.trace.ir import NO_ORIGIN
+from torchdag.runtime.trace.sizes import Sizes
 
 Player = NativePlayer | PythonPlayer
 Replay = Callable[[list[Tensor]], list[Tensor]]
 
 
 class Resources:
-    """The idle memory and threads of a root scope, which all of its plans share."""
+    """The idle memory, threads and players of a root scope."""
 
     def __init__(self) -> None:
         self.thread_pools: list[Any] = []
+        self.idle_players: WeakKeyDictionary[Any, list[tuple[Player, Replay]]] = WeakKeyDictionary()  # by plan
 
     @cached_property
     def memory_pool(self) -> Any:
@@ -41,13 +44,13 @@ class Schedule(NamedTuple):
     fresh: set[int]  # the given bases that lie elsewhere in each run, as feeds do and parameters do not
     device: torch.device  # the scope's
     workers: int
-    resources: Resources
     is_native: bool  # whether the native player may be used
 
 
 class Executor(NamedTuple):
-    prepare: Callable[[Schedule], tuple[Player, Replay]]  # makes a player, and the function that runs it once
+    prepare: Callable[[Schedule, Sizes, Resources], tuple[Player, Replay]]  # a player, and what runs it once
     concurrent: bool  # whether tasks may run side by side, so that the plan must say which wait for which
+    per_shape: bool = False  # whether each shape keeps its own players, since resizing one would lose its work
 
 
 class Tasks:
@@ -90,24 +93,24 @@ class Tasks:
         return len(self) - sum(self._finished.values())
 
 
-def _simple(schedule: Schedule) -> tuple[Player, Replay]:
+def _simple(schedule: Schedule, sizes: Sizes, resources: Resources) -> tuple[Player, Replay]:
     player: Player
     if schedule.is_native and kernels.load_extension():
-        player = NativePlayer(schedule.tape, schedule.resources.memory_pool)
+        player = NativePlayer(schedule.tape, sizes, resources.memory_pool)
     else:
-        player = PythonPlayer(schedule.tape)
+        player = PythonPlayer(schedule.tape, sizes)
     return player, player.replay
 
 
-def _cuda_graph(schedule: Schedule) -> tuple[Player, Replay]:
+def _cuda_graph(schedule: Schedule, sizes: Sizes, resources: Resources) -> tuple[Player, Replay]:
     if schedule.device.type != cuda_graph.CudaGraphs.device_type:
-        return _simple(schedule)
-    player = cuda_graph.GraphPlayer(schedule.tape, schedule.fresh)
+        return _simple(schedule, sizes, resources)
+    player = cuda_graph.GraphPlayer(schedule.tape, sizes, schedule.fresh)
     return player, player.replay
 
 
-def _dag(schedule: Schedule) -> tuple[Player, Replay]:
-    player, in_order = _simple(schedule)
+def _dag(schedule: Schedule, sizes: Sizes, resources: Resources) -> tuple[Player, Replay]:
+    player, in_order = _simple(schedule, sizes, resources)
     devices = [device for device in {device for _, device in schedule.tape.bases} if device.type != "cpu"]
     if isinstance(player, PythonPlayer) or len(devices) > 1 or any(device.type != "cuda" for device in devices):
         return player, in_order
@@ -115,7 +118,7 @@ def _dag(schedule: Schedule) -> tuple[Player, Replay]:
     if devices:
         lanes, on_streams = _stream_lanes(schedule), player.replay_on_streams
         return player, lambda given: on_streams(given, devices[0], lanes)
-    on_threads, idle = player.replay_on_threads, schedule.resources.thread_pools
+    on_threads, idle = player.replay_on_threads, resources.thread_pools
 
     def replay(given: list[Tensor]) -> list[Tensor]:
         try:
@@ -165,7 +168,7 @@ def _task_name(task: Instruction) -> str:
 _BUILT_IN = {
     "simple": Executor(_simple, concurrent=False),
     "dag": Executor(_dag, concurrent=True),
-    "cuda_graph": Executor(_cuda_graph, concurrent=False),
+    "cuda_graph": Executor(_cuda_graph, concurrent=False, per_shape=True),
 }
 _executors = dict(_BUILT_IN)
 Function = TypeVar("Function", bound=Callable[[Tasks], None])
@@ -178,8 +181,8 @@ def register_executor(name: str, function: Function) -> Function:
             f"register_executor takes a name other than {', '.join(_BUILT_IN)}, and a function of tasks."
         )
 
-    def prepare(schedule: Schedule) -> tuple[Player, Replay]:
-        player, names = _simple(schedule)[0], [_task_name(task) for task in schedule.tape.tasks]
+    def prepare(schedule: Schedule, sizes: Sizes, resources: Resources) -> tuple[Player, Replay]:
+        player, names = _simple(schedule, sizes, resources)[0], [_task_name(task) for task in schedule.tape.tasks]
 
         def replay(given: list[Tensor]) -> list[Tensor]:
             tasks = Tasks(player, schedule, names)

@@ -1,39 +1,74 @@
 """The native player, which replays a tape from C++ and without the GIL."""
 
-from typing import Any
+from collections.abc import Callable, Sequence
+from functools import cached_property
+from typing import Any, NamedTuple
+from weakref import WeakKeyDictionary
 
 import torch
 
 from torchdag.runtime.replay.tape import Instruction, Release, Repeat, Tape, all_instructions, calls_in, views_of
-from torchdag.runtime.trace.ir import View
+from torchdag.runtime.trace.blame import blaming
+from torchdag.runtime.trace.compiled import compile_values
+from torchdag.runtime.trace.ir import NO_ORIGIN, View
+from torchdag.runtime.trace.placeholders import map_numbers
 from torchdag.runtime.trace.schemas import schema_of
+from torchdag.runtime.trace.sizes import Expr, Number, Sizes
 
 # The numbers by which the dispatcher knows these.
 _MEMORY_FORMATS = (torch.contiguous_format, torch.preserve_format, torch.channels_last, torch.channels_last_3d)
 
 
+class _Varying(NamedTuple):
+    bases: list[Number]
+    views: list[Number]
+    loops: list[Number]
+    arguments: list[tuple[int, str, Any]]
+
+
 class NativePlayer:
     """The Tape class of csrc/replay/tape.h, loaded with a tape. It serves one run at a time."""
 
-    def __init__(self, tape: Tape, memory_pool: Any) -> None:
+    def __init__(self, tape: Tape, sizes: Sizes, memory_pool: Any) -> None:
         self._native = native = torch.classes.torchdag.Tape(memory_pool)
+        self.sizes = sizes
         # Looking a native method up costs more than calling it.
-        self.replay, self._add_view, self._add_call = native.replay, native.add_view, native.add_call
+        self.replay, self._resize = native.replay, native.resize
+        self._add_view, self._add_call, add_base = native.add_view, native.add_call, native.add_base
         self._views: dict[tuple[View, int], int] = {}
-        add_base = native.add_base
-        for size, device in tape.bases:
-            add_base(size, device)
+        # The arguments of the native `resize`, with expressions in them, and their values for recent shapes.
+        self._varying = _Varying([], [], [], [])
+        self._resized: WeakKeyDictionary[Sizes, Any] = WeakKeyDictionary()
+        for base, (size, device) in enumerate(tape.bases):
+            add_base(sizes.value(size), device)
+            if _varies(size):
+                self._varying.bases.extend((base, size))
+        number = 0
         for index, task in enumerate(tape.tasks):
             self._task = index
             for instruction in all_instructions([task]):
-                self._add(instruction)
+                self._add(instruction, number)
+                number += 1
         native.set_ends(tape.given, tape.pooled, tape.returned)
         self._views.clear()
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._native, name)
 
-    def _add(self, instruction: Instruction) -> None:
+    def resize(self, sizes: Sizes) -> None:
+        if (arguments := self._resized.get(sizes)) is None:
+            arguments = self._resized[sizes] = self._resize_arguments(sizes.given)
+        with blaming(NO_ORIGIN):
+            self._resize(*arguments)
+        self.sizes = sizes
+
+    @cached_property
+    def _resize_arguments(self) -> Callable[[Sequence[int]], Any]:
+        bases, views, loops, arguments = self._varying
+        return compile_values((bases, views, loops, tuple(arguments)))
+
+    def _add(self, instruction: Instruction, number: int) -> None:
+        value = self.sizes.value
         if isinstance(instruction, Release):
             self._native.add_release(instruction.bases)
         elif isinstance(instruction, Repeat):
@@ -41,18 +76,30 @@ class NativePlayer:
             views = [view for call in calls_in(body) for view in views_of(call)]
             moving = {self._index(view): stride for view in views for own, stride in view.moves if own is clock}
             length = len(list(all_instructions(body)))
-            self._native.add_loop(length, clock.count, reverse, list(moving), list(moving.values()))
+            self._native.add_loop(length, value(clock.count), reverse, list(moving), [*map(value, moving.values())])
+            self._varying.loops.extend((number, clock.count, *moving.values()))
         else:
             results = [-1 if view is None else self._index(view) for view in instruction.results]
-            schema, values = schema_of(instruction.op), self._encode(list(instruction.args.values()))
-            self._add_call(schema.name, schema.overload_name, list(instruction.args), values, results)
+            values = []
+            for name, argument in instruction.args.items():
+                values.append(encoded := self._encode(argument))
+                if _varies(encoded):
+                    self._varying.arguments.append((number, name, encoded))
+                    values[-1] = map_numbers(value, encoded)
+            schema = schema_of(instruction.op)
+            self._add_call(schema.name, schema.overload_name, list(instruction.args), tuple(values), results)
 
     def _index(self, view: View) -> int:
         key = view, self._task if view.moves else -1  # loops that run side by side cannot share a view that moves
-        if key not in self._views:
-            self._views[key] = len(self._views)
-            self._add_view(*view[:5])
-        return self._views[key]
+        if (index := self._views.get(key)) is None:
+            index = self._views[key] = len(self._views)
+            numbers, value = (view.offset, *view.shape, *view.strides), self.sizes.value
+            self._add_view(
+                view.buffer, view.dtype, value(view.offset), [*map(value, view.shape)], [*map(value, view.strides)]
+            )
+            if _varies(numbers):
+                self._varying.views.extend((index, *numbers))
+        return index
 
     def _encode(self, value: Any) -> Any:
         if isinstance(value, View):
@@ -60,3 +107,7 @@ class NativePlayer:
         if isinstance(value, list | tuple):
             return tuple(map(self._encode, value))
         return _MEMORY_FORMATS.index(value) if isinstance(value, torch.memory_format) else value
+
+
+def _varies(value: Any) -> bool:
+    return type(value) is Expr or (type(value) is tuple and Expr in map(type, value))

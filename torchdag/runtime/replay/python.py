@@ -8,19 +8,24 @@ import torch
 from torch import Tensor
 from torch._C import _DisableAutocast
 
-from torchdag.runtime.replay.tape import Instruction, Release, Repeat, Tape, all_instructions
+from torchdag.runtime.replay.tape import Instruction, Release, Repeat, Tape, all_instructions, with_sizes
 from torchdag.runtime.trace.ir import Call, Clock, View, map_views
+from torchdag.runtime.trace.sizes import Sizes
 
 
 class PythonPlayer:
     """Serves one run of a tape at a time, with no threads or streams of its own."""
 
-    def __init__(self, tape: Tape) -> None:
-        self._tape = tape
-        self._numbers = {id(instruction): number for number, instruction in enumerate(all_instructions(tape.tasks))}
+    def __init__(self, tape: Tape, sizes: Sizes) -> None:
+        self._for_any_shape = tape
+        self.resize(sizes)
         self._bases: dict[int, Tensor] = {}
         self._failed = -1
         self._timings: list[int] | None = None
+
+    def resize(self, sizes: Sizes) -> None:
+        self.sizes, self._tape = sizes, with_sizes(self._for_any_shape, sizes)
+        self._numbers = {id(it): number for number, it in enumerate(all_instructions(self._tape.tasks))}
 
     def replay(self, given: Sequence[Tensor]) -> list[Tensor]:
         try:

@@ -10,6 +10,8 @@ from typing import NamedTuple
 import torch
 
 from torchdag.runtime.trace.ir import Call, Clock, View, views_in
+from torchdag.runtime.trace.sizes import Sizes
+from torchdag.runtime.trace.substitute import Substitution
 
 
 class Release(NamedTuple):
@@ -51,3 +53,16 @@ def calls_in(instructions: Iterable[Instruction]) -> list[Call]:
 
 def views_of(call: Call) -> list[View]:
     return [view for value in (*call.args.values(), call.results) for view in views_in(value)]
+
+
+def with_sizes(tape: Tape, sizes: Sizes) -> Tape:
+    """The tape with one shape's numbers in place of its expressions."""
+    substitution = Substitution(sizes.value)
+
+    def convert(instruction: Instruction) -> Instruction:
+        if isinstance(instruction, Repeat):
+            return Repeat(substitution.clock(instruction.clock), instruction.reverse, [*map(convert, instruction.body)])
+        return substitution.call(instruction) if isinstance(instruction, Call) else instruction
+
+    bases = [(sizes.value(size), device) for size, device in tape.bases]
+    return tape._replace(bases=bases, tasks=[*map(convert, tape.tasks)])

@@ -14,6 +14,7 @@ from torchdag.runtime import refs
 from torchdag.runtime.ops.from_graph import backward_ops, given_diff_ops, zeros_op
 from torchdag.runtime.plan.job import Inputs, Job
 from torchdag.runtime.results import Kept
+from torchdag.runtime.trace.placeholders import as_size, map_numbers
 
 
 def backward_job(
@@ -35,7 +36,7 @@ class Backward(NamedTuple):
 
     def job(self, inputs: Inputs) -> Job:
         assert inputs.earlier is not None
-        graph, forward = inputs.graph, inputs.earlier.kept
+        graph, forward = inputs.graph, inputs.earlier
         if (cut := forward.cut) is None:
             raise RunError(
                 "backward needs a forward of this net in this scope first; Solver.step and Program keep nothing for it."
@@ -94,7 +95,7 @@ def _shapes(forward: Kept, cut: Cut) -> dict[str, Shape]:
     for node in cut.nodes:
         for top, shape in zip(node.tops, forward.views[refs.saved(node.name)].top_shapes, strict=True):
             shapes.setdefault(top, shape)
-    return shapes
+    return map_numbers(as_size, shapes)
 
 
 def _within(cut: Cut, layers: LayerRange, seeded: Collection[str], wrt: Mapping[str, str]) -> Cut:

@@ -1,40 +1,44 @@
-"""Record the ATen calls that ordinary torch code makes, by running it once under a dispatch mode."""
+"""Record the ATen calls that ordinary torch code makes, by running it once under a dispatch mode.
+
+The code gets placeholders, and rules tell the shapes of its results, so recording computes nothing and has no effect.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from functools import cache
-from typing import Any
+from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor
 from torch._C import _DisableTorchDispatch
 from torch._ops import OpOverload
-from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from torchdag.dense import check_memory, extent
 from torchdag.errors import RunError
-from torchdag.runtime.trace.dry_run import dry_run
 from torchdag.runtime.trace.host import HOST, find_handle
-from torchdag.runtime.trace.ir import NO_ORIGIN, Buffer, Call, Origin, Trace, View, copy_call, map_views
+from torchdag.runtime.trace.ir import NO_ORIGIN, Buffer, Call, Origin, Trace, View, copy_call
+from torchdag.runtime.trace.placeholders import OUTLIVED, Placeholder, as_number, map_numbers
+from torchdag.runtime.trace.refusals import HostReadGuard, require_replayable
 from torchdag.runtime.trace.schemas import aten, schema_of, written_arguments
+from torchdag.runtime.trace.shape_rules import SHAPE_RULES, elementwise, factory, fits_in_place
+from torchdag.runtime.trace.sizes import assumptions
+from torchdag.runtime.trace.trial import trial_run, view_of
+from torchdag.runtime.trace.view_rules import VIEW_RULES
 
 _EMPTY = {"empty", "empty_like", "empty_strided", "new_empty", "new_empty_strided"}
 _FILLED = {"zeros": 0, "zeros_like": 0, "new_zeros": 0, "ones": 1, "ones_like": 1, "new_ones": 1}
 _FILLED_BY = {"full": "fill_value", "full_like": "fill_value", "new_full": "fill_value", "scalar_tensor": "s"}
 _COPIES = {"clone", "_to_copy", "lift_fresh_copy"}
 _IN_PLACE_VIEWS = {
-    getattr(packet, overload)
-    for packet in (aten.t_, aten.transpose_, aten.squeeze_, aten.unsqueeze_)
-    for overload in packet.overloads()
-}
-# Recording sees zeros in place of what a dry run gives, so the checks of values are left to replay as well.
-_CHECKS = {torch.ops.torchdag.indices.default, aten._linalg_check_errors.default}
-_NOT_REPLAYABLE = "which a replay would not repeat. Compute it with tensors, or set `replayable = False`."
+    getattr(getattr(aten, f"{name}_"), overload): getattr(getattr(aten, name), overload)
+    for name in ("t", "transpose", "squeeze", "unsqueeze")
+    for overload in set(getattr(aten, f"{name}_").overloads()) & set(getattr(aten, name).overloads())
+} | {aten.transpose_.default: aten.transpose.int}
 _current: ContextVar[Recorder] = ContextVar("recorder")
 
 
@@ -43,24 +47,21 @@ def is_built_in(layer: object) -> bool:
 
 
 class Recorder(TorchDispatchMode):
-    """Writes the calls into a trace. A view op leaves no call: it only says where a later call reads or writes.
-
-    Without `needs_values`, for code that no value can make fail, new tensors are not cleared and none is written into.
-    """
+    """Writes the calls into a trace. A view op leaves no call: it only says where a later call reads or writes."""
 
     origin: Origin = NO_ORIGIN  # of the calls that are being recorded
 
-    def __init__(self, *, needs_values: bool = True) -> None:
+    def __init__(self) -> None:
         super().__init__()
-        self._needs_values = needs_values
         self.trace = Trace()
         self.made: list[Buffer] = []
-        self._buffers: WeakKeyDictionary[torch.UntypedStorage, Buffer] = WeakKeyDictionary()
-        self._stand_ins: WeakKeyDictionary[torch.UntypedStorage, View] = WeakKeyDictionary()
-        self._paused = False
-        self._zeros: dict[torch.device, torch.UntypedStorage] = {}
+        self._assumptions = assumptions()
+        self._token = object()  # marks its placeholders, which must not keep it alive
+        self._real: WeakKeyDictionary[torch.UntypedStorage, Buffer] = WeakKeyDictionary()
         self._constants: list[Buffer] = []
         self._read_only: set[Buffer] = set()
+        self._in_users_code = False
+        self._saw_no_value = False  # whether an argument of the present op has no value yet
 
     @staticmethod
     def current() -> Recorder:
@@ -84,8 +85,10 @@ class Recorder(TorchDispatchMode):
         buffers = {self.view(tensor).buffer for tensor in inputs if tensor is not None}
         guarded, made_before = buffers - self._read_only, len(self.made)
         self._read_only |= guarded
-        with _HostReadGuard():
+        self._in_users_code = True
+        with HostReadGuard():
             yield
+        self._in_users_code = False
         self._read_only -= guarded
         for buffer in (*buffers, *self.made[made_before:]):
             buffer.exposed = True
@@ -94,184 +97,174 @@ class Recorder(TorchDispatchMode):
     def _should_skip_dynamo(cls) -> bool:
         return False  # the default imports dynamo, which takes a second
 
-    def give(self, tensor: Tensor) -> Tensor:
-        """A stand-in for a tensor that each run will pass. Call this while not recording.
+    def placeholder(self, view: View) -> Tensor:
+        return Placeholder(view, self._token)
 
-        The stand-in has a storage of its own, because one tensor may be fed twice and parameters share a flat buffer.
-        """
-        check_memory("A blob", tensor)
-        start = tensor.storage_offset() * tensor.element_size()
-        size = extent(tensor.shape, tensor.stride()) * tensor.element_size()
-        if size and not tensor.is_meta:
-            storage = tensor.untyped_storage()[start : start + size]
-        else:
-            storage = torch.UntypedStorage(size, device=tensor.device)
-        self._buffers[storage] = buffer = Buffer(size, tensor.device, given=True)
+    def give(self, view: View) -> Tensor:
+        """A placeholder for a tensor that each run will pass. The view has a device in the place of its buffer."""
+        buffer = Buffer(extent(view.shape, view.strides) * view.dtype.itemsize, view.buffer, given=True)
         self.trace.given.append(buffer)
-        return torch.empty(0, dtype=tensor.dtype, device=tensor.device).set_(storage, 0, tensor.shape, tensor.stride())
-
-    def stand_in(self, view: View, *, read: bool = True) -> Tensor:
-        """A tensor that is recorded as the view, though it has memory of its own: zeros, if calls will `read` it."""
-        self._paused = True
-        try:
-            make = torch.zeros if read else torch.empty
-            memory = make(extent(view.shape, view.strides), dtype=view.dtype, device=view.buffer.device)
-            self._buffers[memory.untyped_storage()] = view.buffer
-            self._stand_ins[memory.untyped_storage()] = view
-            return memory.as_strided(view.shape, view.strides)
-        finally:
-            self._paused = False
-
-    def emptied(self, tensor: Tensor) -> Tensor:
-        """A stand-in that is only to be read. All of them share their zeros, so a large tensor's memory can go."""
-        if tensor.nbytes < 1 << 16 or tensor.is_meta or (view := self.view(tensor)).buffer.given:
-            return tensor
-        size = extent(view.shape, view.strides) * view.dtype.itemsize
-        self._paused = True
-        try:
-            if len(self._zeros.get(tensor.device, ())) < size:
-                self._zeros[tensor.device] = tensor.new_zeros(size, dtype=torch.uint8).untyped_storage()
-            storage = self._zeros[tensor.device][:size]
-            self._buffers[storage], self._stand_ins[storage] = view.buffer, view
-            return tensor.new_empty(0).set_(storage, 0, view.shape, view.strides)
-        finally:
-            self._paused = False
+        return self.placeholder(view._replace(buffer=buffer))
 
     def remembered(self, key: Any, view: View) -> Tensor:
         """A tensor that each scope keeps under the key from run to run. It starts as zeros."""
         view.buffer.given = True
         self.trace.remembered[key] = view
-        return self.stand_in(view)
+        return self.placeholder(view)
 
     def name(self, value: Any, name: Hashable) -> None:
         """Let a printed trace call the buffer of a tensor by this name, unless it has one."""
-        if isinstance(value, Tensor) and (buffer := self._buffers.get(value.untyped_storage())) is not None:
-            self.trace.names.setdefault(buffer, name)
+        if type(value) is Placeholder:
+            self.trace.names.setdefault(value.view_in_trace.buffer, name)
 
     def finish(self) -> Trace:
         self.trace.given += [*self._constants, *(view.buffer for view in self.trace.remembered.values())]
         return self.trace
 
     def view(self, tensor: Tensor) -> View:
+        if type(tensor) is Placeholder:
+            if tensor.recorder is not self._token:
+                raise RunError(OUTLIVED)
+            if tensor.known != len(self._assumptions.known):
+                tensor.view_in_trace = map_numbers(self._assumptions.simplified, tensor.view_in_trace)
+                tensor.known = len(self._assumptions.known)
+            return tensor.view_in_trace
+        check_memory("A tensor", tensor)
         storage = tensor.untyped_storage()
-        if (buffer := self._buffers.get(storage)) is None:
+        if (buffer := self._real.get(storage)) is None:
             # Made outside the recording, as torch.tensor(...) is.
-            self._buffers[storage] = buffer = Buffer(storage.nbytes(), tensor.device, given=True)
+            self._real[storage] = buffer = Buffer(storage.nbytes(), tensor.device, given=True)
             self._constants.append(buffer)
             self._read_only.add(buffer)
             with _DisableTorchDispatch():
                 self.trace.constants.append(torch.empty(0, dtype=torch.uint8, device=tensor.device).set_(storage))
-        view = View(buffer, tensor.dtype, int(tensor.storage_offset()), tuple(tensor.shape), tensor.stride())
-        if (place := self._stand_ins.get(storage)) is None:
-            return view
-        unit, size = place.dtype.itemsize, view.dtype.itemsize
-        moves = tuple((clock, stride * unit // size) for clock, stride in place.moves)
-        return view._replace(offset=view.offset + place.offset * unit // size, moves=moves)
+        return view_of(tensor, buffer)
+
+    def _argument(self, value: Any) -> Any:
+        """An argument as a call holds it."""
+        kind = type(value)
+        if kind is list or kind is tuple:
+            return kind(map(self._argument, value))
+        if isinstance(value, Tensor):
+            self._saw_no_value |= kind is Placeholder
+            return self.view(value)
+        number = as_number(value)
+        self._saw_no_value |= number is not value and type(number) not in (int, float, bool)
+        return number
 
     def __torch_dispatch__(
         self, op: OpOverload, types: Any, args: Sequence[Any] = (), kwargs: Mapping[str, Any] | None = None
     ) -> Any:
-        kwargs = kwargs or {}
         if op is aten.lift_fresh.default:
             op = aten.clone.default  # each run gets its own torch.tensor(...), which it may change
-        if op in (aten._conj.default, aten._neg_view.default):
-            raise RunError(f"It conjugates a tensor lazily, {_NOT_REPLAYABLE}")
-        if self._paused or op.is_view or op in _IN_PLACE_VIEWS:
-            return op(*args, **kwargs)
-        names, name = _inspect(op)
-        given = {**dict(zip(names, args, strict=False)), **kwargs}
-        call = Call(op, {key: map_views(self.view, value, Tensor) for key, value in given.items()}, (), self.origin)
-        if any(view.buffer in self._read_only for view in call.updated):
+        if op in _IN_PLACE_VIEWS:
+            return self._reshape_in_place(op, args)
+        info = _inspect(op)
+        passed = {**dict(zip(info.defaults, args, strict=False)), **(kwargs or {})}
+        self._saw_no_value = False
+        call = Call(op, {name: self._argument(value) for name, value in passed.items()}, (), self.origin)
+        if not self._read_only.isdisjoint(view.buffer for view in call.updated):
             raise RunError(
                 f"It changes a bottom, a top diff, or a tensor made outside the call in place ({op.__name__}). "
                 "Other layers and later runs read these, so compute a new tensor instead."
             )
         if op is HOST:
-            self.trace.callbacks.append(find_handle(given["function"]))
-        is_skipped = any(view.buffer.given or not self._needs_values for view in call.updated)
-        if op is HOST or op in _CHECKS or is_skipped:
-            # Recording must leave no mark, and the values that it computes are of no use anyway.
-            self.trace.calls.append(call)
-            return self._unchanged(op, given, call)
-        if (result := dry_run(op, given, zeros=self._needs_values)) is not None:
-            return self._record(name, call, result)
-        try:
-            result = op(*args, **kwargs)
-        except torch.linalg.LinAlgError:  # type: ignore[attr-defined]
-            # Recording's zeros may have become NaNs, which decompositions refuse.
-            result = op(*map_views(torch.zeros_like, tuple(args), Tensor), **kwargs)
-        return self._record(name, call, result)
+            self.trace.callbacks.append(find_handle(passed["function"]))
 
-    def _unchanged(self, op: OpOverload, given: dict[str, Any], call: Call) -> Any:
-        """What a call that writes into given memory returns, without making it."""
-        written = written_arguments(op)
-        if all(result.alias_info for result in schema_of(op).returns):
-            results = [given[name] for name in written][: len(schema_of(op).returns)]
-            return results[0] if len(results) == 1 else tuple(results) or None
-        self.trace.calls.pop()
-        copies = {name: map_views(Tensor.clone, given.get(name), Tensor) for name in written}
-        return self._record("", call, op(**{**given, **copies}))
+        # What a user's layer computes from constants alone really is computed, since the layer may cache it.
+        if self._in_users_code and not self._saw_no_value and schema_of(op).returns:
+            result = op(**{name: map_numbers(as_number, value) for name, value in passed.items()})
+            result, views = self._adopt(call, result)
+        elif info.returns_arguments:
+            if not fits_in_place(call):
+                trial_run(call)  # for torch's error
+            written = [passed[name] for name in written_arguments(op)][: len(schema_of(op).returns)]
+            result, views = written[0] if len(written) == 1 else tuple(written) or None, []
+        else:
+            result, views = self._placeholders(call, _find_results(call, info))
+        self._add_call(call, info.name, views)
+        return result
 
-    def _record(self, name: str, call: Call, result: Any) -> Any:
+    def _reshape_in_place(self, op: OpOverload, args: Sequence[Any]) -> Tensor:
+        if type(tensor := args[0]) is not Placeholder:
+            return op(*args)
+        reshaped = self.__torch_dispatch__(_IN_PLACE_VIEWS[op], (), args)
+        with _DisableTorchDispatch():
+            tensor.data, tensor.view_in_trace = reshaped, reshaped.view_in_trace
+        return tensor
+
+    def _placeholders(self, call: Call, results: Any) -> tuple[Any, list[View | None]]:
+        """The results with a placeholder for each view, and for each of them its view if that is new."""
+        old = {view.buffer for view in (*call.reads, *call.writes)}
+        views: list[View | None] = []
+
+        def convert(value: Any) -> Any:
+            if type(value) in (list, tuple):
+                return type(value)(map(convert, value))
+            views.append(value if type(value) is View and value.buffer not in old else None)
+            return self.placeholder(value) if type(value) is View else value
+
+        return convert(results), views
+
+    def _adopt(self, call: Call, results: Any) -> tuple[Any, list[View | None]]:
+        """As `_placeholders`, for real results."""
         views: list[View | None] = []
 
         def adopt(value: Any) -> Any:
             if isinstance(value, list | tuple):
-                return type(value)(adopt(item) for item in value)
-            if not isinstance(value, Tensor) or value.untyped_storage() in self._buffers:
+                return type(value)(map(adopt, value))
+            if not isinstance(value, Tensor) or value.untyped_storage() in self._real:
                 views.append(None)
                 return value
             if value.storage_offset() or extent(value.shape, value.stride()) != value.numel():
                 value = value.clone()
-            self.made.append(Buffer(value.numel() * value.element_size(), value.device))
-            self._buffers[value.untyped_storage()] = self.made[-1]
+            self._real[value.untyped_storage()] = Buffer(value.nbytes, value.device)
             views.append(self.view(value))
             return value
 
-        result = adopt(result)
-        if name in _EMPTY:
-            if self._needs_values:
-                result.zero_()  # a later call may take it for indices
-        elif name in _FILLED or name in _FILLED_BY:
+        return adopt(results), views
+
+    def _add_call(self, call: Call, name: str, views: list[View | None]) -> None:
+        """Factories and conversions become fills and copies of a new buffer, which passes understand."""
+        new = [view for view in views if view is not None]
+        self.made += [view.buffer for view in new]
+        if name in _FILLED or name in _FILLED_BY:
             value = _FILLED[name] if name in _FILLED else call.args[_FILLED_BY[name]]
-            self.trace.calls.append(Call(aten.fill_.Scalar, {"self": views[0], "value": value}, (), self.origin))
+            self.trace.calls.append(Call(aten.fill_.Scalar, {"self": new[0], "value": value}, (), self.origin))
         elif name in _COPIES:
-            self.trace.calls.append(copy_call(self.view(result), call.args["self"], self.origin))
-        elif any(views) or call.updated:
-            self.trace.calls.append(Call(call.op, call.args, tuple(views) if any(views) else (), self.origin))
-        return result
+            self.trace.calls.append(copy_call(new[0], call.args["self"], self.origin))
+        elif name not in _EMPTY and (new or call.updated or not schema_of(call.op).returns):
+            self.trace.calls.append(Call(call.op, call.args, tuple(views) if new else (), self.origin))
+
+
+class _OpInfo(NamedTuple):
+    defaults: dict[str, Any]  # for all of its arguments, in order
+    name: str  # such as "zeros"; empty for an `out=` form and outside ATen
+    returns_arguments: bool  # it returns only what it wrote into, or nothing
 
 
 @cache
-def _inspect(op: OpOverload) -> tuple[list[str], str]:
-    """The op's argument names and its plain name. Refuses an op that cannot be replayed."""
-    name = op.overloadpacket.__name__
-    if torch.Tag.data_dependent_output in op.tags:
-        raise RunError(f"It reads a tensor's value in Python ({name}), {_NOT_REPLAYABLE}")
-    if torch.Tag.dynamic_output_shape in op.tags and op is not aten.index.Tensor:
-        raise RunError(f"It makes a shape that depends on values ({name}), {_NOT_REPLAYABLE}")
-    if torch.Tag.inplace_view in op.tags:
-        raise RunError(f"It changes a tensor's shape or memory in place ({name}), {_NOT_REPLAYABLE}")
-    if torch.Tag.nondeterministic_seeded in op.tags:
-        raise RunError(f"It draws from torch's global generator ({name}). Set `random = True` and use ctx.uniform.")
-    is_out_form = any(arg.is_out for arg in schema_of(op).arguments)
-    return [arg.name for arg in schema_of(op).arguments], "" if is_out_form or op.namespace != "aten" else name
+def _inspect(op: OpOverload) -> _OpInfo:
+    require_replayable(op)
+    schema = schema_of(op)
+    is_plain = op.namespace == "aten" and not any(arg.is_out for arg in schema.arguments)
+    returns_arguments = all(result.alias_info and result.alias_info.is_write for result in schema.returns)
+    defaults = {arg.name: arg.default_value for arg in schema.arguments}
+    return _OpInfo(defaults, op.overloadpacket.__name__ if is_plain else "", returns_arguments)
 
 
-class _HostReadGuard(TorchFunctionMode):
-    """Catches the reads that never reach the dispatcher, and indexing by a mask."""
-
-    def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func in (Tensor.tolist, Tensor.numpy, Tensor.__array__, Tensor.__dlpack__, Tensor.data_ptr):
-            raise RunError(f"It reads a tensor's value in Python ({func.__name__}), {_NOT_REPLAYABLE}")
-        if func in (torch.tensor, torch.as_tensor, torch.asarray, Tensor.new_tensor) and any(map(_lists_tensor, args)):
-            raise RunError(f"It reads a tensor's value in Python ({func.__name__} of a list), {_NOT_REPLAYABLE}")
-        if func is Tensor.__getitem__:
-            indices = args[1] if isinstance(args[1], tuple) else args[1:]
-            if any(isinstance(index, Tensor) and index.dtype in (torch.bool, torch.uint8) for index in indices):
-                raise RunError(f"It makes a shape that depends on values (indexing by a mask), {_NOT_REPLAYABLE}")
-        return func(*args, **(kwargs or {}))
-
-
-def _lists_tensor(value: Any) -> bool:
-    return isinstance(value, list | tuple) and any(isinstance(item, Tensor) or _lists_tensor(item) for item in value)
+def _find_results(call: Call, info: _OpInfo) -> Any:
+    """The call's results with views for tensors: by a rule if there is one, and else by trying the call."""
+    op, args, results = call.op, {**info.defaults, **call.args}, None
+    try:
+        if op in VIEW_RULES:
+            results = VIEW_RULES[op](*args.values())
+        elif any(info.name in names for names in (_EMPTY, _FILLED, _FILLED_BY, _COPIES)):
+            results = factory(op, args)
+        elif op in SHAPE_RULES or torch.Tag.pointwise in op.tags:
+            results = SHAPE_RULES.get(op, elementwise)(op, *args.values())
+            if type(results) is list:  # rules list an op's results, however many it has
+                results = results[0] if len(results) == 1 else tuple(results)
+    except (IndexError, ValueError, RuntimeError):
+        pass  # the arguments do not fit, and torch says best why
+    return trial_run(call) if results is None else results

@@ -1,4 +1,4 @@
-"""Record a loop: the step runs once, on stand-ins for one frame, and replay repeats it."""
+"""Record a loop: the step runs once, on placeholders for one frame, and replay repeats it."""
 
 from __future__ import annotations
 
@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from torchdag.runtime.trace.ir import Clock, Loop, View
+from torchdag.runtime.trace.placeholders import as_number
 from torchdag.runtime.trace.recorder import Recorder
 from torchdag.runtime.trace.views import frame_of, in_own_frame, stacked
 
@@ -30,16 +31,16 @@ def scan(
     With `history` each frame's carries have their own memory, which lets passes reorder the work. Without it the next
     carries must not be views of the present ones.
     """
-    recorder, clock = Recorder.current(), Clock(count)
+    recorder, clock = Recorder.current(), Clock(as_number(count))
 
     def frame(sequence: Tensor) -> Tensor:
-        return recorder.stand_in(frame_of(recorder.view(sequence), clock))
+        return recorder.placeholder(frame_of(recorder.view(sequence), clock))
 
     if history:
         tracks = [assembled((count + 1, *carry.shape), carry) for carry in carries]
         for track, carry in zip(tracks, carries, strict=True):
-            track[count if reverse else 0].copy_(carry)
-        last = [track[0 if reverse else count] for track in tracks]
+            track.select(0, count if reverse else 0).copy_(carry)
+        last = [track.select(0, 0 if reverse else count) for track in tracks]
         present = [frame(track[1:] if reverse else track[:-1]) for track in tracks]
         following = [frame(track[:-1] if reverse else track[1:]) for track in tracks]
     else:
@@ -62,7 +63,7 @@ def scan(
         outer_calls.append(loop.with_views(widen))
     stacks = [stacked(widen(view), clock) for view in views]
     for buffer in widened:
-        buffer.size *= count
+        buffer.size *= clock.count
     return last, stacks
 
 

@@ -1,7 +1,11 @@
-"""Arithmetic on views: what the passes use in place of torch's view ops."""
+"""Arithmetic on views: what the passes use in place of torch's view ops.
+
+A size here may be an expression. Then `==` holds only for sizes that are the same for every shape, and `<` leaves a guard.
+"""
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from math import prod
 
 import torch
@@ -12,8 +16,16 @@ from torchdag.runtime.trace.ir import Buffer, Clock, View
 
 def new_view(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> View:
     """All of a new, contiguous buffer."""
-    strides = tuple(prod(shape[axis + 1 :]) for axis in range(len(shape)))
-    return View(Buffer(prod(shape) * dtype.itemsize, device), dtype, 0, shape, strides)
+    return View(Buffer(prod(shape) * dtype.itemsize, device), dtype, 0, shape, contiguous_strides(shape))
+
+
+def contiguous_strides(shape: Sequence[int]) -> tuple[int, ...]:
+    return tuple(prod(shape[axis + 1 :]) for axis in range(len(shape)))
+
+
+def per_axis(values: Sequence[int], axes: int) -> tuple[int, ...]:
+    """ATen takes one value for all spatial axes, or one for each."""
+    return tuple(values) * axes if len(values) == 1 else tuple(values)
 
 
 def broadcast(view: View, shape: tuple[int, ...]) -> View:
@@ -28,9 +40,11 @@ def transposed(view: View) -> View:
 def merged(view: View) -> View | None:
     """The first two axes as one, where the strides allow that."""
     (outer, inner, *shape), (outer_stride, inner_stride, *strides) = view.shape, view.strides
-    if outer > 1 and inner > 1 and outer_stride != inner * inner_stride:
+    if outer != 1 and inner != 1 and 0 not in (outer, inner) and outer_stride != inner * inner_stride:
         return None
-    return view._replace(shape=(outer * inner, *shape), strides=(inner_stride if inner > 1 else outer_stride, *strides))
+    return view._replace(
+        shape=(outer * inner, *shape), strides=(inner_stride if inner not in (0, 1) else outer_stride, *strides)
+    )
 
 
 def is_contiguous(view: View) -> bool:
@@ -44,12 +58,14 @@ def is_channels_last(view: View) -> bool:
 
 def is_whole(view: View) -> bool:
     """Whether the view covers each byte of its buffer once, over all frames."""
-    axes = sorted([*zip(view.strides, view.shape, strict=True), *((step, clock.count) for clock, step in view.moves)])
-    covered = 1
-    for stride, size in axes:
-        if size != 1 and stride != covered:
+    axes = [*zip(view.strides, view.shape, strict=True), *((step, clock.count) for clock, step in view.moves)]
+    axes, covered = [(stride, size) for stride, size in axes if size != 1], 1
+    while axes:
+        inner = next((axis for axis in axes if axis[0] == covered), None)
+        if inner is None:
             return False
-        covered *= size
+        axes.remove(inner)
+        covered *= inner[1]
     return view.offset == 0 and covered * view.dtype.itemsize == view.buffer.size
 
 
@@ -95,8 +111,12 @@ def disjoint(one: View, two: View) -> bool:
     """
     if one.dtype != two.dtype or one.moves != two.moves:
         return False
-    strides = {stride for view in (one, two) for stride in view.strides if stride > 1}
-    for period in (1 << 62, *strides):
+    if (
+        one.offset + extent(one.shape, one.strides) <= two.offset
+        or two.offset + extent(two.shape, two.strides) <= one.offset
+    ):
+        return True
+    for period in dict.fromkeys(stride for stride in (*one.strides, *two.strides) if stride not in (0, 1)):
         first, second = (
             sum((size - 1) * (stride % period) for size, stride in zip(view.shape, view.strides, strict=True))
             for view in (one, two)

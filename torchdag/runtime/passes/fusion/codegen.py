@@ -4,13 +4,14 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Collection, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
 from torchdag.kernels.formulas import NUMBERS, SUM
 from torchdag.runtime.passes.fusion.expressions import Assignment, Expression
 from torchdag.runtime.trace.ir import Buffer, Call, Origin, View
+from torchdag.runtime.trace.sizes import Expr
 
 FUSED = torch.ops.torchdag.fused.default
 
@@ -18,7 +19,7 @@ FUSED = torch.ops.torchdag.fused.default
 class _Value(NamedTuple):
     formula: str  # or "input" or "constant"
     arguments: tuple[int, ...] = ()  # the numbers of earlier values
-    source: View | str | None = None  # a constant is text, by which -0.0 is not 0.0 and a NaN equals itself
+    source: Any = None  # a view; an expression in sizes; or a number as text, by which -0.0 is not 0.0 and NaN is NaN
 
 
 def fused_call(assignments: Sequence[Assignment], private: Collection[Buffer], origin: Origin) -> Call | None:
@@ -35,7 +36,11 @@ def fused_call(assignments: Sequence[Assignment], private: Collection[Buffer], o
     if private and (not (stored or inputs) or (assignments[0].dtype == torch.float64 and not is_float64)):
         return fused_call(assignments, (), origin)
     outputs = stored
-    constants = {number: float(value.source) for number, value in steps.items() if isinstance(value.source, str)}
+    constants = {
+        number: float(value.source) if isinstance(value.source, str) else value.source
+        for number, value in steps.items()
+        if value.formula == "constant"
+    }
     kept = next((assignment.kept for assignment in assignments if assignment.kept is not None), None)
     operands = _as_planes([*outputs, *inputs.values()], kept)
     args = {
@@ -62,7 +67,7 @@ def _number_values(assignments: Sequence[Assignment]) -> tuple[list[_Value], dic
             return outputs[expression] if expression in outputs else number(_Value("input", (), expression))
         if isinstance(expression, tuple):
             return number(_Value(expression[0], tuple(map(visit, expression[1:]))))
-        return number(_Value("constant", (), repr(float(expression))))
+        return number(_Value("constant", (), expression * 1.0 if type(expression) is Expr else repr(float(expression))))
 
     for assignment in assignments:
         results = outputs if assignment.kept is None else sums

@@ -11,10 +11,11 @@ from torch import Tensor
 
 from torchdag.runtime.passes.lowering import products
 from torchdag.runtime.passes.lowering.products import Sizes, channels_last, padded
-from torchdag.runtime.passes.lowering.rules import Results, expand, per_axis, record, suits_kernels
+from torchdag.runtime.passes.lowering.rules import Results, expand, record, suits_kernels
 from torchdag.runtime.trace.ir import Buffer, Call, Item, Loop, Trace, View
+from torchdag.runtime.trace.placeholders import as_size, map_numbers
 from torchdag.runtime.trace.schemas import aten
-from torchdag.runtime.trace.views import narrowed
+from torchdag.runtime.trace.views import narrowed, per_axis
 
 FORWARD, BACKWARD = aten.convolution.default, aten.convolution_backward.default
 
@@ -50,14 +51,13 @@ def _lower(call: Call, copies: PaddedCopies) -> list[Call]:
     bottom, (outputs, inputs, *kernel) = call.args["input"], call.args["weight"].shape
     stride, pad, dilation = (per_axis(call.args[name], len(kernel)) for name in ("stride", "padding", "dilation"))
     is_depthwise = inputs == 1 and 1 < outputs == bottom.shape[1]
-    top_shape = [bottom.shape[0], outputs]
-    for size, taps, step, margin, gap in zip(bottom.shape[2:], kernel, stride, pad, dilation, strict=True):
-        top_shape.append((size + 2 * margin - gap * (taps - 1) - 1) // step + 1)
 
     def forward(source: Tensor, weight: Tensor, bias: Tensor | None, *_: Any) -> Results:
         convolve = products.depthwise if is_depthwise else products.forward
         bias = None if bias is None else bias.contiguous()
-        return [convolve(source, weight.contiguous(), bias, top_shape, stride, dilation)]
+        return [
+            convolve(source, weight.contiguous(), bias, map_numbers(as_size, call.writes[0].shape), stride, dilation)
+        ]
 
     def backward(top_diff: Tensor, source: Tensor, weight: Tensor, *_: Any) -> Results:
         top_diff, wanted = channels_last(top_diff), call.args["output_mask"]
@@ -67,11 +67,11 @@ def _lower(call: Call, copies: PaddedCopies) -> list[Call]:
         if wanted[1]:
             weight_gradient = products.weight_gradient(source, top_diff, weight.shape, stride, dilation)
         if wanted[0]:
-            diff = products.bottom_diff(top_diff, weight.contiguous(), bottom.shape, stride, pad, dilation)
+            diff = products.bottom_diff(
+                top_diff, weight.contiguous(), map_numbers(as_size, bottom.shape), stride, pad, dilation
+            )
         return diff, weight_gradient, bias_gradient
 
-    if call.op is BACKWARD and list(call.args["grad_output"].shape) != top_shape:
-        return [call]  # for torch to refuse
     if call.op is BACKWARD and (is_depthwise or any(min(pair) > 1 for pair in zip(stride, dilation, strict=True))):
         # Reading the inside of the copy lets the bottom itself go.
         source = _inside(copies[bottom, pad], pad) if (bottom, pad) in copies else bottom

@@ -23,7 +23,11 @@ def direct_layer_norm(trace: Trace) -> None:
 
 def _forward(bottom: Tensor, features: Sequence[int], gain: Tensor | None, bias: Tensor | None, eps: float) -> Results:
     rows = _rows(bottom, features)
-    top, mean, inverse_std = rows.new_empty(bottom.shape), rows.new_empty(len(rows), 1), rows.new_empty(len(rows), 1)
+    top, mean, inverse_std = (
+        rows.new_empty(bottom.shape),
+        rows.new_empty(rows.shape[0], 1),
+        rows.new_empty(rows.shape[0], 1),
+    )
     torch.ops.torchdag.normalize_rows(rows, eps, top.view(rows.shape), inverse_std, mean)
     if gain is not None:
         top = top * gain
@@ -44,7 +48,7 @@ def _backward(
     wanted: Sequence[bool],
 ) -> Results:
     rows, diff_rows = _rows(bottom, features), top_diff.reshape(-1, prod(features))
-    mean, inverse_std = mean.reshape(len(rows), 1), inverse_std.reshape(len(rows), 1)
+    mean, inverse_std = mean.reshape(rows.shape[0], 1), inverse_std.reshape(rows.shape[0], 1)
     diff = gain_gradient = bias_gradient = None
     if wanted[1]:
         # Each product needs the diff. A loop would compute `rows - mean` for all frames first, and store it.

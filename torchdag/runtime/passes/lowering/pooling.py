@@ -10,9 +10,11 @@ import torch
 from torch import Tensor
 
 from torchdag.runtime.passes.lowering.products import channels_last, new_channels_last
-from torchdag.runtime.passes.lowering.rules import Results, arguments, expand, per_axis, suits_kernels
+from torchdag.runtime.passes.lowering.rules import Results, arguments, expand, suits_kernels
 from torchdag.runtime.trace.ir import Buffer, Call, Trace, View, all_calls, map_calls
+from torchdag.runtime.trace.placeholders import as_size, map_numbers
 from torchdag.runtime.trace.schemas import aten
+from torchdag.runtime.trace.views import per_axis
 
 FORWARD, BACKWARD = aten.max_pool2d_with_indices.default, aten.max_pool2d_with_indices_backward.default
 MOST_PLACES, LARGEST_PLANE = 1 << 24, (1 << 31) - 1  # the kernel counts them in float32 and in int32
@@ -76,7 +78,7 @@ def _as_places(trace: Trace) -> dict[View, View]:
 
 
 def _lower(call: Call) -> list[Call]:
-    window, shape = _window(call), call.writes[0].shape
+    window, shape = map_numbers(as_size, (_window(call), call.writes[0].shape))
 
     def forward(bottom: Tensor, *_: Any) -> Results:
         top, winners = new_channels_last(bottom, shape), new_channels_last(bottom, shape, _winners(call).dtype)

@@ -7,13 +7,14 @@ from __future__ import annotations
 import itertools
 from collections.abc import Sequence
 from math import prod
-from operator import mul
+from operator import floordiv, mul
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from torchdag.dense import extent
+from torchdag.runtime.trace.placeholders import apply
 
 Sizes = Sequence[int]
 _gemm = torch.ops.torchdag.gemm.default
@@ -67,7 +68,7 @@ def _axes(tensor: Tensor, sizes: Sizes | None = None, steps: Sizes = ()) -> list
 def _by_group(blob: Tensor, groups: int) -> Tensor:
     """The blob as (groups, N, ..., channels)."""
     width, step = blob.shape[1] // groups, blob.stride(1)
-    return _view(blob, (groups, width * step), (len(blob), blob.stride(0)), *_axes(blob), (width, step))
+    return _view(blob, (groups, width * step), (blob.shape[0], blob.stride(0)), *_axes(blob), (width, step))
 
 
 def forward(
@@ -76,7 +77,7 @@ def forward(
     """The top of this shape, from a bottom that is already padded and a contiguous weight and bias."""
     (outputs, inputs, *kernel), groups = weight.shape, bottom.shape[1] // weight.shape[1]
     top, width, depth = new_channels_last(bottom, shape), outputs // groups, prod(weight.shape[1:])
-    rows = (len(bottom), bottom.stride(0)), *_axes(bottom, shape[2:], stride)
+    rows = (bottom.shape[0], bottom.stride(0)), *_axes(bottom, shape[2:], stride)
     windows = _view(bottom, (groups, inputs), *rows, (inputs, 1), *_axes(bottom, kernel, dilation))
     filters = _view(weight, (groups, width * depth), (inputs, prod(kernel)), *_axes(weight), (width, depth))
     start = None if bias is None else _view(bias, (groups, width), *((size, 0) for size, _ in rows), (width, 1))
@@ -91,7 +92,7 @@ def depthwise(
     taps = weight.flatten(1).t().contiguous()
     rest = [(1, 0)] * (len(shape) - 2)
     top = None if bias is None else _view(bias, (shape[1], 1), *rest)
-    axes = (len(bottom), bottom.stride(0)), (shape[1], 1), *_axes(bottom, shape[2:], stride)
+    axes = (bottom.shape[0], bottom.stride(0)), (shape[1], 1), *_axes(bottom, shape[2:], stride)
     shifts = itertools.product(
         *(range(0, size * step, step) for size, step in _axes(bottom, weight.shape[2:], dilation))
     )
@@ -104,10 +105,9 @@ def depthwise(
 
 def weight_gradient(bottom: Tensor, top_diff: Tensor, shape: Sizes, stride: Sizes, dilation: Sizes) -> Tensor:
     """The gradient of a weight of this shape, from the padded bottom."""
-    (outputs, inputs, *kernel), batch, groups = shape, len(bottom), bottom.shape[1] // shape[1]
-    most = min(MOST_PARTS, top_diff.numel() // prod(shape)) if groups == 1 else 1
-    parts = next((count for count in range(most, 1, -1) if batch % count == 0), 1)
-    share, width = batch // parts, outputs // groups
+    (outputs, inputs, *kernel), batch, groups = shape, bottom.shape[0], bottom.shape[1] // shape[1]
+    parts = apply(_part_count, batch, top_diff.numel() // prod(shape)) if groups == 1 else 1
+    share, width = apply(floordiv, batch, parts), outputs // groups
 
     def outer(blob: Tensor) -> tuple[int, int]:
         """Parts of the batch, which threads then work on apart, or else the groups."""
@@ -120,6 +120,10 @@ def weight_gradient(bottom: Tensor, top_diff: Tensor, shape: Sizes, stride: Size
     _gemm(windows, diffs, None, 0, sums)
     sums = sums.sum(0, keepdim=True) if parts > 1 else sums
     return sums.permute(0, -1, -2, *range(1, len(kernel) + 1)).flatten(0, 1)
+
+
+def _part_count(batch: int, most: int) -> int:
+    return next((count for count in range(min(most, MOST_PARTS), 1, -1) if batch % count == 0), 1)
 
 
 class _Phase(NamedTuple):
@@ -137,7 +141,7 @@ def _phases(size: int, kernel: int, stride: int, pad: int, dilation: int) -> lis
     phases = []
     for start in range(min(stride, size)):
         reach, first_tap = divmod(start + pad, stride)
-        count, taps = len(range(start, size, stride)), len(range(first_tap, kernel, stride))
+        count, taps = (size - start + stride - 1) // stride, len(range(first_tap, kernel, stride))
         phases.append(_Phase(start, count, first_tap, taps, reach - (taps - 1) * dilation, reach + count - 1))
     return phases
 
@@ -146,7 +150,7 @@ def bottom_diff(top_diff: Tensor, weight: Tensor, shape: Sizes, stride: Sizes, p
     """The diff of a bottom of this shape. On each axis, the stride or the dilation must be 1."""
     diff, (inputs, *_, taps), columns = new_channels_last(top_diff, shape), weight.shape[1:], top_diff.shape[-1]
     gathered, scattered = shape[-1] * taps * -(-inputs // _LANES), columns * -(-taps * inputs // _LANES)
-    if (inputs, stride[-1], dilation[-1], pad[-1]) != (shape[1], 1, 1, 0) or gathered < 1.5 * scattered:
+    if (inputs, stride[-1], dilation[-1], pad[-1]) != (shape[1], 1, 1, 0) or 2 * gathered < 3 * scattered:
         _gather(top_diff, weight, stride, pad, dilation, diff, add=False)
         return diff
     # Without padding, many of the windows over a narrow top would be zeros. So a row of the kernel counts as one wide
@@ -155,7 +159,7 @@ def bottom_diff(top_diff: Tensor, weight: Tensor, shape: Sizes, stride: Sizes, p
     diff.fill_(0)
     for first in range(min(taps, columns)):
         part = top_diff[..., first::taps]
-        axes = (len(diff), diff.stride(0)), (taps * inputs, 1), *_axes(diff)[:-1], (part.shape[-1], taps * inputs)
+        axes = (diff.shape[0], diff.stride(0)), (taps * inputs, 1), *_axes(diff)[:-1], (part.shape[-1], taps * inputs)
         _gather(part, wide, stride, pad, dilation, _view(diff, *axes, shift=first * inputs), add=True)
     return diff
 
@@ -165,7 +169,10 @@ def _gather(
 ) -> None:
     """Each element of the bottom's diff is a window of the top's, times the flipped kernel."""
     inputs, groups = weight.shape[1], diff.shape[1] // weight.shape[1]
-    width, phases = len(weight) // groups, list(map(_phases, diff.shape[2:], weight.shape[2:], stride, pad, dilation))
+    width, phases = (
+        weight.shape[0] // groups,
+        list(map(_phases, diff.shape[2:], weight.shape[2:], stride, pad, dilation)),
+    )
     before = [max([0, *(-phase.lowest for phase in along if phase.taps)]) for along in phases]
     after = [
         max([0, *(phase.highest + 1 - size for phase in along if phase.taps)])
@@ -174,12 +181,12 @@ def _gather(
     source = padded(top_diff, before, after)
     for combination in itertools.product(*phases):
         starts, counts, first_taps, taps, lowest, _ = zip(*combination, strict=True)
-        rows = (groups, inputs), (len(diff), diff.stride(0)), *_axes(diff, counts, stride)
+        rows = (groups, inputs), (diff.shape[0], diff.stride(0)), *_axes(diff, counts, stride)
         out = _view(diff, *rows, (inputs, 1), shift=sum(map(mul, starts, diff.stride()[2:])))
         if 0 in taps:
             out.fill_(0)
             continue
-        rows = (groups, width), (len(source), source.stride(0)), *_axes(source, counts)
+        rows = (groups, width), (source.shape[0], source.stride(0)), *_axes(source, counts)
         shift = sum(map(mul, map(sum, zip(lowest, before, strict=True)), source.stride()[2:]))
         windows = _view(source, *rows, (width, 1), *_axes(source, taps, dilation), shift=shift)
         depth = (width, weight.stride(0)), *_axes(weight, taps, stride)

@@ -8,9 +8,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torchdag.dense import plain_tensors
 from torchdag.runtime.trace.blame import blaming
 from torchdag.runtime.trace.ir import Call, Origin, View, all_calls, copy_call, map_views
+from torchdag.runtime.trace.placeholders import as_size, map_numbers
 from torchdag.runtime.trace.recorder import Recorder
 from torchdag.runtime.trace.schemas import schema_of
 
@@ -28,10 +28,10 @@ def expand(call: Call, rule: Callable[..., Results]) -> list[Call]:
 
 def record(function: Callable[..., Any], args: Iterable[Any], origin: Origin) -> tuple[list[Call], Any]:
     """The calls that the function makes when it gets tensors for the views in `args`, and its result as views."""
-    recorder = Recorder(needs_values=False)
+    recorder = Recorder()
     recorder.origin = origin
-    with plain_tensors(), blaming(origin):
-        tensors = [map_views(lambda view: recorder.stand_in(view, read=False), value) for value in args]
+    with blaming(origin):
+        tensors = [map_numbers(as_size, map_views(recorder.placeholder, value)) for value in args]
         with recorder.recording():
             result = function(*tensors)
     return list(all_calls(recorder.trace.calls)), map_views(recorder.view, result, Tensor)
@@ -42,11 +42,8 @@ def arguments(call: Call) -> dict[str, Any]:
     return {arg.name: call.args.get(arg.name, arg.default_value) for arg in schema_of(call.op).arguments}
 
 
-def per_axis(values: Sequence[int], axes: int) -> tuple[int, ...]:
-    """ATen takes one value for all spatial axes, or one for each."""
-    return tuple(values) * axes if len(values) == 1 else tuple(values)
-
-
 def suits_kernels(views: Iterable[View]) -> bool:
     """Our kernels take float32 on the CPU, and nothing empty."""
-    return all(view.dtype == torch.float32 and view.buffer.device.type == "cpu" and all(view.shape) for view in views)
+    return all(
+        view.dtype == torch.float32 and view.buffer.device.type == "cpu" and 0 not in view.shape for view in views
+    )

@@ -1,0 +1,105 @@
+"""A plan bound to the sizes of one shape and to one root scope's memory, which is what the engine runs."""
+
+import sys
+
+import torch
+from torch import Tensor
+
+from torchdag.dense import plain_tensors
+from torchdag.runtime import refs
+from torchdag.runtime.debug import DebugInfo, Magnitude
+from torchdag.runtime.params import Stored
+from torchdag.runtime.plan.job import timings
+from torchdag.runtime.plan.plan import Plan
+from torchdag.runtime.refs import Ref
+from torchdag.runtime.replay.executors import Resources
+from torchdag.runtime.results import Carried, Result
+from torchdag.runtime.state import ScopeState
+from torchdag.runtime.trace.blame import blaming
+from torchdag.runtime.trace.host import Handle
+from torchdag.runtime.trace.ir import NO_ORIGIN
+from torchdag.runtime.trace.sizes import Sizes
+
+
+class BoundPlan:
+    def __init__(self, plan: Plan, sizes: Sizes, resources: Resources) -> None:
+        self.plan, self.sizes, self._resources = plan, sizes, resources
+        # The shapes of a plan share its players, unless the executor must keep one for each.
+        self._idle_players = [] if plan.executor.per_shape else resources.idle_players.setdefault(plan, [])
+
+    def run(
+        self, scope: ScopeState, stored: Stored, given: list[Tensor], carried: Carried | None, earlier: Result | None
+    ) -> tuple[dict[str, Tensor], Result]:
+        """`given` has the tensors of the feeds and the carried values. This adds the others, in `record`'s order."""
+        plan = self.plan
+        sessions: dict[Ref, Handle] = {}
+        if earlier is not None:
+            given += earlier.bases
+            sessions.update(earlier.sessions)
+        if carried is not None:
+            sessions.update(carried.sessions)
+        given += plan.stored_tensors(stored)
+        handles = {}
+        for ref in plan.ambient:
+            if ref == refs.RANDOM_KEY:
+                given.append(scope.new_random_key() if plan.draws else _number(0, scope.device))
+            else:
+                handles[ref] = Handle([])
+                given.append(_number(handles[ref].number, "cpu"))
+        given += plan.constants
+        if plan.remembered:
+            given += self._recall(scope)
+
+        results = self._replay(scope, given)
+        for ref, handle in handles.items():
+            if ref == refs.SESSION:
+                sessions.update(dict.fromkeys(plan.saved, handle))
+            elif handle.content:
+                self._report(scope, handle.content)
+        result = Result(plan.kept, self.sizes, results[len(plan.returns) :], sessions)
+        return dict(zip(plan.returns, results, strict=False)), result
+
+    def _replay(self, scope: ScopeState, given: list[Tensor]) -> list[Tensor]:
+        plan = self.plan
+        try:
+            idle = self._idle_players.pop()
+        except IndexError:
+            idle = plan.executor.prepare(plan.schedule, self.sizes, self._resources)
+        player, replay = idle
+        if player.sizes is not self.sizes:
+            player.resize(self.sizes)
+        if (timed := timings.get()) is not None:
+            player.start_timing()
+        try:
+            if not plan.changes_state:
+                return replay(given)
+            with scope.shared.lock:
+                return replay(given)
+        except Exception:
+            failed = player.failed_step()
+            with blaming(plan.origins[failed] if failed >= 0 else NO_ORIGIN):
+                raise
+        finally:
+            if timed is not None:
+                timed.append((plan.origins, player.stop_timing()))
+            self._idle_players.append(idle)
+
+    def _recall(self, scope: ScopeState) -> list[Tensor]:
+        """The states that loops carry in the scope. Another batch size starts from zeros again."""
+        tensors = []
+        for (step, index), view in self.plan.remembered.items():
+            states, shape = scope.loop_states.setdefault(step, {}), tuple(map(self.sizes.value, view.shape))
+            if index not in states or states[index].shape != shape:
+                with plain_tensors():
+                    states[index] = torch.zeros(shape, dtype=view.dtype, device=view.buffer.device)
+            tensors.append(states[index])
+        return tensors
+
+    def _report(self, scope: ScopeState, readings: list[Magnitude]) -> None:
+        print(DebugInfo(readings), file=sys.stderr)
+        earlier = scope.debug_info.readings if scope.debug_info and not self.plan.has_forward else []
+        scope.debug_info = DebugInfo([old for old in earlier if old.kind == "forward"] + readings)
+
+
+def _number(number: int, device: torch.device | str) -> Tensor:
+    return torch.full((1,), number, dtype=torch.int64, device=device)

@@ -1,0 +1,59 @@
+"""From the tensors of one run to the family of shapes that it belongs to."""
+
+from collections.abc import Hashable, Mapping
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+from torch import Tensor
+
+from torchdag.runtime.refs import Ref
+from torchdag.runtime.results import Kept, Result
+from torchdag.runtime.trace.ir import Saved, View, map_views
+from torchdag.runtime.trace.sizes import Number, symbol
+from torchdag.runtime.trace.views import contiguous_strides
+
+
+class Passed(NamedTuple):
+    """What a run is passed, as views that have a symbol for each size, and a device in the place of a buffer."""
+
+    feeds: dict[str, View]
+    carried: dict[Ref, View | Saved]
+    earlier: Kept | None
+    sizes: tuple[int, ...]  # this run's values of the symbols; the earlier run's come first
+
+    def family(self) -> Hashable:
+        """All but the sizes."""
+        carried = [replace(it, layout=None) if isinstance(it, Saved) else it for it in self.carried.values()]
+        return *self.feeds.items(), *self.carried, *carried, self.earlier
+
+
+def describe(feeds: Mapping[str, Tensor], carried: Mapping[Ref, Any], earlier: Result | None) -> Passed:
+    sizes = [] if earlier is None else list(earlier.sizes.given)
+
+    def symbols(shape: tuple[int, ...]) -> tuple[Number, ...]:
+        sizes.extend(shape)
+        return tuple(map(symbol, range(len(sizes) - len(shape), len(sizes))))
+
+    def as_symbols(tensor: Tensor) -> View:
+        if not tensor.is_contiguous():
+            return exactly(tensor)
+        shape = symbols(tensor.shape)
+        return View(tensor.device, tensor.dtype, 0, shape, contiguous_strides(shape))
+
+    def carry(value: Tensor | Saved) -> Any:
+        if isinstance(value, Tensor):
+            return as_symbols(value)
+        if value.layout is not None:  # a loop's, whose tensors' sizes are tied to each other in many ways
+            return Saved(
+                map_views(exactly, value.tensors, Tensor), (*value.bottom_shapes,), (*value.top_shapes,), value.layout
+            )
+        bottoms, tops = tuple(map(symbols, value.bottom_shapes)), tuple(map(symbols, value.top_shapes))
+        return Saved(map_views(as_symbols, value.tensors, Tensor), bottoms, tops)
+
+    fed = {name: as_symbols(tensor) for name, tensor in feeds.items()}
+    values = {ref: carry(value) for ref, value in carried.items()}
+    return Passed(fed, values, None if earlier is None else earlier.kept, tuple(sizes))
+
+
+def exactly(tensor: Tensor) -> View:
+    return View(tensor.device, tensor.dtype, 0, tuple(tensor.shape), tensor.stride())

@@ -42,9 +42,9 @@ def check_shape(shape: Sequence[int], subject: str, error: type[Error] = Definit
     AXES.check(len(shape), subject, error)
     count = 1
     for size in shape:
-        count *= (
-            size if isinstance(size, int) else int(size)
-        ) or 1  # an empty batch does not excuse the other axes, over which kernels still loop
+        if not isinstance(size, int):
+            size = int(size)  # numpy's integers would overflow
+        count *= size or 1  # an empty batch does not excuse the other axes, over which kernels still loop
     if count > ELEMENTS.most:
         ELEMENTS.check(count, f"{subject}, of shape {tuple(shape)},", error)
 

@@ -68,7 +68,7 @@ def build_step(
 
 def frame_count(sequences: Sequence[Sequence[int]]) -> int:
     lengths = [shape[0] if shape else None for shape in sequences]
-    if None in lengths or len(set(lengths)) > 1:
+    if None in lengths or any(length != lengths[0] for length in lengths):
         raise DefinitionError(f"its sequences must all have the same length on their first axis, not {lengths}.")
     limits.FRAMES.check(sequences[0][0], "each sequence")
     return sequences[0][0]

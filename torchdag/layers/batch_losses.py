@@ -168,8 +168,8 @@ def _batch(ctx: Context) -> int:
 
 
 def _rows(blob: Tensor) -> Tensor:
-    return reshaped(widened(blob), (len(blob), math.prod(blob.shape[1:])))
+    return reshaped(widened(blob), (blob.shape[0], math.prod(blob.shape[1:])))
 
 
 def _classes(rows: Tensor, labels: Tensor) -> Tensor:
-    return reshaped(kernels.indices(labels, rows.shape[1]), (len(rows), 1))
+    return reshaped(kernels.indices(labels, rows.shape[1]), (rows.shape[0], 1))

@@ -91,9 +91,9 @@ def broadcast_shape(shapes: Sequence[Shape], what: str) -> Shape:
     """The shape to which all of them broadcast. `what` names them in the error."""
     result = []
     for axis, sizes in enumerate(zip_longest(*map(reversed, shapes), fillvalue=1), 1):
-        size, *others = sorted(set(sizes) - {1}) or [1]
+        size, *others = [size for size in sizes if size != 1] or [1]
         require(
-            not others,
+            all(other == size for other in others),
             f"{what} {' and '.join(map(str, shapes))} do not broadcast: "
             f"on axis {-axis}, the sizes other than 1 must be equal.",
         )

@@ -242,7 +242,7 @@ def _gathered(blob: Tensor, weight: Tensor, geometry: Geometry, groups: int) -> 
     """Each filter's product with each window of the blob."""
     columns = to_columns(widened(blob), geometry)
     products = _filters(weight, groups) @ _by_group(columns, groups)
-    return products.reshape(len(blob), len(weight), *columns.shape[2:])
+    return products.reshape(blob.shape[0], weight.shape[0], *columns.shape[2:])
 
 
 def _scattered(products: Tensor, weight: Tensor, geometry: Geometry, groups: int, shape: Shape) -> Tensor:
@@ -259,8 +259,8 @@ def _filter_gradient(blob: Tensor, products: Tensor, geometry: Geometry, groups:
 
 
 def _filters(weight: Tensor, groups: int) -> Tensor:
-    return widened(weight).reshape(groups, len(weight) // groups, -1)
+    return widened(weight).reshape(groups, weight.shape[0] // groups, -1)
 
 
 def _by_group(blob: Tensor, groups: int) -> Tensor:
-    return blob.reshape(len(blob), groups, blob.shape[1] // groups, prod(blob.shape[2:]))
+    return blob.reshape(blob.shape[0], groups, blob.shape[1] // groups, prod(blob.shape[2:]))

@@ -35,7 +35,7 @@ class PickRows(Layer):
         if self.flag is None:
             return _filled(blob, self.fill)
         # Choosing, unlike multiplying, also stops a NaN in the padding.
-        taken = reshaped(flags != 0 if self.flag else flags == 0, (len(blob), *[1] * (blob.dim() - 1)))
+        taken = reshaped(flags != 0 if self.flag else flags == 0, (blob.shape[0], *[1] * (blob.dim() - 1)))
         ctx.save(taken)
         if self.fill and not blob.is_floating_point():
             blob = blob.long()  # an unsigned type cannot hold ignore_label

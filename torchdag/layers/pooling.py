@@ -133,7 +133,10 @@ class Pooling(Layer):
             top = aten.avg_pool2d(padded(bottom, border, border), kernel, stride, pad, ceil_mode, True)
             return padded(top, (0, 0), missing)
         bordered = padded(bottom, border, border, -torch.inf)
-        top, winners = aten.max_pool2d_with_indices(bordered, kernel, stride, pad, (1, 1), ceil_mode)
+        if self.global_pooling:
+            top, winners = aten.adaptive_max_pool2d(bordered, (1, 1))
+        else:
+            top, winners = aten.max_pool2d_with_indices(bordered, kernel, stride, pad, (1, 1), ceil_mode)
         ctx.save(winners)
         lowest = max(torch.finfo(ctx.dtype).min, torch.finfo(torch.float32).min)
         top = padded(top, (0, 0), missing, lowest)
@@ -153,6 +156,9 @@ class Pooling(Layer):
         if self.pool == "AVE":
             bordered = _stand_in(ctx, bordered_shape, top_diff)
             diff = aten.avg_pool2d_backward(top_diff, bordered, kernel, stride, pad, ceil_mode, True, None)
+        elif self.global_pooling:
+            (winners,) = ctx.saved
+            diff = aten.adaptive_max_pool2d_backward(top_diff, _stand_in(ctx, shape, winners), winners)
         else:
             (winners,) = ctx.saved
             bordered = _stand_in(ctx, bordered_shape, winners)

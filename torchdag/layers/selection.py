@@ -90,7 +90,7 @@ class BatchReindex(Layer):
         return [(*order, *items[1:])]
 
     def forward(self, ctx: Context, items: Tensor, order: Tensor) -> Tensor:
-        places = kernels.indices(order, len(items))
+        places = kernels.indices(order, items.shape[0])
         ctx.save(places)
         return items.index_select(0, places)
 

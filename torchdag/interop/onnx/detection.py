@@ -5,6 +5,7 @@ from __future__ import annotations
 from math import inf
 
 import numpy as np
+import torch
 
 from torchdag import layers
 from torchdag.interop.onnx.writer import Blob, NodeContext, converts
@@ -15,7 +16,7 @@ from torchdag.layers.forks.detection_output import at_most
 @converts(layers.PriorBox)
 def prior_box(layer: layers.PriorBox, ctx: NodeContext, features: Blob, image: Blob) -> str:
     ctx.fixed((*features.dims[2:], *image.dims[2:]))
-    return ctx.name(layer.priors(features.shape, image.shape).astype(np.float32))
+    return ctx.name(layer.priors(features.shape, image.shape, torch.float32, torch.device("cpu")).numpy())
 
 
 @converts(layers.DetectionOutput)

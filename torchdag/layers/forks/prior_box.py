@@ -5,11 +5,8 @@ from __future__ import annotations
 from collections.abc import Sequence
 from math import inf, sqrt
 
-import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import Tensor
-from torch.utils._python_dispatch import _disable_current_modes
 
 from torchdag import limits
 from torchdag.layers.base import Context, Layer, Shape, require
@@ -103,17 +100,26 @@ class PriorBox(Layer):
         offset = 0.5 if self.offset is None else self.offset
         return list(zip(self._values("offset_w"), self._values("offset_h"), strict=True)) or [(offset, offset)]
 
-    def priors(self, features: Shape, image: Shape) -> NDArray[np.float64]:
+    def priors(self, features: Shape, image: Shape, dtype: torch.dtype, device: torch.device) -> Tensor:
         """The top for bottoms of these shapes. Boxes run by row, column, size and centre."""
         rows, columns = features[2:]
-        extent = np.array([self.img_w or self.img_size or image[3], self.img_h or self.img_size or image[2]])
-        step = np.array([self.step_w or self.step or extent[0] / columns, self.step_h or self.step or extent[1] / rows])
-        cells = np.stack(np.meshgrid(np.arange(columns), np.arange(rows)), -1).reshape(-1, 1, 1, 2)
-        centres = (cells + np.array(self.centres())) * step
-        halves = np.array(self.box_sizes())[:, None] / 2
-        boxes = np.concatenate([(centres - halves) / extent, (centres + halves) / extent], -1)
-        variances = np.broadcast_to(self._values("variance") or 0.1, boxes.shape)
-        return np.stack([boxes.clip(0, 1) if self.clip else boxes, variances]).reshape(1, 2, -1)
+        width, height = self.img_w or self.img_size or image[3], self.img_h or self.img_size or image[2]
+        xs = self._edges(0, columns, self.step_w or self.step or width / columns, width, device)
+        ys = self._edges(1, rows, self.step_h or self.step or height / rows, height, device)
+        top = torch.empty((2, rows, columns, xs.shape[1], 4), dtype=dtype, device=device)
+        top[0, ..., 0::2] = xs
+        top[0, ..., 1::2] = ys.unsqueeze(1)
+        top[1] = torch.tensor(self._values("variance") or 0.1, dtype=dtype, device=device)
+        return top.view(1, 2, -1)
+
+    def _edges(self, axis: int, cells: int, step: float, extent: int, device: torch.device) -> Tensor:
+        """Where the boxes start and end along x or y, as fractions of the image: (cells, boxes of a cell, 2)."""
+        boxes = [(centre[axis], size[axis] / 2) for size in self.box_sizes() for centre in self.centres()]
+        offsets = torch.tensor([[offset] for offset, _ in boxes], dtype=torch.float64, device=device)
+        halves = torch.tensor([[-half, half] for _, half in boxes], dtype=torch.float64, device=device)
+        centres = (torch.arange(cells, dtype=torch.float64, device=device).view(-1, 1, 1) + offsets) * step
+        edges = (centres + halves) / extent
+        return edges.clamp(0, 1) if self.clip else edges
 
     def differentiable(self, bottom: int) -> bool:
         return False
@@ -126,7 +132,4 @@ class PriorBox(Layer):
         return [(1, 2, 4 * bottoms[0][2] * bottoms[0][3] * len(self.box_sizes()) * len(self.centres()))]
 
     def forward(self, ctx: Context, features: Tensor, image: Tensor) -> Tensor:
-        # A tensor that the recorder does not see being made is a constant of the plan.
-        with _disable_current_modes():
-            constant = torch.from_numpy(self.priors(*ctx.bottom_shapes)).to(ctx.dtype).to(ctx.device)
-        return constant.clone()  # a user may write into the blob
+        return self.priors(ctx.bottom_shapes[0], ctx.bottom_shapes[1], ctx.dtype, ctx.device)

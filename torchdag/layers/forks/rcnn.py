@@ -113,8 +113,9 @@ class SmoothL1Loss(Layer):
 
     def top_shapes(self, bottoms: Sequence[Shape], tops: int) -> Sequence[Shape]:
         require(all(bottoms), "the bottoms need a batch axis.")
+        first, *others = [(shape[0], prod(shape[1:])) for shape in bottoms]
         require(
-            len({(shape[0], prod(shape[1:])) for shape in bottoms}) == 1,
+            all(other == first for other in others),
             "the bottoms must agree in batch size and in the number of values for each item.",
         )
         return [()]

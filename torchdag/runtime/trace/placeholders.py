@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import math
 import operator
+import sys
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
@@ -41,6 +42,10 @@ class _Node:
     def fixed(self, *_: Any) -> Any:
         return self._assumptions.fixed(self.number)
 
+    def present(self) -> Any:
+        """The value for the shape at hand, with no guard."""
+        return self._assumptions.value(self._number)
+
     def is_int(self) -> bool:
         return not (self.is_bool() or self.is_float())
 
@@ -66,7 +71,7 @@ class _Node:
         return _Node(number)
 
     def str(self) -> Any:
-        return repr(self._assumptions.value(self._number))
+        return repr(self.present())
 
     wrap_float = wrap_bool = wrap_int
     int_ = bool_ = guard_int = guard_float = guard_bool = expect_true = expect_size = fixed
@@ -129,7 +134,7 @@ class _Symbolic:
 
 def _binary(function: Callable[..., Any], *, reflected: bool = False) -> Callable[..., Any]:
     def method(self: Any, other: Any) -> Any:
-        if isinstance(other, Tensor):
+        if other is None or isinstance(other, Tensor):
             return NotImplemented
         if type(other) in (int, float, Size, FloatSize):
             one, two = self.node.number, as_number(other)
@@ -148,6 +153,16 @@ def _on_value(function: Callable[..., Any], *, reflected: bool = False) -> Calla
     return lambda self, *others: function(self.node.fixed(), *others)
 
 
+def _as_text(function: Callable[..., str]) -> Callable[..., str]:
+    """Our own code puts sizes into text only for messages. A user's might use it as a key, which ties the plan."""
+
+    def method(self: Any, *options: Any) -> str:
+        is_ours = sys._getframe(1).f_globals.get("__name__", "").startswith("torchdag.")  # noqa: SLF001 (documented)
+        return function(self.node.present() if is_ours else self.node.fixed(), *options)
+
+    return method
+
+
 for _name, _function in (_COMPARISONS | _ARITHMETIC).items():
     setattr(_Symbolic, f"__{_name}__", _binary(_function))
 for _name, _function in _ARITHMETIC.items():
@@ -155,8 +170,10 @@ for _name, _function in _ARITHMETIC.items():
 for _function in (pow, operator.lshift, operator.rshift, operator.and_, operator.or_, operator.xor):
     setattr(_Symbolic, f"__{_function.__name__.rstrip('_')}__", _on_value(_function))
     setattr(_Symbolic, f"__r{_function.__name__.rstrip('_')}__", _on_value(_function, reflected=True))
-for _function in (int, float, hash, repr, str, format, abs, round, math.ceil, math.floor, math.trunc):
+for _function in (int, float, hash, abs, round, math.ceil, math.floor, math.trunc):
     setattr(_Symbolic, f"__{_function.__name__}__", _on_value(_function))
+for _function in (repr, str, format):
+    setattr(_Symbolic, f"__{_function.__name__}__", _as_text(_function))
 for _function in (operator.index, operator.pos, operator.invert):
     setattr(_Symbolic, f"__{_function.__name__}__", _on_value(_function))
 

@@ -27,6 +27,7 @@ from torchdag.runtime.trace.refusals import HostReadGuard, require_replayable
 from torchdag.runtime.trace.schemas import aten, schema_of, written_arguments
 from torchdag.runtime.trace.shape_rules import SHAPE_RULES, elementwise, factory, fits_in_place
 from torchdag.runtime.trace.sizes import assumptions
+from torchdag.runtime.trace.synonyms import plainest
 from torchdag.runtime.trace.trial import trial_run, view_of
 from torchdag.runtime.trace.view_rules import VIEW_RULES
 
@@ -155,8 +156,7 @@ class Recorder(TorchDispatchMode):
     def __torch_dispatch__(
         self, op: OpOverload, types: Any, args: Sequence[Any] = (), kwargs: Mapping[str, Any] | None = None
     ) -> Any:
-        if op is aten.lift_fresh.default:
-            op = aten.clone.default  # each run gets its own torch.tensor(...), which it may change
+        op, args = plainest(op, args)
         if op in _IN_PLACE_VIEWS:
             return self._reshape_in_place(op, args)
         info = _inspect(op)

@@ -1,4 +1,4 @@
-"""What each of ATen's view ops makes of a view. A rule takes the op's arguments, and gives None to leave it to torch."""
+"""What each of ATen's view ops makes of a view. A rule takes the op's arguments. None leaves the op to torch."""
 
 from collections.abc import Callable, Sequence
 from math import prod

@@ -1,6 +1,6 @@
 """Arithmetic on views: what the passes use in place of torch's view ops.
 
-A size here may be an expression. Then `==` holds only for sizes that are the same for every shape, and `<` leaves a guard.
+A size here may be an expression. Then `==` holds only for sizes that agree in every shape, and `<` leaves a guard.
 """
 
 from __future__ import annotations

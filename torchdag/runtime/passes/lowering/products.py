@@ -94,7 +94,7 @@ def depthwise(
     top = None if bias is None else _view(bias, (shape[1], 1), *rest)
     axes = (bottom.shape[0], bottom.stride(0)), (shape[1], 1), *_axes(bottom, shape[2:], stride)
     shifts = itertools.product(
-        *(range(0, size * step, step) for size, step in _axes(bottom, weight.shape[2:], dilation))
+        *([tap * step for tap in range(size)] for size, step in _axes(bottom, weight.shape[2:], dilation))
     )
     for index, shift in enumerate(shifts):
         product = _view(bottom, *axes, shift=sum(shift)) * _view(taps, (shape[1], 1), *rest, shift=index * shape[1])
@@ -169,10 +169,8 @@ def _gather(
 ) -> None:
     """Each element of the bottom's diff is a window of the top's, times the flipped kernel."""
     inputs, groups = weight.shape[1], diff.shape[1] // weight.shape[1]
-    width, phases = (
-        weight.shape[0] // groups,
-        list(map(_phases, diff.shape[2:], weight.shape[2:], stride, pad, dilation)),
-    )
+    width = weight.shape[0] // groups
+    phases = list(map(_phases, diff.shape[2:], weight.shape[2:], stride, pad, dilation))
     before = [max([0, *(-phase.lowest for phase in along if phase.taps)]) for along in phases]
     after = [
         max([0, *(phase.highest + 1 - size for phase in along if phase.taps)])

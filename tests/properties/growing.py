@@ -173,9 +173,14 @@ def grown(recipe, by_rows=False):
     net.rng = rng
     if recipe.ends_in_loop:
         unrolled(net, rng, net.pool[-1], net.shape(net.pool[-1]))
-    weight = net.builder.add(layers.Power(), net.pool[-1], name="last", loss_weight=0.25).name  # so that it can train
-    net.formulas.append(Formula("last", lambda x: x, net.pool[-1:], [weight], [0.25], [True], [], "selects"))
+    _end_in_a_loss(net)
     return net
+
+
+def _end_in_a_loss(net):
+    """So that it can train."""
+    weight = net.builder.add(layers.Power(), net.pool[-1], name="last", loss_weight=0.25).name
+    net.formulas.append(Formula("last", lambda x: x, net.pool[-1:], [weight], [0.25], [True], [], "selects"))
 
 
 def normal(shape, generator):
@@ -183,10 +188,25 @@ def normal(shape, generator):
     return torch.randn(shape, generator=generator).double()
 
 
-def random_feeds(growth, generator, batch=None):
+def grown_for_images(recipe):
+    """A net of one input, which takes other heights and widths too."""
+    net = Growth(random.Random(recipe.seed), by_rows=True)
+    net.input((2, net.rng.choice([1, 3, 4, 17]), 12, 13))
+    for gene in recipe.genes:
+        net.rng = random.Random(f"{recipe.seed} {gene}")
+        bottom = net.rng.choice(net.pool[-2:])
+        net.rng.choice(kinds.FOR_ANY_PLANE)(net, net.rng, bottom, net.shape(bottom))
+    _end_in_a_loss(net)
+    return net
+
+
+def random_feeds(growth, generator, batch=None, plane=None):
     feeds = {}
     for name, (shape, classes, batched) in growth.feeds.items():
-        shape = (batch, *shape[1:]) if batch and batched else shape
+        if batch is not None and batched:
+            shape = (batch, *shape[1:])
+        if plane is not None:
+            shape = (*shape[:2], *plane)
         feeds[name] = torch.randint(classes, shape, generator=generator) if classes else normal(shape, generator)
     return feeds
 

@@ -348,3 +348,27 @@ def dynamic(net, rng, x, shape):
     if net.outer is None:
         longer = net.add(*rng.choice(SMOOTH), net.add(Stutter(), stuttered, x, pooled=False), pooled=False)
         net.add(layers.Crop(axis=0), lambda x, model: x[: len(model)], longer, x, role="selects")
+
+
+def branches(net, rng, x, shape):
+    """A residual block or an inception block, whose branches keep the plane's size."""
+    layer = layers.Convolution(num_output=shape[1], kernel_size=3, pad=1)
+    other = net.add(layer, lambda *tensors: functional.conv2d(*tensors, padding=1), x, params=2, pooled=False)
+    if rng.random() < 0.5:
+        net.add(layers.Eltwise(), torch.add, x, other)
+    else:
+        net.add(layers.Concat(), lambda *xs: torch.cat(xs, 1), x, other, role="selects")
+
+
+def global_pooling(net, rng, x, shape):
+    pool, function, role = rng.choice(
+        [("MAX", functional.adaptive_max_pool2d, "selects"), ("AVE", functional.adaptive_avg_pool2d, "rounds")]
+    )
+    layer = layers.Pooling(pool=pool, global_pooling=True)
+    net.add(layers.Add(), torch.add, x, net.add(layer, lambda x: function(x, 1), x, role=role, pooled=False))
+
+
+FOR_ANY_PLANE = [
+    *(convolution, convolution, convolution, pooling, pooling, branches, branches, global_pooling),
+    *(rectifier, activation, per_channel, batch_norm, softmax, copies, in_python),
+]

@@ -7,13 +7,16 @@ place on that tape tells which value it means on the real one.
 import itertools
 from collections import defaultdict
 from contextlib import contextmanager
+from types import SimpleNamespace
 from unittest import mock
 
 import numpy as np
 
 from torchdag.runtime.plan.assemble import Assembly
-from torchdag.runtime.replay.tape import Release, Repeat
+from torchdag.runtime.plan.bound import BoundPlan
+from torchdag.runtime.replay.tape import Release, Repeat, with_sizes
 from torchdag.runtime.trace.ir import View, views_in
+from torchdag.runtime.trace.placeholders import map_numbers
 from torchdag.runtime.trace.schemas import overwritten_arguments, written_arguments
 
 APART, NOTHING = 1 << 40, -1
@@ -21,8 +24,8 @@ APART, NOTHING = 1 << 40, -1
 
 @contextmanager
 def checking_plans():
-    """Checks each plan that is made meanwhile, and lists its tape."""
-    tapes = []
+    """Checks each plan that is made meanwhile, for each shape that it serves, and lists those tapes."""
+    tapes, assemblies = [], {}
 
     def far_apart(buffers, **_):
         return {buffer: index * APART for index, buffer in enumerate(buffers)}, 0
@@ -31,12 +34,26 @@ def checking_plans():
         real = Assembly(trace, **options)
         with mock.patch("torchdag.runtime.plan.assemble.place", far_apart):
             apart = Assembly(trace, reuse_memory=False, concurrent=False)
-        Shadow(real.tape).check(real, apart, options["concurrent"])
-        tapes.append(real.tape)
+        assemblies[id(real.tape)] = real, apart, options["concurrent"]
         return real
 
-    with mock.patch("torchdag.runtime.plan.plan.Assembly", assemble):
+    def bind(plan, sizes, *rest):
+        real, apart, concurrent = assemblies[id(plan.schedule.tape)]
+        real, apart = for_one_shape(real, sizes), for_one_shape(apart, sizes)
+        Shadow(real.tape).check(real, apart, concurrent)
+        tapes.append(real.tape)
+        return BoundPlan(plan, sizes, *rest)
+
+    with (
+        mock.patch("torchdag.runtime.plan.plan.Assembly", assemble),
+        mock.patch("torchdag.runtime.engine.BoundPlan", bind),
+    ):
         yield tapes
+
+
+def for_one_shape(assembly, sizes):
+    kept = map_numbers(sizes.value, assembly.kept)
+    return SimpleNamespace(tape=with_sizes(assembly.tape, sizes), kept=kept, after=assembly.after)
 
 
 class Shadow:

@@ -53,11 +53,17 @@ def descent(growth, key, param, gradient):
 def try_net(recipe, dtype, **setting):
     """Returns the net, and whether a result was sensitive to rounding."""
     growth = grown(recipe)
-    net, scope, rng = random_net(growth, **setting), td.Scope(dtype=dtype), growth.rng
-    generator = torch.Generator().manual_seed(recipe.seed)
+    net, generator = random_net(growth, **setting), torch.Generator().manual_seed(recipe.seed)
+    actual, expect = make_calls(growth, net, td.Scope(dtype=dtype), growth.rng, generator)
+    return net, assert_agrees(actual, expect, dtype)
+
+
+def make_calls(growth, net, scope, rng, generator, batch=None, plane=None):
+    """What the calls gave, and a function that gives what they should have."""
     net.init(scope)
+    net.zero_diffs(scope)
     blobs = param_blobs(growth, net, scope)
-    params, feeds = random_params(growth, blobs, generator), random_feeds(growth, generator)
+    params, feeds = random_params(growth, blobs, generator), random_feeds(growth, generator, batch, plane)
     frozen = set()
     for layer in some(rng, growth.keys, 0.12):
         index = rng.choice([None, 0]) if growth.specs[growth.keys[layer][0]] else None
@@ -110,4 +116,4 @@ def try_net(recipe, dtype, **setting):
             after[key] = params[key] + noise(params[key]) - descent(growth, key, params[key], gradient)
         return wanted | labelled("stepped param", after)
 
-    return net, assert_agrees(actual, expect, dtype)
+    return actual, expect

@@ -8,8 +8,7 @@ import torch
 from nets import ready
 
 import torchdag as td
-from torchdag.layers import Eltwise, InnerProduct, TanH
-from torchdag.net import engine_of
+from torchdag.layers import InnerProduct, TanH
 from torchdag.runtime.plan.memory import Life, place
 from torchdag.runtime.trace.ir import Buffer
 
@@ -57,38 +56,3 @@ def test_buffers_that_are_alive_together_never_overlap(seed):
         alive = sorted((offsets[it], it.size) for it, life in lives.items() if life.first <= step <= life.last)
         assert all(start + count <= later for (start, count), (later, _) in itertools.pairwise([*alive, (size, 0)]))
     assert size < sum(buffer.size for buffer in lives) / 2
-
-
-def test_old_plans_are_dropped_and_come_back_when_needed(monkeypatch):
-    monkeypatch.setattr("torchdag.runtime.plan.cache.MOST_INSTRUCTIONS", 20 * 32)
-    b = td.Builder("tanh")
-    b.add(TanH(), b.input("x", (1,)), top="y")
-    net, scope = b.build(), td.Scope()
-    for size in [*range(1, 41), 1]:
-        torch.testing.assert_close(net.predict(scope, {"x": torch.ones(size)})["y"], torch.ones(size).tanh())
-    assert [len(cache) for cache in engine_of(net).plans.values()] == [20]
-
-
-class Dynamic(td.Layer):
-    dynamic = True
-
-    def forward(self, ctx, bottom):
-        return bottom.sum((0, 1))
-
-
-@pytest.mark.parametrize("kind", ["loop", "stage"])
-def test_a_long_loop_or_first_stage_counts_towards_the_bound_on_plans(kind, monkeypatch):
-    monkeypatch.setattr("torchdag.runtime.plan.cache.MOST_INSTRUCTIONS", 20 * 32)
-    b = td.Builder("deep")
-    top = b.input("x" if kind == "stage" else "h_prev", (1, 2))
-    for _ in range(22):
-        top = b.add(TanH(), b.add(InnerProduct(num_output=2), top))
-    if kind == "stage":
-        b.add(Dynamic(), top)
-    else:
-        b.add(Eltwise(), top, b.input("x", (1, 2)), top="h")
-    net = b.build() if kind == "stage" else td.unroll(b.build(), {"h_prev": "h"})
-    scope = ready(net)
-    for size in range(2, 22):
-        net.predict(scope, {"x": torch.ones(size, 1, 2)})
-    assert [len(cache) < 20 for cache in engine_of(net).plans.values()] == [True]

@@ -8,8 +8,7 @@ from __future__ import annotations
 from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
-from functools import cache
-from typing import Any, NamedTuple
+from typing import Any
 from weakref import WeakKeyDictionary
 
 import torch
@@ -22,19 +21,17 @@ from torchdag.dense import check_memory, extent
 from torchdag.errors import RunError
 from torchdag.runtime.trace.host import HOST, find_handle
 from torchdag.runtime.trace.ir import NO_ORIGIN, Buffer, Call, Origin, Trace, View, copy_call
+from torchdag.runtime.trace.known_values import KnownValues
 from torchdag.runtime.trace.placeholders import OUTLIVED, Placeholder, as_number, map_numbers
 from torchdag.runtime.trace.refusals import HostReadGuard, require_replayable
-from torchdag.runtime.trace.schemas import aten, schema_of, written_arguments
-from torchdag.runtime.trace.shape_rules import SHAPE_RULES, elementwise, factory, fits_in_place
+from torchdag.runtime.trace.rules import find_results
+from torchdag.runtime.trace.rules.arithmetic import fits_in_place
+from torchdag.runtime.trace.rules.factories import COPIES, EMPTY, FILLED, FILLED_BY
+from torchdag.runtime.trace.rules.trial import trial_run, view_of
+from torchdag.runtime.trace.schemas import aten, describe_op, schema_of, written_arguments
 from torchdag.runtime.trace.sizes import assumptions
 from torchdag.runtime.trace.synonyms import plainest
-from torchdag.runtime.trace.trial import trial_run, view_of
-from torchdag.runtime.trace.view_rules import VIEW_RULES
 
-_EMPTY = {"empty", "empty_like", "empty_strided", "new_empty", "new_empty_strided"}
-_FILLED = {"zeros": 0, "zeros_like": 0, "new_zeros": 0, "ones": 1, "ones_like": 1, "new_ones": 1}
-_FILLED_BY = {"full": "fill_value", "full_like": "fill_value", "new_full": "fill_value", "scalar_tensor": "s"}
-_COPIES = {"clone", "_to_copy", "lift_fresh_copy"}
 _IN_PLACE_VIEWS = {
     getattr(getattr(aten, f"{name}_"), overload): getattr(getattr(aten, name), overload)
     for name in ("t", "transpose", "squeeze", "unsqueeze")
@@ -62,7 +59,7 @@ class Recorder(TorchDispatchMode):
         self._constants: list[Buffer] = []
         self._read_only: set[Buffer] = set()
         self._in_users_code = False
-        self._saw_no_value = False  # whether an argument of the present op has no value yet
+        self._known_values = KnownValues()
 
     @staticmethod
     def current() -> Recorder:
@@ -76,6 +73,7 @@ class Recorder(TorchDispatchMode):
                 yield
         finally:
             _current.reset(token)
+            self._known_values.outlive_recording()
 
     @contextmanager
     def guarding(self, layer: object, inputs: Iterable[Tensor | None]) -> Iterator[None]:
@@ -146,12 +144,7 @@ class Recorder(TorchDispatchMode):
         kind = type(value)
         if kind is list or kind is tuple:
             return kind(map(self._argument, value))
-        if isinstance(value, Tensor):
-            self._saw_no_value |= kind is Placeholder
-            return self.view(value)
-        number = as_number(value)
-        self._saw_no_value |= number is not value and type(number) not in (int, float, bool)
-        return number
+        return self.view(value) if isinstance(value, Tensor) else as_number(value)
 
     def __torch_dispatch__(
         self, op: OpOverload, types: Any, args: Sequence[Any] = (), kwargs: Mapping[str, Any] | None = None
@@ -159,9 +152,9 @@ class Recorder(TorchDispatchMode):
         op, args = plainest(op, args)
         if op in _IN_PLACE_VIEWS:
             return self._reshape_in_place(op, args)
-        info = _inspect(op)
+        require_replayable(op)
+        info = describe_op(op)
         passed = {**dict(zip(info.defaults, args, strict=False)), **(kwargs or {})}
-        self._saw_no_value = False
         call = Call(op, {name: self._argument(value) for name, value in passed.items()}, (), self.origin)
         if not self._read_only.isdisjoint(view.buffer for view in call.updated):
             raise RunError(
@@ -171,18 +164,16 @@ class Recorder(TorchDispatchMode):
         if op is HOST:
             self.trace.callbacks.append(find_handle(passed["function"]))
 
-        # What a user's layer computes from constants alone really is computed, since the layer may cache it.
-        if self._in_users_code and not self._saw_no_value and schema_of(op).returns:
-            result = op(**{name: map_numbers(as_number, value) for name, value in passed.items()})
-            result, views = self._adopt(call, result)
-        elif info.returns_arguments:
+        if info.returns_arguments:
             if not fits_in_place(call):
                 trial_run(call)  # for torch's error
             written = [passed[name] for name in written_arguments(op)][: len(schema_of(op).returns)]
             result, views = written[0] if len(written) == 1 else tuple(written) or None, []
         else:
-            result, views = self._placeholders(call, _find_results(call, info))
+            result, views = self._placeholders(call, find_results(call))
         self._add_call(call, info.name, views)
+        if self._in_users_code:
+            self._known_values.follow(call, passed, result)
         return result
 
     def _reshape_in_place(self, op: OpOverload, args: Sequence[Any]) -> Tensor:
@@ -206,65 +197,14 @@ class Recorder(TorchDispatchMode):
 
         return convert(results), views
 
-    def _adopt(self, call: Call, results: Any) -> tuple[Any, list[View | None]]:
-        """As `_placeholders`, for real results."""
-        views: list[View | None] = []
-
-        def adopt(value: Any) -> Any:
-            if isinstance(value, list | tuple):
-                return type(value)(map(adopt, value))
-            if not isinstance(value, Tensor) or value.untyped_storage() in self._real:
-                views.append(None)
-                return value
-            if value.storage_offset() or extent(value.shape, value.stride()) != value.numel():
-                value = value.clone()
-            self._real[value.untyped_storage()] = Buffer(value.nbytes, value.device)
-            views.append(self.view(value))
-            return value
-
-        return adopt(results), views
-
     def _add_call(self, call: Call, name: str, views: list[View | None]) -> None:
         """Factories and conversions become fills and copies of a new buffer, which passes understand."""
         new = [view for view in views if view is not None]
         self.made += [view.buffer for view in new]
-        if name in _FILLED or name in _FILLED_BY:
-            value = _FILLED[name] if name in _FILLED else call.args[_FILLED_BY[name]]
+        if name in FILLED or name in FILLED_BY:
+            value = FILLED[name] if name in FILLED else call.args[FILLED_BY[name]]
             self.trace.calls.append(Call(aten.fill_.Scalar, {"self": new[0], "value": value}, (), self.origin))
-        elif name in _COPIES:
+        elif name in COPIES:
             self.trace.calls.append(copy_call(new[0], call.args["self"], self.origin))
-        elif name not in _EMPTY and (new or call.updated or not schema_of(call.op).returns):
+        elif name not in EMPTY and (new or call.updated or not schema_of(call.op).returns):
             self.trace.calls.append(Call(call.op, call.args, tuple(views) if new else (), self.origin))
-
-
-class _OpInfo(NamedTuple):
-    defaults: dict[str, Any]  # for all of its arguments, in order
-    name: str  # such as "zeros"; empty for an `out=` form and outside ATen
-    returns_arguments: bool  # it returns only what it wrote into, or nothing
-
-
-@cache
-def _inspect(op: OpOverload) -> _OpInfo:
-    require_replayable(op)
-    schema = schema_of(op)
-    is_plain = op.namespace == "aten" and not any(arg.is_out for arg in schema.arguments)
-    returns_arguments = all(result.alias_info and result.alias_info.is_write for result in schema.returns)
-    defaults = {arg.name: arg.default_value for arg in schema.arguments}
-    return _OpInfo(defaults, op.overloadpacket.__name__ if is_plain else "", returns_arguments)
-
-
-def _find_results(call: Call, info: _OpInfo) -> Any:
-    """The call's results with views for tensors: by a rule if there is one, and else by trying the call."""
-    op, args, results = call.op, {**info.defaults, **call.args}, None
-    try:
-        if op in VIEW_RULES:
-            results = VIEW_RULES[op](*args.values())
-        elif any(info.name in names for names in (_EMPTY, _FILLED, _FILLED_BY, _COPIES)):
-            results = factory(op, args)
-        elif op in SHAPE_RULES or torch.Tag.pointwise in op.tags:
-            results = SHAPE_RULES.get(op, elementwise)(op, *args.values())
-            if type(results) is list:  # rules list an op's results, however many it has
-                results = results[0] if len(results) == 1 else tuple(results)
-    except (IndexError, ValueError, RuntimeError):
-        pass  # the arguments do not fit, and torch says best why
-    return trial_run(call) if results is None else results

@@ -1,6 +1,7 @@
 """What recorded code may not do, because a replay would not repeat it."""
 
 from collections.abc import Callable
+from functools import cache
 from typing import Any
 
 import torch
@@ -14,6 +15,7 @@ from torchdag.runtime.trace.schemas import aten
 NOT_REPLAYABLE = "which a replay would not repeat. Compute it with tensors, or set `replayable = False`."
 
 
+@cache
 def require_replayable(op: OpOverload) -> None:
     name = op.overloadpacket.__name__
     if op in (aten._conj.default, aten._neg_view.default):

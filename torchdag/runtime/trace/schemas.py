@@ -1,6 +1,7 @@
 """What an ATen op's schema says: which arguments it writes, and which overload writes its result in place."""
 
 from functools import cache
+from typing import Any, NamedTuple
 
 import torch
 from torch._ops import OpOverload
@@ -51,3 +52,18 @@ def out_form(op: OpOverload) -> tuple[OpOverload, str] | None:
         if len(outs) == 1 and rest == signature and torch.Tag.generated not in other.tags:
             return other, outs[0]
     return None
+
+
+class OpInfo(NamedTuple):
+    defaults: dict[str, Any]  # for all of its arguments, in order
+    name: str  # such as "zeros"; empty for an `out=` form and outside ATen
+    returns_arguments: bool  # it returns only what it wrote into, or nothing
+
+
+@cache
+def describe_op(op: OpOverload) -> OpInfo:
+    schema = schema_of(op)
+    is_plain = op.namespace == "aten" and not any(arg.is_out for arg in schema.arguments)
+    returns_arguments = all(result.alias_info and result.alias_info.is_write for result in schema.returns)
+    defaults = {arg.name: arg.default_value for arg in schema.arguments}
+    return OpInfo(defaults, op.overloadpacket.__name__ if is_plain else "", returns_arguments)

@@ -1,0 +1,112 @@
+"""Rules for the ops that join, pad, pick and move elements."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from torch._ops import OpOverload
+
+from torchdag.runtime.trace.ir import View
+from torchdag.runtime.trace.rules.table import (
+    Shape,
+    elementwise_order,
+    new_result,
+    rule,
+    same_shape,
+    samples_of,
+    suggested_order,
+)
+from torchdag.runtime.trace.rules.views import axis_of
+from torchdag.runtime.trace.schemas import aten
+from torchdag.runtime.trace.sizes import Number
+
+
+@rule("flip roll scatter.src scatter.value scatter_add index_add index_copy index_fill.int_Scalar index_put")
+def _like_first(op: OpOverload, view: View, *_: Any) -> View:
+    """These allocate their result, and check their arguments when they are replayed."""
+    keeps_order = op in (aten.flip.default, aten.index_put.default, aten.index_fill.int_Scalar)
+    return new_result(view.shape, view, elementwise_order(view.shape, [view]) if keeps_order else None)
+
+
+def _with_size(shape: Shape, dim: int, size: Number) -> list[Number]:
+    result = list(shape)
+    result[dim] = size
+    return result
+
+
+@rule("topk")
+def _topk(op: OpOverload, view: View, k: Number, dim: int, *rest: Any) -> list[View] | None:
+    shape = _with_size(view.shape, dim, k)
+    return (
+        [new_result(shape, sample) for sample in samples_of(op, view, 1, dim, *rest)] if k <= view.shape[dim] else None
+    )
+
+
+@rule("cat")
+def _cat(op: OpOverload, parts: Sequence[View], dim: int) -> View | None:
+    shape = _with_size(parts[0].shape, dim, sum(part.shape[dim] for part in parts))
+    if not all(same_shape(_with_size(part.shape, dim, shape[dim]), shape) for part in parts):
+        return None
+    kinds = list({(part.dtype, part.buffer.device): part for part in parts}.values())
+    orders = [suggested_order(part) for part in parts]
+    return new_result(shape, samples_of(op, kinds, dim)[0], orders[0] if all(orders) else None)
+
+
+@rule("stack")
+def _stack(op: OpOverload, parts: Sequence[View], dim: int) -> View | None:
+    if not all(same_shape(part.shape, parts[0].shape) for part in parts):
+        return None
+    shape = list(parts[0].shape)
+    shape.insert(axis_of(dim, len(shape) + 1), len(parts))
+    return new_result(shape, samples_of(op, list({part.dtype: part for part in parts}.values()), dim)[0])
+
+
+@rule("constant_pad_nd")
+def _pad(op: OpOverload, view: View, amounts: Sequence[Number], value: Any) -> View | None:
+    shape = list(view.shape)
+    for axis, (before, after) in enumerate(zip(amounts[::2], amounts[1::2], strict=False), 1):
+        if len(amounts) % 2 or shape[-axis] + min(before, 0) + min(after, 0) <= 0:
+            return None
+        shape[-axis] += before + after
+    return new_result(shape, view, suggested_order(view))
+
+
+@rule("repeat")
+def _repeat(op: OpOverload, view: View, counts: Sequence[Number]) -> View | None:
+    shape = [1] * (len(counts) - len(view.shape)) + list(view.shape)
+    return new_result([size * count for size, count in zip(shape, counts, strict=True)], view)
+
+
+@rule("index_select")
+def _index_select(op: OpOverload, view: View, dim: int, index: View) -> View | None:
+    return new_result(_with_size(view.shape, dim, index.shape[0]), view) if len(index.shape) == 1 else None
+
+
+@rule("gather")
+def _gather(op: OpOverload, view: View, dim: int, index: View, *_: Any) -> View:
+    return new_result(index.shape, view)
+
+
+@rule("embedding")
+def _embedding(op: OpOverload, table: View, index: View, *_: Any) -> View | None:
+    return new_result([*index.shape, table.shape[1]], table) if len(table.shape) == 2 else None
+
+
+@rule("unfold_backward")
+def _unfold_backward(op: OpOverload, diff: View, shape: Shape, *_: Any) -> View:
+    return new_result(shape, diff)
+
+
+@rule("slice_backward select_backward")
+def _part_backward(op: OpOverload, diff: View, shape: Shape, *_: Any) -> View:
+    return new_result(shape, diff)
+
+
+@rule("reflection_pad1d reflection_pad2d replication_pad1d replication_pad2d")
+def _pad_with_edges(op: OpOverload, view: View, amounts: Sequence[Number]) -> View | None:
+    return _pad(op, view, amounts, None)
+
+
+@rule("glu")
+def _glu(op: OpOverload, view: View, dim: int) -> View | None:
+    half, odd = divmod(view.shape[dim], 2)
+    return None if odd else new_result(_with_size(view.shape, dim, half), view)

@@ -24,6 +24,7 @@ from torchdag.runtime.plan.job import Inputs, Job
 from torchdag.runtime.refs import Ref
 from torchdag.runtime.results import Carried, Result, Run
 from torchdag.runtime.state import ScopeState
+from torchdag.runtime.trace.ir import Kind, Origin
 from torchdag.scope import Scope, state_of
 from torchdag.solvers.optimizers import Optimizer, history_size, step_size
 from torchdag.solvers.update import SolverState, update_ops
@@ -32,12 +33,15 @@ from torchdag.solvers.update import SolverState, update_ops
 class ProgramOp(NamedTuple):
     """An op as a Program shows it: with the names of what it `reads`, `writes` anew and `updates` in place."""
 
-    kind: str
+    kind: Kind
     name: str
     type: str
     reads: tuple[str, ...]
     writes: tuple[str, ...]
     updates: tuple[str, ...]
+
+    def __str__(self) -> str:
+        return str(Origin(self.kind, self.name, self.type))
 
 
 class Program(Sequence[ProgramOp]):
@@ -60,8 +64,12 @@ class Program(Sequence[ProgramOp]):
             slot, count = parameter.slot, history_size(optimizer) if optimizer and parameter.lr_mult else 0
             held = [refs.param(slot), refs.param_diff(slot), *(refs.history(slot, index) for index in range(count))]
             self._owners |= dict.fromkeys(held, refs.param(slot))
+        self._provided = {*self._owners, *(refs.fed(refs.blob(value)) for value in graph.inputs.values())}
+        if optimizer is not None:
+            self._provided.add(refs.RATE)
         self._named: dict[str, set[Ref]] = {}  # what a name given to `add` may mean
-        for ref in (*self._owners, *map(refs.diff, graph.shapes), *(ref for op in self._ops for ref in op.touches)):
+        touched = [ref for op in self._ops for ref in op.touches]
+        for ref in (*self._provided, *refs.AMBIENT, *map(refs.diff, graph.shapes), *touched):
             self._named.setdefault(str(ref), set()).add(ref)
 
     def __len__(self) -> int:
@@ -103,13 +111,10 @@ class Program(Sequence[ProgramOp]):
 
     def verify(self) -> None:
         """Raise an error if an op uses what neither the scope nor an earlier op provides, or replaces a parameter."""
-        known = {*self._owners, refs.RANDOM_KEY, refs.SESSION}
-        known.update(refs.fed(refs.blob(value)) for value in self._engine.graph.inputs.values())
-        if self._optimizer:
-            known.add(refs.RATE)
+        known = set(self._provided)
         for index, op in enumerate(self._ops):
             for ref in (*op.reads, *op.updates):
-                if ref not in known:
+                if ref not in known and ref not in refs.AMBIENT:
                     is_later = any(ref in other.writes for other in self._ops)
                     hint = (
                         " A later op does; move this one after it." if is_later else suggest(str(ref), map(str, known))
@@ -151,14 +156,23 @@ class Program(Sequence[ProgramOp]):
         return state
 
     def _refs(self, names: Iterable[str]) -> tuple[Ref, ...]:
-        """What the user's names mean. One that the program does not know is a new blob."""
-        found: list[Ref] = []
-        for name in name_list(names) or ():
-            meanings = self._named.get(name, {refs.blob(name)})
-            if len(meanings) > 1:
-                raise DefinitionError(f'"{name}" names both a blob and another value of the program. Rename the blob.')
-            found += meanings
-        return tuple(found)
+        if not isinstance(names, Iterable | None):
+            raise DefinitionError(f'reads, writes and updates are lists of names, such as ["fc"], not {names!r}.')
+        return tuple(map(self._ref, name_list(names) or ()))
+
+    def _ref(self, name: str) -> Ref:
+        """What a user's name means. One that the program does not know is a new blob, or the diff of one."""
+        if not isinstance(name, str):
+            raise DefinitionError(f'An op names its values by strings, such as "fc" or "diff(fc)", not {name!r}.')
+        if name not in self._named:
+            is_diff = name.startswith("diff(") and name.endswith(")")
+            return refs.diff(name.removeprefix("diff(").removesuffix(")")) if is_diff else refs.blob(name)
+        meanings = self._named[name].difference(refs.AMBIENT)
+        if not meanings:
+            raise DefinitionError(f'"{name}" belongs to the engine, and an added op cannot use it. Leave it out.')
+        if len(meanings) > 1:
+            raise DefinitionError(f'"{name}" names both a blob and another value of the program. Rename the blob.')
+        return meanings.pop()
 
     def _position(self, index: int) -> int:
         if not isinstance(index, int) or not -len(self) <= index <= len(self):
@@ -216,8 +230,9 @@ def _call(
     if op.writes and len(results) != len(op.writes):
         raise RunError(f"It returned {len(results)} value(s) for {list(map(str, op.writes))}.")
     written = {ref: torch.as_tensor(value).detach().clone() for ref, value in zip(op.writes, results, strict=False)}
+    latest = {**earlier.kept.views, **written}
     for ref, value in written.items():
-        blob = earlier.kept.views.get(refs.blob(ref.subject)) if ref.kind == "diff" else None
+        blob = latest.get(refs.blob(ref.subject)) if ref.kind == "diff" else None
         if blob is not None and blob.shape != value.shape:
-            raise RunError(f'It gave "{ref}" the shape {tuple(value.shape)}, but the blob has {blob.shape}.')
+            raise RunError(f'It gave "{ref}" the shape {tuple(value.shape)}, but the blob has {tuple(blob.shape)}.')
     return Carried(written)

@@ -6,6 +6,7 @@ from nets import assert_diffs_match, batch, leaves, ready, residual_net, residua
 from torch.testing import assert_close
 
 import torchdag as td
+from torchdag.errors import DefinitionError, RunError
 
 RULE = td.SGD(lr=0.1, momentum=0.9)
 
@@ -150,3 +151,47 @@ def test_an_added_op_sees_the_scope_so_far_and_a_run_goes_on_after_its_failure()
     # Adam's bias correction shows whether the update before the failure was counted.
     assert_close(program.run(scope, batch()), reference.run(plain, batch()))
     assert_close(weights(net, scope), weights(net, plain))
+
+
+@pytest.mark.parametrize("writes", [["z", "diff(z)"], ["diff(z)", "z"]])
+def test_an_added_op_makes_a_blob_and_its_diff(writes):
+    net, seen = residual_net(), []
+    scope, program = ready(net), td.Program(net)
+    values = {"z": torch.tensor([1.0, 2.0]), "diff(z)": torch.tensor([3.0, 4.0])}
+    reader = program.add(seen.append, reads=["diff(z)"])  # named before any op writes it
+    program.add(lambda: [values[name] for name in writes], writes=writes, index=reader)
+    program.run(scope, batch())
+    assert_close([scope["z"].data, scope["z"].diff, *seen], [values["z"], values["diff(z)"], values["diff(z)"]])
+
+
+def test_a_new_blob_and_its_diff_must_have_one_shape():
+    net = residual_net()
+    program = td.Program(net)
+    program.add(lambda: (torch.ones(2), torch.ones(3)), writes=["z", "diff(z)"])
+    with pytest.raises(RunError, match=r"shape \(3,\), but the blob has \(2,\)"):
+        program.run(ready(net), batch())
+
+
+def test_an_op_prints_as_errors_name_it():
+    program = td.Program(residual_net())
+    assert str(program[first(program, "forward", "head")]) == 'Forward of "head" (InnerProduct)'
+    assert str(program[program.add(print, name="show")]) == 'Backward of "show" (Python)'
+
+
+@pytest.mark.parametrize("use", ["reads", "writes", "updates"])
+@pytest.mark.parametrize(
+    ("names", "words"),
+    [
+        ([3], "strings.*not 3"),
+        ([["h"]], "strings"),
+        (3, "lists of names.*not 3"),
+        (["random_key()"], "belongs to the engine"),
+        (["session()"], "belongs to the engine"),
+    ],
+)
+def test_add_refuses_what_names_no_value(use, names, words):
+    program = td.Program(residual_net())
+    length = len(program)
+    with pytest.raises(DefinitionError, match=words):
+        program.add(print, **{use: names})
+    assert len(program) == length

@@ -6,7 +6,7 @@ from torchdag.graph.parameters import Slot
 
 
 class Ref(NamedTuple):
-    """A reference prints as a Program's user writes it: `fc`, `diff(fc)`, `param(fc, 0)`. Nothing parses that text."""
+    """A reference prints as a Program's user writes it: `fc`, `diff(fc)`, `param(fc, 0)`."""
 
     kind: str
     subject: Any = ""  # a value of the graph, a layer's name, a parameter's slot, or another reference

@@ -174,6 +174,76 @@ def test_a_batch_norm_becomes_arithmetic(setting, calls):
     assert any(call.origin.name.endswith("y") and call.op is torch.ops.torchdag.fused.default for call in calls)
 
 
+def one_layer(layer, shape, dtype=torch.float32):
+    """A training net from "x" to "y", and a scope for it."""
+    b = td.Builder()
+    b.add(layer, b.input("x", shape), name="y")
+    net, scope = b.build(phase="train"), td.Scope(dtype=dtype)
+    net.init(scope)
+    return net, scope
+
+
+@needs_kernels
+def test_a_layer_norms_gain_gradient_keeps_its_digits_far_from_zero():
+    def function(x, gain):
+        y, *statistics = torch.native_layer_norm(x, [16], gain, None, 1e-5)
+        return y, x, *statistics
+
+    def gradients(diff, saved, gain):
+        return aten.native_layer_norm_backward(diff, saved[0], [16], *saved[1:], gain, None, [True, True, False])[:2]
+
+    torch.manual_seed(0)
+    x, seed = 1e4 + torch.randint(-4, 5, (8, 16)) / 4, torch.randn(8, 16)  # float32 holds these rows' means exactly
+    net, scope = one_layer(user_layer(function, gradients, [(16,)]), x.shape)
+    net.forward(scope, {"x": x})
+    net.backward(scope, {"y": seed})
+    wanted = (F.layer_norm(x.double(), [16]) * seed).sum(0)
+    assert_close(net.params(scope)["y"][0].diff, wanted.float())
+
+
+@pytest.mark.parametrize("shape", [(6, 3), (2, 3, 2, 2)])
+def test_a_batch_norm_without_eps_gives_zeros_for_a_constant_channel(shape):
+    def function(x):
+        return torch.native_batch_norm(x, None, None, None, None, True, 0.1, 0.0)[:1]
+
+    torch.manual_seed(0)
+    x, seed = torch.randn(shape), torch.randn(shape)
+    x[:, 1] = 2
+    (wanted,) = function(x.requires_grad_())
+    net, scope = one_layer(user_layer(function), shape)
+    assert_close(net.predict(scope, {"x": x})["y"], wanted)
+    net, scope = one_layer(BatchNorm(eps=0), shape)
+    assert_close(net.forward(scope, {"x": x})["y"], wanted)
+    assert_close(net.backward(scope, {"y": seed}, ["x"])["x"], torch.autograd.grad(wanted, x, seed)[0])
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64, torch.bfloat16])
+@pytest.mark.parametrize("shape", [(1,), (1, 4), (1, 4, 1, 1)])
+def test_batch_norm_of_one_sample_is_exactly_zero(shape, dtype):
+    torch.manual_seed(0)
+    x = 3 * torch.randn(shape, dtype=dtype)
+    net, scope = one_layer(BatchNorm(), shape, dtype)
+    assert not net.forward(scope, {"x": x})["y"].any()
+    assert not net.backward(scope, {"y": torch.randn(shape)}, ["x"])["x"].any()
+    mean, variance, weight = (blob.data for blob in net.params(scope)["y"])
+    assert (mean.tolist(), variance.any(), weight.item()) == (x.flatten().tolist(), False, 1)
+
+
+@pytest.mark.parametrize("switch", ["direct_convolution", "channels_last"])
+def test_blobs_are_contiguous_without_our_convolution_or_its_layout(switch):
+    b, x = td.Builder(), torch.randn(2, 3, 8, 8)
+    top = b.add(ReLU(), b.add(Convolution(num_output=4, kernel_size=3), b.input("x", x.shape), name="c"), name="r")
+    b.add(Pooling(kernel_size=2, stride=2), top, name="p", loss_weight=1)
+    net, scope = b.build(disable=[switch]), td.Scope()
+    net.init(scope)
+    weight, bias = (blob.data for blob in net.params(scope)["c"])
+    weight.normal_()
+    net.forward(scope, {"x": x})
+    net.backward(scope)
+    assert all(scope[name].data.is_contiguous() and scope[name].diff.is_contiguous() for name in "crp")
+    assert_close(scope["p"].data, F.max_pool2d(F.conv2d(x, weight, bias).relu(), 2))
+
+
 def with_running_statistics(x, training):
     mean, variance = x.new_full((4,), 0.5), x.new_full((4,), 2)
     y = F.batch_norm(x, mean, variance, training=training, momentum=0.3)

@@ -1,4 +1,8 @@
-"""The optimisations. Each has a switch of its name, and none changes a result by more than rounding."""
+"""The passes, in the order that they run.
+
+Most are optimisations: each has a switch of its name, and none changes a result by more than rounding. Those in
+`REQUIRED_PASSES` make results accurate, so they always run.
+"""
 
 from __future__ import annotations
 
@@ -36,7 +40,7 @@ TRACE_PASSES = (
     join_in_place,
     fuse_elementwise,
 )
-REQUIRED_PASSES = (accurate_batch_norm,)  # results depend on these, so they have no switch
+REQUIRED_PASSES = (accurate_batch_norm,)
 _SWITCHES = [function.__name__ for function in TRACE_PASSES if function not in REQUIRED_PASSES]
 OPTIMIZATIONS = (*_SWITCHES, "reuse_memory", "native_replay")
 _NEED_VECTORS = {"channels_last", "direct_convolution", "direct_pooling", "direct_layer_norm", "direct_gemm"}
@@ -48,6 +52,8 @@ def usable(disabled: frozenset[str]) -> frozenset[str]:
         disabled |= {*_NEED_VECTORS, "join_in_place", "fuse_elementwise"}
     elif torch.backends.cpu.get_cpu_capability() not in ("AVX2", "AVX512"):
         disabled |= _NEED_VECTORS
+    if "direct_convolution" in disabled:
+        disabled |= {"channels_last"}  # the layout is there for our kernel, so torch's gets torch's own
     if "fuse_elementwise" in disabled:
         disabled |= {"expand_batch_norm"}  # unfused, the arithmetic is slower than torch's kernel
     return frozenset(OPTIMIZATIONS) - disabled

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections import Counter
 from functools import partial
-from math import prod
+from math import nan
 from typing import Any
 
 import torch
@@ -32,7 +32,8 @@ def expand_batch_norm(trace: Trace) -> None:
 def accurate_batch_norm(trace: Trace) -> None:
     """Expand training on the CPU where the channels lie side by side.
 
-    In that layout torch's kernel adds the rows one by one in float32, which loses a tall blob's mean.
+    In that layout torch's kernel adds the rows one by one in float32, which loses a tall blob's mean. It also scales
+    before it subtracts, so a single row does not come out as zeros.
     """
     calls = list(all_calls(trace.calls))
     writes = Counter(view.buffer for call in calls for view in call.writes)
@@ -54,7 +55,7 @@ def accurate_batch_norm(trace: Trace) -> None:
 
 
 def _has_rows(batch: View) -> bool:
-    return batch.buffer.device.type == "cpu" and batch.strides[1] == 1 and prod(batch.shape) > batch.shape[1]
+    return batch.buffer.device.type == "cpu" and batch.strides[1] == 1 and 0 not in batch.shape
 
 
 def _forward(batch: Tensor, gain: Tensor | None, bias: Tensor | None, *rest: Any) -> Results:
@@ -64,6 +65,8 @@ def _forward(batch: Tensor, gain: Tensor | None, bias: Tensor | None, *rest: Any
         mean = batch.mean(_other_axes(batch))
         variance = (batch - _spread(mean, batch)).square().mean(_other_axes(batch))
     inverse_std = torch.rsqrt(variance + eps)
+    if training and eps == 0:
+        inverse_std = inverse_std.masked_fill(variance == 0, 0)  # as in torch, a constant channel gives zeros
     top = (batch - _spread(mean, batch)) * _spread(inverse_std, batch)  # subtracting again beats storing
     if gain is not None:
         top = top * _spread(gain, batch)
@@ -73,7 +76,8 @@ def _forward(batch: Tensor, gain: Tensor | None, bias: Tensor | None, *rest: Any
         running_mean.mul_(1 - momentum).add_(mean, alpha=momentum)
     if training and running_variance is not None:
         samples = batch.numel() // batch.shape[1]
-        running_variance.mul_(1 - momentum).add_(variance, alpha=momentum * samples / (samples - 1))
+        correction = samples / (samples - 1) if samples > 1 else nan  # as in torch
+        running_variance.mul_(1 - momentum).add_(variance, alpha=momentum * correction)
     return top, mean, inverse_std
 
 

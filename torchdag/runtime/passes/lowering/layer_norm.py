@@ -47,8 +47,8 @@ def _backward(
     mean, inverse_std = mean.reshape(len(rows), 1), inverse_std.reshape(len(rows), 1)
     diff = gain_gradient = bias_gradient = None
     if wanted[1]:
-        # Each product needs the diff. A loop would compute `rows - mean` for all frames first, and store it.
-        gain_gradient = ((diff_rows * rows - diff_rows * mean) * inverse_std).sum(0).view(features)
+        # The mean is subtracted first: products of rows that lie far from 0 would round their differences away.
+        gain_gradient = ((rows - mean) * inverse_std * diff_rows).sum(0).view(features)
     if wanted[2]:
         bias_gradient = diff_rows.sum(0).view(features)
     if wanted[0]:

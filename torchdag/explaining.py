@@ -13,6 +13,8 @@ from torchdag.runtime.trace.ir import Trace
 from torchdag.runtime.trace.printer import format_trace
 from torchdag.runtime.trace.verifier import verify_trace
 
+_PASS_IS_OFF = "This pass did not run: the net disables it or one that it needs, or this machine lacks its kernels."
+
 
 def explain(call: Callable[[], object], *stages: str) -> str:
     """Make a call such as `lambda: net.predict(scope, feeds)`, and give each plan that it used as text.
@@ -25,22 +27,28 @@ def explain(call: Callable[[], object], *stages: str) -> str:
     for stage in stages:
         if stage not in known:
             raise RunError(f'There is no stage "{stage}"; there are {", ".join(known)}.{suggest(stage, known)}')
+    wanted = stages or ("optimized",)
     sections: list[str] = []
+    awaited: list[str] = []  # the wanted stages that the latest plan has not been through
     plans = 0
 
     def listen(stage: str, what: Any) -> None:
         nonlocal plans
         if stage == "ops":
             plans += 1
-        if stage in (stages or ["optimized"]):
+            awaited[:] = [name for name in known if name in wanted]
+        if stage in awaited:
+            awaited.remove(stage)
             sections.append(f"plan {plans}, {stage}:\n{_format(what)}")
+        if stage == "tape":  # the last stage, so the others will not come
+            sections.extend(f"plan {plans}, {name}:\n{_PASS_IS_OFF}" for name in awaited)
 
     token = plan_listener.set(listen)
     try:
         call()
     finally:
         plan_listener.reset(token)
-    return "\n\n".join(sections)
+    return "\n\n".join(sections) if plans else "The call ran no net."
 
 
 def _format(what: Any) -> str:

@@ -45,3 +45,12 @@ def test_it_sees_into_loops_programs_and_modules():
 def test_bad_arguments_are_refused(arguments, words):
     with pytest.raises(td.Error, match=words):
         td.explain(*arguments)
+
+
+def test_it_says_why_there_is_nothing_to_show():
+    net = residual_net().with_state(disable=["fold_sums"])
+    scope = ready(net)
+    shown, missing = td.explain(lambda: net.predict(scope, batch()), "drop_dead_calls", "fold_sums").split("\n\n")
+    assert shown.startswith("plan 1, drop_dead_calls:\nforward")
+    assert missing.startswith("plan 1, fold_sums:\nThis pass did not run: the net disables it")
+    assert td.explain(lambda: None) == "The call ran no net."

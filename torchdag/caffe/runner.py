@@ -142,7 +142,9 @@ class BlobRunner:
         read = {bottom for node in nodes for bottom in node.bottoms}
         seeds = {}
         for node in nodes:
-            for top in (top for top in node.tops if top not in read and top in self._wanted):
+            for top in node.tops:
+                if top in read or top not in self._wanted:
+                    continue
                 blob, weight = self._blob_of[top], self.weights.get(top, 0.0)
                 if not blob.diffs.is_blank and not (memory := blob.shaped_diffs()).is_blank:
                     seeds[top] = memory.tensor() - weight if weight else memory.tensor()

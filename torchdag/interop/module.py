@@ -73,7 +73,7 @@ class NetModule(nn.Module):
             raise RunError(self._layout.refusals[name])
         feeds = self._feeds(phase, inputs, named)
         for layer in self.children():  # torch's pruning and spectral_norm compute the weight in such a hook
-            for hook in layer._forward_pre_hooks.values():  # noqa: SLF001  # torch has no public list of them  # torch has no public list of them
+            for hook in layer._forward_pre_hooks.values():  # noqa: SLF001  # torch has no public list of them
                 hook(layer, ())
         params = [tensor.contiguous() for tensor in self._tensors()]
         _refuse_transforms((*feeds.values(), *params))
@@ -211,7 +211,7 @@ def _refuse_transforms(tensors: Iterable[Any]) -> None:
         raise RunError("torch.func's grad, vmap and jvp cannot enter a torchdag net. Use torch.autograd.grad.")
     if _is_tracing():
         raise RunError("A torchdag net cannot be traced. For ONNX, use torchdag.export_onnx.")
-    has_duals = forward_ad._current_level >= 0  # noqa: SLF001  # asking each tensor would slow every call  # asking each tensor would slow every call
+    has_duals = forward_ad._current_level >= 0  # noqa: SLF001  # asking each tensor would slow every call
     if has_duals and any(isinstance(it, Tensor) and forward_ad.unpack_dual(it).tangent is not None for it in tensors):
         raise RunError("A torchdag net has no forward-mode derivative, but got a dual tensor. Use torch.autograd.grad.")
 

@@ -28,7 +28,8 @@ class Optimizer:
     schedule: Callable[[int], float] | None = None
 
     def __post_init__(self) -> None:
-        for name in (field.name for field in fields(self) if field.type == "float"):
+        numbers = [field.name for field in fields(self) if field.type == "float"]
+        for name in numbers:
             value, limit = getattr(self, name), 1 if name.startswith(("momentum", "rms")) else math.inf
             if not (isinstance(value, Real) and 0 <= float(value) < limit):
                 allowed = "from 0 to below 1" if limit == 1 else "of 0 or more"

@@ -3,17 +3,16 @@
 from __future__ import annotations
 
 import json
-import os
-import re
-import shlex
 import shutil
 import subprocess
 import sys
-import sysconfig
+from collections.abc import Collection
 from dataclasses import dataclass
 from pathlib import Path
 
 import torch
+
+from torchdag.kernels.build_log import is_transient, telling_lines
 
 # The instruction sets that torch's own kernels use at each level; at::vec picks its code by the macro.
 _CAPABILITY_FLAGS = {
@@ -24,10 +23,18 @@ _CAPABILITY_FLAGS = {
 # cpp_extension finds its tools through the environment, logs, and loads what it builds. In a process of its own
 # none of that touches the user's, and a library that cannot be loaded is never published.
 _BUILD_SCRIPT = """
-import json, sys
-from torch.utils.cpp_extension import load
-load(**json.loads(sys.argv[1]), is_python_module=False)
+import json, os, sys
+from torch.utils import cpp_extension
+
+# It gives this path to the linker unquoted, so the path must have no space.
+os.symlink(cpp_extension.TORCH_LIB_PATH, "torch-lib")
+cpp_extension.TORCH_LIB_PATH = "torch-lib"
+cpp_extension.load(**json.loads(sys.argv[1]), is_python_module=False)
 """
+
+
+class LastingFailure(RuntimeError):
+    """A build failed, and would fail again with the same sources and tools."""
 
 
 @dataclass(frozen=True)
@@ -55,11 +62,14 @@ def cpu_recipe(folder: Path) -> Recipe:
     return Recipe("torchdag_cpu", sources, headers, flags)
 
 
-def cuda_recipe(folder: Path) -> Recipe:
-    """Everything in the folder's ``cuda`` subfolder, for the GPUs that are present."""
-    if torch.version.cuda is None or not torch.cuda.is_available():
-        raise RuntimeError("torch sees no NVIDIA GPU")
-    capabilities = {torch.cuda.get_device_capability(index) for index in range(torch.cuda.device_count())}
+def cuda_recipe(folder: Path, capabilities: Collection[tuple[int, int]] = ()) -> Recipe:
+    """Everything in the folder's ``cuda`` subfolder, for these compute capabilities or else the GPUs present."""
+    if torch.version.cuda is None:
+        raise RuntimeError(f"torch {torch.__version__} was built without CUDA")
+    if not capabilities:
+        if not torch.cuda.is_available():
+            raise RuntimeError("torch sees no NVIDIA GPU")
+        capabilities = {torch.cuda.get_device_capability(index) for index in range(torch.cuda.device_count())}
     targets = [f"-gencode=arch=compute_{major}{minor},code=sm_{major}{minor}" for major, minor in sorted(capabilities)]
     sources = _files(folder, "cuda/*.cpp", "cuda/*.cu")
     headers = _files(folder, "common/*.h", "cuda/*.h", "cuda/*.cuh")
@@ -70,12 +80,8 @@ def _files(folder: Path, *patterns: str) -> tuple[Path, ...]:
     return tuple(sorted(path for pattern in patterns for path in folder.glob(pattern)))
 
 
-def build(recipe: Recipe, directory: Path) -> Path:
+def build(recipe: Recipe, directory: Path, environment: dict[str, str]) -> Path:
     """Compiles the library in an empty directory and returns its path, or raises RuntimeError."""
-    environment = _build_environment()
-    compiler = (shlex.split(environment.get("CXX", "")) or ["c++"])[0]
-    if shutil.which(compiler, path=environment["PATH"]) is None:
-        raise RuntimeError(f'there is no compiler "{compiler}"')
     arguments = {
         "name": recipe.name,
         "sources": [str(source) for source in recipe.sources],
@@ -94,21 +100,12 @@ def build(recipe: Recipe, directory: Path) -> Path:
         errors="replace",
         check=False,
     )
-    if result.returncode != 0:
-        raise RuntimeError(f"the build ended with status {result.returncode}:\n{_telling_lines(result.stdout)}")
-    return directory / f"{recipe.name}.so"
-
-
-def _build_environment() -> dict[str, str]:
-    environment = dict(os.environ)
-    # pip puts ninja beside the interpreter, which is not on PATH unless the virtual environment is activated.
-    tool_folders = [*os.get_exec_path(), str(Path(sys.executable).parent), sysconfig.get_path("scripts")]
-    environment["PATH"] = os.pathsep.join(tool_folders)
-    # The build must see the very torch that this process imported.
-    environment["PYTHONPATH"] = os.pathsep.join(os.path.abspath(entry) for entry in sys.path if entry)
-    if "CUDA_HOME" not in environment and "CUDA_PATH" not in environment and (toolkit := cuda_toolkit()):
-        environment["CUDA_HOME"] = str(toolkit)
-    return environment
+    if result.returncode == 0:
+        return directory / f"{recipe.name}.so"
+    message = f"the build ended with status {result.returncode}:\n{telling_lines(result.stdout)}"
+    if result.returncode < 0 or is_transient(result.stdout):
+        raise RuntimeError(message)
+    raise LastingFailure(message)
 
 
 def cuda_toolkit() -> Path | None:
@@ -117,10 +114,3 @@ def cuda_toolkit() -> Path | None:
     candidates = [Path(nvcc).resolve().parent.parent] if nvcc else []
     candidates.append(Path("/usr/local/cuda"))
     return next((folder for folder in candidates if (folder / "include" / "cuda_runtime.h").exists()), None)
-
-
-def _telling_lines(log: str) -> str:
-    """The compiler's first errors or, failing that, the end of the log."""
-    lines = log.strip().splitlines()
-    errors = [line for line in lines if re.search(r"\b(error|fatal)\s*:|: not found", line)]
-    return "\n".join(line[:400] for line in errors[:8] or lines[-8:])

@@ -5,28 +5,29 @@ from __future__ import annotations
 import os
 import threading
 import warnings
+from collections.abc import Callable
 from pathlib import Path
 
 import torch
 
-from torchdag.kernels.build import cpu_recipe, cuda_recipe
+from torchdag.kernels.build import Recipe, cpu_recipe, cuda_recipe
 from torchdag.kernels.cache import load_library
 
 _PACKAGE = Path(__file__).resolve().parent.parent
 # A wheel carries the sources inside the package; a checkout has them beside it.
 SOURCE_FOLDER = _PACKAGE / "csrc" if (_PACKAGE / "csrc").is_dir() else _PACKAGE.parent / "csrc"
 
-_RECIPES = {"cpu": cpu_recipe, "cuda": cuda_recipe}
+_RECIPES: dict[str, Callable[[Path], Recipe]] = {"cpu": cpu_recipe, "cuda": cuda_recipe}
 _ADVICE = {
     "cpu": (
         "torchdag could not build its C++ extension. Results are the same, but nets run from Python on plain torch "
         "kernels, unfused, so they are up to several times slower. To mend it, install a C++ compiler "
-        "(apt install g++, or xcode-select --install) or point CXX at one."
+        "(apt install g++, or xcode-select --install) or point CXX at one. `torchdag build` tries again."
     ),
     "cuda": (
         "torchdag could not build its CUDA kernels. Results are the same, but element-wise runs, Split's backward, "
         "solver updates and random draws take several launches each. To mend it, install the CUDA toolkit that matches "
-        "torch.version.cuda, and put nvcc on PATH or set CUDA_HOME."
+        "torch.version.cuda, and put nvcc on PATH or set CUDA_HOME. `torchdag build --cuda` tries again."
     ),
 }
 

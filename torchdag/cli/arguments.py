@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import argparse
+import re
 from collections.abc import Callable
 from typing import Any, NoReturn
 
-from torchdag.cli import commands, predicting, training
+from torchdag.cli import building, commands, predicting, training
 from torchdag.interop.drawing import DIRECTIONS
 from torchdag.version import __version__
 
@@ -26,6 +27,12 @@ def count(text: str) -> int:
 def size(text: str) -> tuple[int, int]:
     height, width = map(count, text.replace("x", ",").split(","))
     return height, width
+
+
+def capabilities(text: str) -> list[tuple[int, int]]:
+    if not re.fullmatch(r"\d+\.\d(,\d+\.\d)*", text):
+        raise argparse.ArgumentTypeError(f"it takes compute capabilities such as 8.0,9.0, not {text}")
+    return [(int(major), int(minor)) for major, minor in re.findall(r"(\d+)\.(\d)", text)]
 
 
 _FLAGS: dict[str, dict[str, Any]] = {
@@ -53,6 +60,13 @@ _FLAGS: dict[str, dict[str, Any]] = {
     "top": {"type": count, "default": 5, "help": "how many classes to show (default: 5)"},
     "threshold": {"type": float, "default": 0.25, "help": "the least score of a detection to show (default: 0.25)"},
     "output": {"help": "a .npz or .npy file to save the results in"},
+    "cuda": {
+        "type": capabilities,
+        "nargs": "?",
+        "const": [],
+        "metavar": "CAPABILITIES",
+        "help": "build the CUDA kernels too: for the GPUs present, or for compute capabilities such as 8.0,9.0",
+    },
 }
 
 
@@ -95,4 +109,5 @@ def make_parser() -> argparse.ArgumentParser:
     predict.add_argument("inputs", nargs="+", help="images or .npy files; NAME=FILE for a net with several inputs")
     export = command(commands.export, "model", f"weights blobs size {state}")
     export.add_argument("-output", "--output", required=True, help="the .onnx file to write")
+    command(building.build, "", "cuda")
     return parser

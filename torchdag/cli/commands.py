@@ -1,4 +1,4 @@
-"""The commands other than train and predict."""
+"""The commands other than train, predict and build."""
 
 from __future__ import annotations
 

@@ -7,7 +7,6 @@ A model goes by its folder's name and gets random weights. OpenCV 4 takes part w
 
 import argparse
 import shutil
-from collections.abc import Iterable, Sequence
 from functools import partial
 from pathlib import Path
 
@@ -16,6 +15,7 @@ import in_torch
 import peers
 import torch
 import training
+from tables import print_speedups, print_table
 from timing import race
 from workloads import CELLS, CLASSIFIERS
 
@@ -23,22 +23,6 @@ import torchdag as td
 
 WORKLOADS = [*CLASSIFIERS, *CELLS]
 PARTS = ["start", *WORKLOADS, "as_module", "inference", "memory", "shapes", "growth"]
-Times = dict[str, dict[str, float]]
-
-
-def print_table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
-    print()
-    for row in (header, ["---"] * len(header), *rows):
-        print("|", " | ".join(f"{cell:.2f}" if isinstance(cell, float) else str(cell) for cell in row), "|", flush=True)
-
-
-def print_speedups(title: str, times: Times) -> None:
-    rivals = list(dict.fromkeys(name for row in times.values() for name in row if name != "torchdag"))
-    rows = [
-        [name, row["torchdag"] * 1e3, *(row[rival] / row["torchdag"] if rival in row else "" for rival in rivals)]
-        for name, row in times.items()
-    ]
-    print_table([title, "ms", *rivals], rows)
 
 
 def time_training(name: str, args: argparse.Namespace) -> dict[str, float]:

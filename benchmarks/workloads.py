@@ -93,6 +93,31 @@ def peephole() -> td.Net:
     return b.build()
 
 
+def language_model(symbols: int, width: int) -> td.Net:
+    """An LSTM that predicts "y" from "x", both of frames by rows. Symbol 0 is padding."""
+    cell, b = td.cells.lstm(width, width, batch=4), td.Builder("text")
+    x = b.add(L.Embed(num_output=width, input_dim=symbols, bias_term=False), b.input("x", (1, 4)))
+    h = b.embed(td.unroll(cell, td.cells.states(cell), ["h"]), {"x": x})["h"]
+    scores = b.add(L.InnerProduct(num_output=symbols, axis=2), h)
+    b.add(L.SoftmaxWithLoss(axis=2, ignore_label=0), scores, b.input("y", (1, 4)), name="loss")
+    return b.build()
+
+
+def face_proposals() -> td.Net:
+    """MTCNN's P-Net: for each window of 12 by 12 in "data", whether it holds a face ("prob") and where ("box")."""
+    b = td.Builder("pnet")
+
+    def conv(bottom: Top, width: int) -> Top:
+        top = b.add(L.Convolution(num_output=width, kernel_size=3), bottom)
+        return b.add(L.PReLU(), top, top=top.name)
+
+    top = b.add(L.Pooling(kernel_size=2, stride=2), conv(b.input("data", (1, 3, 12, 12)), 10))
+    top = conv(conv(top, 16), 32)
+    b.add(L.Convolution(num_output=4, kernel_size=1), top, name="box")
+    b.add(L.Softmax(), b.add(L.Convolution(num_output=2, kernel_size=1), top), name="prob")
+    return b.build(phase="test")
+
+
 CLASSIFIERS = {
     "mlp-small": partial(mlp, 32, 64, 64, 64, 64),
     "mlp": partial(mlp, 64, 784, 256, 128),

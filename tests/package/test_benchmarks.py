@@ -1,0 +1,31 @@
+"""The whole jobs run and their contestants agree, at tiny sizes. No time is looked at."""
+
+import importlib
+import sys
+from functools import partial
+from pathlib import Path
+
+import pytest
+
+FOLDER = Path(__file__).parents[2] / "benchmarks"
+
+
+@pytest.fixture
+def jobs(monkeypatch):
+    monkeypatch.syspath_prepend(FOLDER)
+    jobs = importlib.import_module("jobs")
+    monkeypatch.setattr(jobs, "race", lambda calls, device: dict.fromkeys(calls, 1.0))
+    yield jobs
+    for path in FOLDER.glob("*.py"):  # their names are common ones
+        sys.modules.pop(path.stem, None)
+
+
+def test_the_jobs_whose_shapes_change(jobs, monkeypatch, capsys):
+    shapes = jobs.changing_shapes
+    monkeypatch.setattr(shapes, "topics", {"tiny": "One two. Three four five. Six. Seven eight nine ten."})
+    monkeypatch.setitem(jobs.GROUPS["shapes"], "pyramid", partial(shapes.pyramid, photos=1))
+    times = jobs.time_jobs(jobs.GROUPS["shapes"])
+    assert list(times["sorted-epoch"]) == list(times["budget-epoch"]) == ["torchdag", "nn.LSTM"]
+    skipped = capsys.readouterr().err
+    assert "pyramid" in times or "pyramid is skipped: only OpenCV 4" in skipped
+    assert "frame" in times or "pip install onnx onnxruntime" in skipped

@@ -1,9 +1,13 @@
 """Small nets that several test files use, and their torch autograd twins."""
 
+from contextlib import contextmanager
+from unittest import mock
+
 import torch
 
 import torchdag as td
 from torchdag.layers import Eltwise, InnerProduct, SoftmaxWithLoss, TanH
+from torchdag.runtime import engine
 
 
 def residual_net(**options):
@@ -58,3 +62,16 @@ def weights_of(solver):
 
 def same_weights(first, second):
     return all(torch.equal(*pair) for pair in zip(weights_of(first), weights_of(second), strict=True))
+
+
+@contextmanager
+def new_plans():
+    """Lists the plans that are made meanwhile."""
+    made, make_plan = [], engine.make_plan
+
+    def make_and_list(*arguments):
+        made.append(make_plan(*arguments))
+        return made[-1]
+
+    with mock.patch.object(engine, "make_plan", make_and_list):
+        yield made

@@ -1,4 +1,4 @@
-"""Recording sees zeros in place of a loop's frames and of what our costly kernels give. No check may fail on those."""
+"""Recording sees no values, and tries an op that has no rule on zeros. No check may fail on those."""
 
 import pytest
 import torch

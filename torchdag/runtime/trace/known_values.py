@@ -1,7 +1,7 @@
 """What a user's layer computes from constants and sizes alone really is computed, since the layer may cache it.
 
-A table of positions is the usual case. While the layer is recorded it is a placeholder like any other, so the plan makes
-it anew for each shape. If the layer has kept it, it afterwards acts as the tensor that it would have been.
+A table of positions is the usual case. While the layer is recorded it is a placeholder like any other, so the plan
+makes it anew for each shape. If the layer has kept it, it afterwards acts as the tensor that it would have been.
 """
 
 from collections.abc import Callable, Mapping

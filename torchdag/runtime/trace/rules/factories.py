@@ -36,11 +36,9 @@ def _in_format(shape: Shape, target: Any, memory_format: Any, like: View | None 
     if memory_format in (torch.channels_last, torch.channels_last_3d):
         fits = len(shape) == (4 if memory_format is torch.channels_last else 5)
         return new_result(shape, target, channels_last_order(len(shape))) if fits else None
-    return new_result(
-        shape,
-        target,
-        None if like is None or memory_format is torch.contiguous_format else elementwise_order(shape, [like]),
-    )
+    if like is None or memory_format is torch.contiguous_format:
+        return new_result(shape, target)
+    return new_result(shape, target, elementwise_order(shape, [like]))
 
 
 def factory(op: OpOverload, args: dict[str, Any]) -> View | None:
@@ -52,9 +50,7 @@ def factory(op: OpOverload, args: dict[str, Any]) -> View | None:
         dtype = torch.full((), assumptions().value(args["fill_value"]), device="cpu").dtype
     target = _target(like, dtype, args.get("device"))
     if "size" not in args:
-        return (
-            new_result((), target) if like is None else _in_format(like.shape, target, args.get("memory_format"), like)
-        )
+        return _in_format(() if like is None else like.shape, target, args.get("memory_format"), like)
     view = _in_format(args["size"], target, args.get("memory_format"))
     if view is None or "stride" not in args:
         return view

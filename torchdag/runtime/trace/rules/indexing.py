@@ -36,9 +36,9 @@ def _with_size(shape: Shape, dim: int, size: Number) -> list[Number]:
 @rule("topk")
 def _topk(op: OpOverload, view: View, k: Number, dim: int, *rest: Any) -> list[View] | None:
     shape = _with_size(view.shape, dim, k)
-    return (
-        [new_result(shape, sample) for sample in samples_of(op, view, 1, dim, *rest)] if k <= view.shape[dim] else None
-    )
+    if k > view.shape[dim]:
+        return None
+    return [new_result(shape, sample) for sample in samples_of(op, view, 1, dim, *rest)]
 
 
 @rule("cat")

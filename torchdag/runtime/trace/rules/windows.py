@@ -117,9 +117,9 @@ def _batch_norm(op: OpOverload, batch: View, *rest: Any) -> Any:
 
 @rule("native_batch_norm_backward")
 def _batch_norm_backward(op: OpOverload, diff: View, batch: View, *rest: Any) -> Any:
-    return (
-        _per_channel(batch, samples_of(op, diff, batch, *rest), rest) if same_shape(diff.shape, batch.shape) else None
-    )
+    if not same_shape(diff.shape, batch.shape):
+        return None
+    return _per_channel(batch, samples_of(op, diff, batch, *rest), rest)
 
 
 def _fits_features(bottom: View, features: Shape, params: Sequence[Any]) -> bool:

@@ -1,0 +1,152 @@
+"""A user's replayable layer gives what its code gives in plain torch, for every shape, whatever it does with sizes."""
+
+import functools
+import json
+import math
+
+import numpy as np
+import pytest
+import torch
+from nets import new_plans
+from torch.nn import functional as F
+from torch.testing import assert_close
+
+import torchdag as td
+
+SHAPES = [(6, 4, 10), (7, 5, 12), (12, 9, 8), (1, 4, 10), (6, 1, 10), (9, 6, 14), (6, 4, 10)]
+TABLE = torch.arange(4000.0).sin().view(20, 20, 10)
+
+
+def written_through_views(x):
+    top = torch.zeros(x.shape[0], x.shape[1], 2 * x.shape[2])
+    top[..., 0::2], top[..., 1::2] = x.sin(), x.cos()
+    return top
+
+
+def reshaped_in_place(x):
+    top = x.clone()
+    top.unsqueeze_(0).transpose_(1, 3).squeeze_(0)
+    return top * 2
+
+
+def as_image(function):
+    return lambda x: function(torch.stack([x, x.sin()], 1).repeat(1, 1, 4, 1))
+
+
+# One plan serves these for all sizes above 1.
+SHARED = {
+    "mean by hand": lambda x: x.sum(0) / x.shape[0] + 1 / (x.numel() + x.size(1)),
+    "positions": lambda x: x + (torch.arange(x.shape[0]).view(-1, 1, 1) / 7).sin(),
+    "linspace": lambda x: x * torch.linspace(0, 1, x.shape[2]),
+    "causal mask": lambda x: (x @ x.mT).masked_fill(torch.ones(x.shape[1], x.shape[1]).triu(1) > 0, -9).softmax(-1),
+    "eye": lambda x: x @ x.mT - torch.eye(x.shape[1]),
+    "slices": lambda x: x[:, :, 1:] - x[:, :, :-1] + x[-1, :, ::2].sum(),
+    "halves": lambda x: x.chunk(2, -1)[0] * x[..., x.shape[-1] // 2 :] + F.glu(x),
+    "part of a table": lambda x: x[..., :2] + TABLE[: x.shape[0], : x.shape[1], :2],
+    "views": lambda x: x.permute(2, 0, 1).reshape(x.shape[2], -1).t().unflatten(0, x.shape[:2]).expand(2, -1, -1, -1),
+    "written through views": written_through_views,
+    "reshaped in place": reshaped_in_place,
+    "statistics": lambda x: x.var(-1) + x.std(2) + x.norm(dim=-1) + x.logsumexp(2) + torch.var_mean(x, 2)[1],
+    "extremes": lambda x: x.max(2).values + x.argmin(2) + x.topk(2).values.sum(2) + x.sort().values[..., 1],
+    "running": lambda x: x.cumsum(0) + x.logcumsumexp(2) + x.flip(0) + x.roll(1, 2),
+    "activations": lambda x: F.gelu(x) + F.silu(x) + F.softplus(x) + F.elu(x) + F.log_softmax(x, 1) + x.clamp(0, 1),
+    "picked": lambda x: x.gather(2, x.argmax(2, keepdim=True)) + x.index_select(2, torch.tensor([3])),
+    "products": lambda x: torch.einsum("tbf,tbg->bfg", x, x).sum() + x[0] @ x[0, 0] + x[0, 0] @ x[0, 0],
+    "padded": lambda x: F.pad(x, (1, 2)) + F.pad(x, (2, 1), "reflect") + F.pad(x, (0, 3), "replicate"),
+    "norms": lambda x: F.layer_norm(x, x.shape[-1:]) + F.normalize(x, dim=2),
+    "group norm": as_image(lambda x: F.group_norm(x, 2)),
+    "convolution": as_image(lambda x: F.conv2d(x, TABLE[:3, :2, :9].reshape(3, 2, 3, 3), stride=2, padding=1)),
+    "poolings": as_image(lambda x: F.max_pool2d(x, 2) + F.avg_pool2d(x, 2) + F.adaptive_max_pool2d(x, 1)),
+}
+# These need a size as a number, or take a branch, so some shapes are recorded again.
+RECORDED_AGAIN = {
+    "len": lambda x: x / len(x),
+    "loop": lambda x: torch.stack([x[t] * t for t in range(x.shape[0])]),
+    "branch": lambda x: x.sin() if x.shape[0] % 2 else x.cos() if x.shape[1] > 5 else x,
+    "root": lambda x: x / math.sqrt(x.shape[-1]) + x.shape[0] ** -0.5,
+    "numpy": lambda x: x + torch.from_numpy(np.arange(x.shape[2], dtype=np.float32)) * np.prod(x.shape),
+    "list of sizes": lambda x: x + torch.tensor(x.shape).sum() + torch.tensor([x.shape[0] * 0.5]),
+    "text": lambda x: x * len(f"{x.shape[0]}{x.shape[2]}") + int(str(x.shape[1])),
+    "json": lambda x: x * len(json.dumps(x.shape[0])),
+    "dict": lambda x: x * {6: 2, 7: 3}.get(x.shape[0], 5) * x.shape.numel(),
+    "type": lambda x: x * isinstance(x.shape[0], int) + min(x.shape[0], 7) + round(x.shape[1] / 2),
+    "no rule": lambda x: torch.fft.rfft(x).abs().sum(2) + x.median(2).values,
+    "resampled": as_image(lambda x: F.interpolate(x, scale_factor=1.5, mode="bilinear")),
+}
+
+
+def weighted_sum(top):
+    """It depends on each element, and on its place."""
+    return (top.flatten() * torch.arange(top.numel()).cos()).sum()
+
+
+def net_of(function):
+    class Mine(td.Layer):
+        replayable = True
+
+        def top_shapes(self, bottoms, tops):
+            return [()]
+
+        def forward(self, ctx, x):
+            return weighted_sum(function(x))
+
+    b = td.Builder()
+    b.add(Mine(), b.input("x", SHAPES[0]), name="y")
+    return b.build()
+
+
+def assert_right_for_each_shape(function, reference=None):
+    net, scope = net_of(function), td.Scope()
+    with new_plans() as plans:
+        for shape in SHAPES:
+            x = torch.randn(shape, generator=torch.Generator().manual_seed(shape[0]))
+            wanted = weighted_sum((reference or function)(x))
+            assert_close(net.predict(scope, {"x": x})["y"], wanted, rtol=1e-4, atol=1e-3)
+    return plans
+
+
+@pytest.mark.parametrize("name", SHARED)
+def test_one_plan_serves_all_sizes_above_1(name):
+    assert len(assert_right_for_each_shape(SHARED[name])) == 3
+
+
+@pytest.mark.parametrize("name", RECORDED_AGAIN)
+def test_a_layer_that_needs_numbers_is_recorded_again(name):
+    assert_right_for_each_shape(RECORDED_AGAIN[name])
+
+
+def positions(count):
+    table = torch.zeros(count, 2)
+    table[:, 1] = torch.arange(count).sin()
+    return table[:, 1].view(-1, 1, 1)
+
+
+def test_a_layer_may_cache_tables_by_their_size():
+    cached = functools.cache(positions)
+    assert_right_for_each_shape(lambda x: x + cached(x.shape[0]), lambda x: x + positions(len(x)))
+
+
+@pytest.mark.parametrize("make", [lambda x: positions(x.shape[0]), lambda x: x.new_ones(x.shape[0], 1, 1).cumsum(0)])
+def test_a_layer_may_keep_a_table_that_grows(make):
+    kept = []
+
+    def function(x):
+        if not kept or kept[-1].shape[0] < x.shape[0]:
+            kept.append(make(x))
+        return x + kept[-1][: x.shape[0]]
+
+    assert_right_for_each_shape(function, lambda x: x + make(x))
+    assert kept[0].tolist() == make(torch.ones(SHAPES[0])).tolist()
+
+
+def test_a_kept_tensor_that_depends_on_a_bottom_is_refused():
+    kept = []
+
+    def function(x):
+        kept.append(torch.zeros(x.shape).add_(x))
+        return kept[0].sum() + x
+
+    net, scope = net_of(function), td.Scope()
+    net.predict(scope, {"x": torch.ones(SHAPES[0])})
+    with pytest.raises(td.Error, match="has no values"):
+        net.forward(scope, {"x": torch.ones(SHAPES[0])})

@@ -15,6 +15,15 @@ constexpr int64_t kRun = 16;                  // elements that move together
 constexpr int64_t kMostChunks = 64;           // each has its own sums, so that they do not depend on the thread count
 constexpr int64_t kWorkPerThread = 1 << 16;  // elements times slots and instructions
 
+// The compiler keeps a vector in memory if it is wider than the registers.
+#if defined(__AVX512F__)
+constexpr int64_t kRegisterBytes = 64;
+#elif defined(__AVX__)
+constexpr int64_t kRegisterBytes = 32;
+#else
+constexpr int64_t kRegisterBytes = 16;
+#endif
+
 template <typename T>
 struct Strided {
   T* data;
@@ -42,9 +51,10 @@ void move_tile(Strided<From> from, Strided<To> to, int64_t rows, int64_t columns
 
 template <typename T>
 void add_rows(const T* tile, int64_t rows, int64_t columns, T* sum) {
+  constexpr int64_t kLanes = kRegisterBytes / sizeof(T);
   int64_t start = 0;
-  for (; start + kRun <= columns; start += kRun) {
-    using Run __attribute__((vector_size(kRun * sizeof(T)), aligned(sizeof(T)), may_alias)) = T;
+  for (; start + kLanes <= columns; start += kLanes) {
+    using Run __attribute__((vector_size(kRegisterBytes), aligned(sizeof(T)), may_alias)) = T;
     Run total{};
     for (int64_t row = 0; row < rows; ++row) total += *reinterpret_cast<const Run*>(tile + row * columns + start);
     *reinterpret_cast<Run*>(sum + start) += total;
@@ -71,6 +81,15 @@ void apply(int64_t formula, T* result, const T* as, const T* bs, const T* cs, in
 }
 
 struct Operand {
+  // `one_row` tells whether each tile lies within a row.
+  Operand(const at::Tensor& tensor, bool one_row)
+      : data(static_cast<char*>(const_cast<void*>(tensor.const_data_ptr()))),
+        planes(tensor, 0, tensor.dim() - 2),
+        row(tensor.stride(-2)),
+        column(tensor.stride(-1)),
+        is_bool(tensor.scalar_type() == at::kBool),
+        is_direct(!is_bool && column == 1 && (one_row || row == tensor.size(-1))) {}
+
   char* data;
   Axes planes;
   int64_t row, column;
@@ -117,13 +136,7 @@ class Interpreter {
     const int64_t pitch = size_ + sizeof(Line) / sizeof(T);  // so that slots do not share cache sets
     scratch.resize(std::max<size_t>(scratch.size(), call_.slots * pitch * sizeof(T) / sizeof(Line)));
     for (int64_t slot = 0; slot < call_.slots; ++slot) slots_.push_back(reinterpret_cast<T*>(scratch.data()) + slot * pitch);
-    for (const at::Tensor* tensor : call_.operands) {
-      const int64_t row = tensor->stride(-2), column = tensor->stride(-1);
-      const bool is_bool = tensor->scalar_type() == at::kBool;
-      const bool is_direct = !is_bool && column == 1 && (height_ == 1 || row == columns_);
-      char* data = static_cast<char*>(const_cast<void*>(tensor->const_data_ptr()));
-      operands_.push_back({data, Axes(*tensor, 0, tensor->dim() - 2), row, column, is_bool, is_direct});
-    }
+    for (const at::Tensor* tensor : call_.operands) operands_.emplace_back(*tensor, height_ == 1);
     for (size_t index = 0; index < constants_.size(); ++index) {
       std::fill_n(slots_[operands_.size() + index], height_ * width_, T(constants_[index]));
     }

@@ -2,6 +2,7 @@
 // view of its input. It has none of a BLAS library's set-up cost, and keeps no packed copy from one call to the next.
 #include <ATen/Parallel.h>
 #include <ATen/cpu/vec/vec.h>
+#include <c10/util/Unroll.h>
 #include <torch/library.h>
 
 #include <array>
@@ -22,6 +23,8 @@ constexpr int64_t most_rows(int64_t vectors) { return vectors == kVectors ? 6 : 
 constexpr int64_t kDepth = 1024, kShortDepth = 256;  // rows of a panel of b that stay in cache together
 constexpr int64_t kTableRows = 192;                  // rows whose offsets are worked out at a time
 constexpr int64_t kProductsPerThread = 1 << 20;      // fewer are over before their result has moved between caches
+constexpr int64_t kFewRows = 3;                      // for so few, transposing b takes longer than multiplying
+constexpr int64_t kDotCost = 8;                      // in products, of each number that a dot product has to fetch
 
 struct Tile {
   const float *a, *b, *start;
@@ -72,21 +75,42 @@ __attribute__((flatten)) void pack_panel(const float* b, const int64_t* rows, in
     int64_t k = 0;
     for (; column == 1 && k < depth; ++k) Vector::loadu(b + rows[k], count).store(panel + k * pitch + j);
     for (; transposed && k + kLanes <= depth; k += kLanes) {
-      std::array<Vector, kLanes> square, mixed;
-      for (int64_t i = 0; i < kLanes; ++i) square[i] = i < count ? Vector::loadu(b + rows[k] + i * column) : Vector(0.f);
-      // Shuffling perfectly log2(kLanes) times transposes the square.
-      _Pragma("GCC unroll 4") for (int64_t round = 1; round < kLanes; round *= 2) {
-        _Pragma("GCC unroll 8") for (int64_t i = 0; i < kLanes / 2; ++i) {
-          std::tie(mixed[2 * i], mixed[2 * i + 1]) = at::vec::interleave2(square[i], square[i + kLanes / 2]);
+      float padded[kLanes * kLanes];
+      const float* square = b + rows[k];
+      if (count < kLanes) {
+        for (int64_t i = 0; i < kLanes; ++i) {
+          (i < count ? Vector::loadu(square + i * column) : Vector(0.f)).store(padded + i * kLanes);
         }
-        square = mixed;
+        square = padded;
       }
-      for (int64_t i = 0; i < kLanes; ++i) square[i].store(panel + (k + i) * pitch + j);
+      at::vec::transpose_mxn<float, kLanes, kLanes>(square, count < kLanes ? kLanes : column, panel + k * pitch + j, pitch);
     }
     for (; k < depth; ++k) {
       for (int64_t i = 0; i < kLanes; ++i) panel[k * pitch + j + i] = i < count ? b[rows[k] + i * column] : 0.f;
     }
   }
+}
+
+// The dot products of a with `count` columns of b, which lie `column` apart. All of them are contiguous.
+__attribute__((flatten)) Vector dot_products(const float* a, const float* b, int64_t column, int64_t count, int64_t depth) {
+  constexpr c10::ForcedUnroll<kLanes> each_column;  // so that the sums stay in registers
+  Vector sums[kLanes];
+  const float* columns[kLanes];
+  each_column([&](int64_t i) { sums[i] = Vector(0.f), columns[i] = b + std::min(i, count - 1) * column; });
+  const auto add = [&](int64_t k, int64_t lanes) {
+    const Vector left = Vector::loadu(a + k, lanes);
+    each_column([&](int64_t i) { sums[i] = at::vec::fmadd(left, Vector::loadu(columns[i] + k, lanes), sums[i]); });
+  };
+  int64_t k = 0;
+  for (; k + kLanes <= depth; k += kLanes) add(k, kLanes);
+  if (k < depth) add(k, depth - k);
+  // Transposed, the lanes of each sum lie in different vectors, which add up all at once.
+  float square[kLanes * kLanes], transposed[kLanes * kLanes];
+  each_column([&](int64_t i) { sums[i].store(square + i * kLanes); });
+  at::vec::transpose_mxn<float, kLanes, kLanes>(square, kLanes, transposed, kLanes);
+  Vector total(0.f);
+  each_column([&](int64_t i) { total += Vector::loadu(transposed + i * kLanes); });
+  return total;
 }
 
 struct Product {
@@ -134,6 +158,27 @@ struct Product {
       }
     }
   }
+
+  bool has_contiguous_depth() const {
+    return a_depth.is_even() && a_depth.last_stride() == 1 && b_depth.is_even() && b_depth.last_stride() == 1;
+  }
+
+  // The same for a contiguous depth, reading b where it lies.
+  void multiply_by_dots(int64_t group, int64_t top, int64_t bottom, int64_t left, int64_t width) const {
+    const int64_t column = b.strides().back();
+    const float* rows = a.const_data_ptr<float>() + group * a.stride(0);
+    const float* columns = b.const_data_ptr<float>() + group * b.stride(0);
+    const float* first = start.const_data_ptr<float>() + group * start.stride(0);
+    float* result = out.mutable_data_ptr<float>() + group * out.stride(0);
+    for (int64_t j = left; j < left + width; j += kLanes) {
+      const int64_t count = std::min(kLanes, left + width - j);
+      for (int64_t row = top; row < bottom; ++row) {
+        Vector sums = dot_products(rows + a_rows.offset(row), columns + j * column, column, count, depth);
+        if (has_start) sums += Vector::loadu(first + start_rows.offset(row) + j, count);
+        sums.store(result + out_rows.offset(row) + j, count);
+      }
+    }
+  }
 };
 
 // a is (groups, rows..., depth...), b is (groups, depth..., columns), and start and out are (groups, rows..., columns).
@@ -156,9 +201,11 @@ void gemm_cpu(const at::Tensor& a, const at::Tensor& b, const std::optional<at::
   const Product product{a, b, start, out, given_start.has_value(), depth, {a, 1, row_axes}, {start, 1, row_axes},
                         {out, 1, row_axes}, {a, 1 + row_axes, depth_axes, flipped}, {b, 1, depth_axes}};
 
-  const int64_t vectors = at::divup(columns, kLanes), panels = at::divup(vectors, kVectors);
-  const double products = double(a.numel()) * vectors * kLanes;
+  const bool by_dots = rows <= kFewRows && depth >= kLanes && product.has_contiguous_depth();
+  const int64_t vectors = at::divup(columns, kLanes);
+  const double products = double(a.numel()) * vectors * kLanes * (by_dots ? kDotCost : 1);
   const int64_t threads = std::clamp<double>(products / kProductsPerThread, 1, at::get_num_threads());
+  const int64_t panels = by_dots ? std::min(vectors, threads) : at::divup(vectors, kVectors);
   // A thread that keeps to its rows finds them in its own cache, but has to pack every panel.
   const bool has_many_rows = rows >= kTableRows * threads;
   const int64_t parts = std::min(rows, threads / std::gcd(threads, has_many_rows ? groups : groups * panels));
@@ -166,8 +213,9 @@ void gemm_cpu(const at::Tensor& a, const at::Tensor& b, const std::optional<at::
     for (int64_t task = begin; task < end; ++task) {
       const int64_t panel = task % panels, part = task / panels % parts;
       const int64_t left = panel * vectors / panels * kLanes, right = (panel + 1) * vectors / panels * kLanes;
-      product.multiply(task / panels / parts, part * rows / parts, (part + 1) * rows / parts, left,
-                       std::min(right, columns) - left);
+      const auto method = by_dots ? &Product::multiply_by_dots : &Product::multiply;
+      (product.*method)(task / panels / parts, part * rows / parts, (part + 1) * rows / parts, left,
+                        std::min(right, columns) - left);
     }
   };
   const int64_t tasks = groups * parts * panels;

@@ -1,37 +1,16 @@
 // The DAG executor: a tape's tasks on several threads, or on several streams of a device.
-#include <ATen/Parallel.h>
 #include <c10/core/Event.h>
 #include <c10/core/StreamGuard.h>
 #include <c10/core/impl/VirtualGuardImpl.h>
-#include <dlfcn.h>
-#include <omp.h>
 
 #include <cfenv>
 #include <queue>
 
 #include "tape.h"
+#include "thread_limit.h"
 
 namespace torchdag {
 namespace {
-
-// Limits the threads that this thread's ops use. at::set_num_threads would leak into threads made later.
-class ThreadLimit {
- public:
-  explicit ThreadLimit(int threads) : omp_(at::get_num_threads()), mkl_(set_mkl(threads)) {
-    omp_set_num_threads(threads);
-  }
-  ~ThreadLimit() {
-    omp_set_num_threads(omp_);
-    set_mkl(mkl_);
-  }
-
- private:
-  static int set_mkl(int threads) {
-    static const auto set = reinterpret_cast<int (*)(int)>(dlsym(RTLD_DEFAULT, "MKL_Set_Num_Threads_Local"));
-    return set ? set(threads) : 0;
-  }
-  const int omp_, mkl_;
-};
 
 // Hands out the tasks whose dependencies are done, the earliest first.
 class ReadyQueue {
@@ -95,7 +74,7 @@ class ReadyQueue {
 std::vector<at::Tensor> Tape::replay_on_threads(std::vector<at::Tensor> given, c10::intrusive_ptr<ThreadPool> pool,
                                                 int64_t workers) {
   TORCH_CHECK(workers > 0 && scheduled_, "a DAG run needs a schedule and at least one worker");
-  return replay_with(std::move(given), [&](Worker& caller) {
+  return replay_with(borrow(given), [&](Worker& caller) {
     const int threads = std::max<int64_t>(1, at::get_num_threads() / workers);
     std::fenv_t arithmetic;  // such as flushing denormals, which is set thread by thread
     std::fegetenv(&arithmetic);
@@ -119,7 +98,7 @@ std::vector<at::Tensor> Tape::replay_on_threads(std::vector<at::Tensor> given, c
 std::vector<at::Tensor> Tape::replay_on_streams(std::vector<at::Tensor> given, c10::Device device, Indices lanes) {
   TORCH_CHECK(lanes.size() == tasks_.size() && scheduled_, "a DAG run needs a schedule and a lane for each task");
   for (const int64_t lane : lanes) TORCH_CHECK(size_t(lane) <= lanes.size(), "there are more lanes than tasks");
-  return replay_with(std::move(given), [&](Worker& worker) {
+  return replay_with(borrow(given), [&](Worker& worker) {
     const c10::impl::VirtualGuardImpl backend(device.type());
     std::vector<c10::Stream> streams{backend.getStream(device)};
     const auto join = [&](const c10::Stream& earlier, const c10::Stream& later) {

@@ -4,7 +4,6 @@
 
 #include <ATen/core/Tensor.h>
 #include <ATen/ops/empty.h>
-#include <ATen/ops/from_blob.h>
 #include <torch/custom_class.h>
 
 #include <map>
@@ -16,16 +15,18 @@ class MemoryPool : public torch::CustomClassHolder {
  public:
   // A byte tensor whose memory comes back here when its last view is dropped.
   at::Tensor take(int64_t bytes, c10::Device device) {
-    const auto options = at::dtype(at::kByte).device(device);
     if (!device.is_cpu() || bytes == 0) {
-      return at::empty({bytes}, options);  // other devices' allocators cache, and know about streams
+      // Other devices' allocators cache, and know about streams.
+      return at::empty({bytes}, at::dtype(at::kByte).device(device));
     }
-    at::Tensor block = free_list_->take(bytes);
-    void* memory = block.data_ptr();
-    auto give_back = [free_list = std::weak_ptr<FreeList>(free_list_), block = std::move(block)](void*) mutable {
-      if (auto alive = free_list.lock()) alive->put(std::move(block));
-    };
-    return at::from_blob(memory, {bytes}, std::move(give_back), options);
+    // This is at::from_blob, less its checks and its wrappers around the deleter.
+    Loan* loan = new Loan{free_list_->take(bytes), free_list_};
+    c10::DataPtr memory(loan->block.data_ptr(), loan, give_back, at::kCPU);
+    at::Tensor tensor = at::detail::make_tensor<c10::TensorImpl>(
+        c10::Storage(c10::Storage::use_byte_size_t(), bytes, std::move(memory)),
+        c10::DispatchKeySet(c10::DispatchKey::CPU), caffe2::TypeMeta::Make<uint8_t>());
+    tensor.unsafeGetTensorImpl()->set_sizes_contiguous({bytes});
+    return tensor;
   }
 
  private:
@@ -62,6 +63,16 @@ class MemoryPool : public torch::CustomClassHolder {
       return std::move(idle.extract(place).mapped());
     }
   };
+
+  struct Loan {
+    at::Tensor block;
+    std::weak_ptr<FreeList> free_list;
+  };
+
+  static void give_back(void* context) {
+    const std::unique_ptr<Loan> loan(static_cast<Loan*>(context));
+    if (auto alive = loan->free_list.lock()) alive->put(std::move(loan->block));
+  }
 
   std::shared_ptr<FreeList> free_list_ = std::make_shared<FreeList>();
 };

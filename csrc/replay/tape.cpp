@@ -8,11 +8,14 @@
 #include <chrono>
 
 #include "../common/checks.h"
+#include "thread_limit.h"
+#include "unboxed.h"
 
 namespace torchdag {
 namespace {
 
 constexpr size_t kDeepestLoop = 256;  // running one recurses
+constexpr int64_t kSmallCall = 1 << 13;  // elements, in all of its tensors
 
 bool same_layout(const at::Tensor& first, const at::Tensor& second) {
   for (int64_t axis = 0; axis < first.dim(); ++axis) {
@@ -52,7 +55,7 @@ void Tape::add_base(int64_t bytes, c10::Device device) {
   const auto lock = claim(false);
   PlainTensors plain;
   check_bytes(bytes);
-  bases_.push_back({bytes, device, {}, {}, at::empty({0}, at::device(device)).storage()});
+  bases_.push_back({bytes, device, {}, at::empty({0}, at::device(device)).storage()});
 }
 
 void Tape::add_view(int64_t base, at::ScalarType dtype, int64_t offset, Indices shape, Indices strides) {
@@ -106,6 +109,7 @@ void Tape::add_call(std::string name, std::string overload, std::vector<std::str
         given == names.size() ? parameter.default_value().value()
                               : argument(values.toTupleRef().elements().at(given), parameter.type(), instruction.used));
   }
+  instruction.unboxed = unbox(op, instruction.arguments);
   instructions_.push_back(std::move(instruction));
 }
 
@@ -131,6 +135,7 @@ void Tape::set_ends(int64_t given, Indices pooled, Indices returned) {
   const auto lock = claim(false);
   TORCH_CHECK(loop_ends_.empty() || loop_ends_.front() <= instructions_.size(), "the tape ends inside a loop");
   for (const int64_t base : returned) TORCH_CHECK(size_t(base) < bases_.size(), "the tape returns a base that it lacks");
+  for (const int64_t base : returned) bases_[base].is_returned = true;
   complete_ = true;
   given_ = given;
   pooled_ = std::move(pooled);
@@ -188,11 +193,12 @@ void Tape::resize(Indices bases, Indices views, Indices loops, c10::IValue argum
     const c10::FunctionSchema& schema = instruction.op.value().schema();
     const int position = schema.argumentIndexWithName(entry.at(1).toStringRef()).value();
     instruction.arguments[position] = argument(entry.at(2), schema.arguments()[position].type(), instruction.used);
+    instruction.unboxed = unbox(*instruction.op, instruction.arguments);
   }
   misfit_ = false;
 }
 
-void Tape::bind(Base& base, at::Tensor tensor) {
+void Tape::bind(Base& base, const at::Tensor& tensor) {
   const c10::Storage& storage = tensor.storage();
   TORCH_CHECK(storage.device() == base.device, "a tensor's memory is on ", storage.device(), ", expected ", base.device);
   const int64_t start = std::clamp<int64_t>(tensor.storage_offset(), 0, kHuge) * tensor.element_size();
@@ -205,7 +211,8 @@ void Tape::bind(Base& base, at::Tensor tensor) {
     view->set_storage_offset(views_[index].offset + start / int64_t(view->itemsize()));
     views_[index].moved = 0;
   }
-  base.tensor = std::move(tensor);
+  base.is_bound = true;
+  if (base.is_returned) base.tensor = tensor;
 }
 
 // A kernel that allocates its result may choose other strides than it did when it was recorded.
@@ -216,39 +223,56 @@ void Tape::adopt(const View& view, at::Tensor result) {
   if (!same_layout(result, wanted)) {
     result = at::empty_strided(wanted.sizes(), wanted.strides(), result.options()).copy_(result);
   }
-  bind(bases_[view.base], std::move(result));
+  bind(bases_[view.base], result);
 }
 
 void Tape::release(Base& base) {
-  if (!base.tensor.defined()) return;
+  if (!std::exchange(base.is_bound, false)) return;
   for (const int64_t index : base.views) {
     views_[index].tensor.unsafeGetTensorImpl()->set_storage_keep_dtype(base.nowhere);
   }
   base.tensor.reset();
 }
 
-void Tape::bind_all(std::vector<at::Tensor> given) {
+void Tape::bind_all(const Given& given) {
   failed_instruction_ = -1;
   TORCH_CHECK(!misfit_, "the tape's last sizes did not fit it");
   TORCH_CHECK(given.size() == given_, "a plan takes ", given_, " tensors, not ", given.size());
-  for (size_t index = 0; index < given_; ++index) bind(bases_.at(index), std::move(given[index]));
+  for (size_t index = 0; index < given_; ++index) bind(bases_.at(index), given[index]);
   for (const int64_t index : pooled_) {
     Base& base = bases_.at(index);
     bind(base, pool_->take(base.bytes, base.device));
   }
 }
 
-void Tape::call(const Instruction& instruction, torch::jit::Stack& stack) {
-  for (const int64_t base : instruction.used) {
-    TORCH_CHECK(bases_[base].tensor.defined(), "a call uses a base that has no memory");
+// Some of torch's kernels, such as softmax, wake the other threads however little there is to do.
+bool Tape::is_small(const Instruction& instruction) const {
+  if (instruction.op->schema().name().compare(0, 6, "aten::") != 0) return false;
+  int64_t elements = 0;
+  for (const c10::IValue& argument : instruction.arguments) {
+    for (const c10::IValue& item : argument.isList() ? argument.toListRef() : c10::ArrayRef<c10::IValue>(argument)) {
+      if (item.isTensor()) elements += item.toTensor().numel();
+    }
   }
-  stack = instruction.arguments;
-  instruction.op->callBoxed(stack);
+  for (const int64_t view : instruction.results) elements += view < 0 ? 0 : views_.at(view).tensor.numel();
+  return elements <= kSmallCall;
+}
+
+void Tape::call(const Instruction& instruction, torch::jit::Stack& stack) {
+  for (const int64_t base : instruction.used) TORCH_CHECK(bases_[base].is_bound, "a call uses a base that has no memory");
   size_t position = 0;
   const auto keep = [&](at::Tensor result) {
     const int64_t view = instruction.results.at(position++);
     if (view >= 0) adopt(views_.at(view), std::move(result));
   };
+  if (instruction.unboxed) {
+    if (at::Tensor result = instruction.unboxed(); !instruction.results.empty()) keep(std::move(result));
+    return;
+  }
+  std::optional<ThreadLimit> limit;
+  if (is_small(instruction)) limit.emplace(1);
+  stack = instruction.arguments;
+  instruction.op->callBoxed(stack);
   for (size_t index = 0; !instruction.results.empty() && index < stack.size(); ++index) {
     if (stack[index].isTensorList()) {
       for (at::Tensor& result : stack[index].toTensorVector()) keep(std::move(result));
@@ -312,7 +336,7 @@ size_t Tape::run(size_t index, Worker& worker) {
 void Tape::open(std::vector<at::Tensor> given) {
   const std::lock_guard<std::shared_mutex> lock(in_use_);
   PlainTensors plain;
-  bind_all(std::move(given));
+  bind_all(borrow(given));
 }
 
 void Tape::run_task(int64_t task) {
@@ -335,18 +359,18 @@ std::vector<at::Tensor> Tape::close() {
 
 std::vector<at::Tensor> Tape::release_all() {
   std::vector<at::Tensor> results;
+  results.reserve(returned_.size());
   for (const int64_t base : returned_) results.push_back(bases_.at(base).tensor);
   for (Base& base : bases_) release(base);
   return results;
 }
 
-std::vector<at::Tensor> Tape::replay_with(std::vector<at::Tensor> given,
-                                          const std::function<void(Worker&)>& run_tasks) {
+std::vector<at::Tensor> Tape::replay_with(const Given& given, c10::function_ref<void(Worker&)> run_tasks) {
   const auto lock = claim(true);
   PlainTensors plain;
   Worker worker;
   try {
-    bind_all(std::move(given));
+    bind_all(given);
     run_tasks(worker);
   } catch (...) {
     failed_instruction_ = worker.instruction;
@@ -356,8 +380,8 @@ std::vector<at::Tensor> Tape::replay_with(std::vector<at::Tensor> given,
   return release_all();
 }
 
-std::vector<at::Tensor> Tape::replay(std::vector<at::Tensor> given) {
-  return replay_with(std::move(given), [&](Worker& worker) {
+std::vector<at::Tensor> Tape::replay_in_order(const Given& given) {
+  return replay_with(given, [&](Worker& worker) {
     for (const Task& task : tasks_) run(task.instruction, worker);
   });
 }
@@ -381,6 +405,7 @@ TORCH_LIBRARY_FRAGMENT(torchdag, library) {
       .def("open", &Tape::open)
       .def("run_task", &Tape::run_task)
       .def("close", &Tape::close)
+      .def("address", &Tape::address)
       .def("failed_step", &Tape::failed_step)
       .def("start_timing", &Tape::start_timing)
       .def("stop_timing", &Tape::stop_timing);

@@ -8,6 +8,7 @@
 #include <ATen/core/Tensor.h>
 #include <ATen/core/dispatch/Dispatcher.h>
 #include <c10/core/InferenceMode.h>
+#include <c10/util/FunctionRef.h>
 #include <torch/custom_class.h>
 
 #include <atomic>
@@ -22,6 +23,10 @@
 namespace torchdag {
 
 using Indices = std::vector<int64_t>;
+
+// A run only borrows its tensors, since taking a reference to one that Python holds may need the GIL.
+using Given = c10::SmallVector<std::reference_wrapper<const at::Tensor>, 32>;
+inline Given borrow(const std::vector<at::Tensor>& tensors) { return Given(tensors.begin(), tensors.end()); }
 
 // Whatever the caller has set, calls run without autograd and autocast, and make ordinary tensors.
 struct PlainTensors {
@@ -57,7 +62,8 @@ class Tape : public torch::CustomClassHolder {
   // strides; `loops` instruction, count and strides; and `arguments` tuples of an instruction, a name and a value.
   void resize(Indices bases, Indices views, Indices loops, c10::IValue arguments);
 
-  std::vector<at::Tensor> replay(std::vector<at::Tensor> given);
+  std::vector<at::Tensor> replay_in_order(const Given& given);
+  std::vector<at::Tensor> replay(std::vector<at::Tensor> given) { return replay_in_order(borrow(given)); }
   std::vector<at::Tensor> replay_on_threads(std::vector<at::Tensor> given, c10::intrusive_ptr<ThreadPool> pool,
                                             int64_t workers);
   std::vector<at::Tensor> replay_on_streams(std::vector<at::Tensor> given, c10::Device device, Indices lanes);
@@ -66,6 +72,7 @@ class Tape : public torch::CustomClassHolder {
   void run_task(int64_t task);
   std::vector<at::Tensor> close();
 
+  int64_t address() const { return reinterpret_cast<int64_t>(this); }  // for entry.cpp
   int64_t failed_step() const { return failed_instruction_; }
   void start_timing() { timed_ = true; }
   // For each call since start_timing: its instruction, its worker, and its start and end in nanoseconds.
@@ -76,8 +83,9 @@ class Tape : public torch::CustomClassHolder {
     int64_t bytes;
     c10::Device device;
     Indices views;
-    at::Tensor tensor;  // undefined while unbound
     c10::Storage nowhere;
+    bool is_bound = false, is_returned = false;
+    at::Tensor tensor;  // only if it is both; otherwise the views hold its memory
   };
   struct View {
     at::Tensor tensor;
@@ -96,6 +104,7 @@ class Tape : public torch::CustomClassHolder {
     Indices released;  // bases
     std::optional<Loop> loop;
     Indices used;  // the bases that the arguments lie in
+    std::function<at::Tensor()> unboxed;
   };
   struct Worker {
     int64_t index = 0, instruction = -1;
@@ -105,14 +114,15 @@ class Tape : public torch::CustomClassHolder {
   std::unique_lock<std::shared_mutex> claim(bool complete);
   void shape_view(View& view, int64_t offset, at::IntArrayRef shape, at::IntArrayRef strides);
   c10::IValue argument(const c10::IValue& value, const c10::TypePtr& type, Indices& used) const;
-  std::vector<at::Tensor> replay_with(std::vector<at::Tensor> given, const std::function<void(Worker&)>& run_tasks);
+  std::vector<at::Tensor> replay_with(const Given& given, c10::function_ref<void(Worker&)> run_tasks);
   size_t run(size_t instruction, Worker& worker);
   void call(const Instruction& instruction, torch::jit::Stack& stack);
+  bool is_small(const Instruction& instruction) const;
   void time_call(size_t instruction, Worker& worker);
   void move_views(const Loop& loop, int64_t frames);
-  void bind_all(std::vector<at::Tensor> given);
+  void bind_all(const Given& given);
   std::vector<at::Tensor> release_all();
-  void bind(Base& base, at::Tensor tensor);
+  void bind(Base& base, const at::Tensor& tensor);
   void adopt(const View& view, at::Tensor result);
   void release(Base& base);
 

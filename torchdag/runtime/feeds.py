@@ -5,36 +5,41 @@ from __future__ import annotations
 from collections.abc import Iterable, Mapping
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from torchdag.dense import check_values, dense, plain_tensors
 from torchdag.errors import RunError
 from torchdag.runtime.refs import Ref
+from torchdag.runtime.replay import entry
 from torchdag.runtime.trace.ir import Saved
 
 Feeds = Mapping[str, Any]
-_STRIDED = torch.strided
+_COMMON_DTYPES = frozenset(map(np.dtype, (np.float32, np.float64, np.int64, np.int32, np.uint8)))
 
 
 def require_mapping(feeds: Feeds | None) -> Feeds:
-    if not isinstance(feeds, Mapping | None):
+    if feeds is not None and type(feeds) is not dict and not isinstance(feeds, Mapping):
         raise RunError(f'Pass a mapping from blob names to tensors, as in {{"data": x}}, not a {type(feeds).__name__}.')
     return feeds or {}
 
 
 def take_feeds(feeds: Feeds | None) -> tuple[list[Tensor], tuple[Any, ...]]:
     """The feeds as contiguous tensors, and all that a plan for them depends on."""
-    tensors: list[Tensor] = []
-    signature: list[Any] = []
-    for name, value in (feeds if type(feeds) is dict else require_mapping(feeds)).items():
-        is_strided = type(value) is Tensor and value.layout is _STRIDED and not value.is_nested
-        if not is_strided or not value.is_contiguous() or value.is_neg():
-            with plain_tensors():
-                value = dense(f'"{name}"', value)
-        tensors.append(value)
-        signature += name, value.shape, value.dtype, value.device
-    return tensors, tuple(signature)
+    if (taken := entry.take_plain_feeds(feeds)) is None:
+        taken = entry.take_plain_feeds({name: _plain(name, value) for name, value in require_mapping(feeds).items()})
+        assert taken is not None
+    return taken
+
+
+def _plain(name: str, value: Any) -> Tensor:
+    if type(value) is np.ndarray and value.dtype in _COMMON_DTYPES and value.flags.carray:
+        return torch.from_numpy(value)
+    if entry.is_plain(value):
+        return value
+    with plain_tensors():
+        return dense(f'"{name}"', value)
 
 
 def flatten(values: Mapping[Ref, Tensor | Saved], tensors: list[Tensor]) -> tuple[Any, ...]:

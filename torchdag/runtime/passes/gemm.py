@@ -52,12 +52,14 @@ def _as_gemm(call: Call, loop: Loop | None, before_loop: list[Item]) -> Call | N
         and not step_of(right, loop.clock)
         and all(view.buffer is not right.buffer for view in loop.writes)
     )
+    # The kernel takes a few rows as dot products, if both factors are contiguous along the depth.
+    must_transpose = right.strides[1] != 1 and not (left.strides[1] == 1 and right.strides[0] == 1)
     if (
         out.dtype != torch.float32
         or out.buffer.device.type != "cpu"
         or 0 in (rows, columns, depth)
         or (_has_tuned_blas() and rows * columns * depth > LARGE)
-        or (right.strides[1] != 1 and not is_reused and columns * depth > 1 << 14 and rows < 4)  # all transposing
+        or (must_transpose and not is_reused and columns * depth > 1 << 14 and rows < 4)  # all transposing
         or (columns > 1 and any(view.strides[1] != 1 for view in (out, start or out)))
     ):
         return None

@@ -1,6 +1,7 @@
 """A plan bound to the sizes of one shape and to one root scope's memory, which is what the engine runs."""
 
 import sys
+from functools import cache
 
 import torch
 from torch import Tensor
@@ -26,6 +27,7 @@ class BoundPlan:
         self.plan, self.sizes, self._resources = plan, sizes, resources
         # The shapes of a plan share its players, unless the executor must keep one for each.
         self._idle_players = [] if plan.executor.per_shape else resources.idle_players.setdefault(plan, [])
+        self._keeps_nothing = Result(plan.kept, sizes, [], {})  # most runs of `predict` can share this
 
     def run(
         self, scope: ScopeState, stored: Stored, given: list[Tensor], carried: Carried | None, earlier: Result | None
@@ -35,29 +37,40 @@ class BoundPlan:
         sessions: dict[Ref, Handle] = {}
         if earlier is not None:
             given += earlier.bases
-            sessions.update(earlier.sessions)
+            sessions |= earlier.sessions
         if carried is not None:
-            sessions.update(carried.sessions)
+            sessions |= carried.sessions
         given += plan.stored_tensors(stored)
-        handles = {}
-        for ref in plan.ambient:
-            if ref == refs.RANDOM_KEY:
-                given.append(scope.new_random_key() if plan.draws else _number(0, scope.device))
-            else:
-                handles[ref] = Handle([])
-                given.append(_number(handles[ref].number, "cpu"))
+        handles = self._add_ambient(scope, given) if plan.ambient else None
         given += plan.constants
         if plan.remembered:
             given += self._recall(scope)
 
         results = self._replay(scope, given)
+        if handles:
+            self._take_handles(scope, handles, sessions)
+        returned = dict(zip(plan.returns, results))  # noqa: B905  # the keyword would double this line's time
+        bases = results[len(returned) :]
+        return returned, Result(plan.kept, self.sizes, bases, sessions) if bases or sessions else self._keeps_nothing
+
+    def _add_ambient(self, scope: ScopeState, given: list[Tensor]) -> dict[Ref, Handle]:
+        handles = {}
+        for ref in self.plan.ambient:
+            if ref != refs.RANDOM_KEY:
+                handles[ref] = Handle([])
+                given.append(_number(handles[ref].number, "cpu"))
+            elif self.plan.draws:
+                given.append(scope.new_random_key())
+            else:
+                given.append(_unused_key(scope.device))
+        return handles
+
+    def _take_handles(self, scope: ScopeState, handles: dict[Ref, Handle], sessions: dict[Ref, Handle]) -> None:
         for ref, handle in handles.items():
             if ref == refs.SESSION:
-                sessions.update(dict.fromkeys(plan.saved, handle))
+                sessions.update(dict.fromkeys(self.plan.saved, handle))
             elif handle.content:
                 self._report(scope, handle.content)
-        result = Result(plan.kept, self.sizes, results[len(plan.returns) :], sessions)
-        return dict(zip(plan.returns, results, strict=False)), result
 
     def _replay(self, scope: ScopeState, given: list[Tensor]) -> list[Tensor]:
         plan = self.plan
@@ -103,3 +116,9 @@ class BoundPlan:
 
 def _number(number: int, device: torch.device | str) -> Tensor:
     return torch.full((1,), number, dtype=torch.int64, device=device)
+
+
+@cache
+def _unused_key(device: torch.device) -> Tensor:
+    with plain_tensors():
+        return _number(0, device)

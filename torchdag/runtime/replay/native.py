@@ -1,12 +1,13 @@
 """The native player, which replays a tape from C++ and without the GIL."""
 
 from collections.abc import Callable, Sequence
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
 
 import torch
 
+from torchdag.runtime.replay import entry
 from torchdag.runtime.replay.tape import Instruction, Release, Repeat, Tape, all_instructions, calls_in, views_of
 from torchdag.runtime.trace.blame import blaming
 from torchdag.runtime.trace.compiled import compile_values
@@ -32,8 +33,10 @@ class NativePlayer:
     def __init__(self, tape: Tape, sizes: Sizes, memory_pool: Any) -> None:
         self._native = native = torch.classes.torchdag.Tape(memory_pool)
         self.sizes = sizes
+        entry.use_native_functions()
+        self.replay = native.replay if entry.replay is None else partial(entry.replay, native.address())
         # Looking a native method up costs more than calling it.
-        self.replay, self._resize = native.replay, native.resize
+        self._resize = native.resize
         self._add_view, self._add_call, add_base = native.add_view, native.add_call, native.add_base
         self._views: dict[tuple[View, int], int] = {}
         # The arguments of the native `resize`, with expressions in them, and their values for recent shapes.

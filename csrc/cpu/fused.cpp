@@ -176,8 +176,8 @@ class Interpreter {
   at::IntArrayRef code_;
   at::ArrayRef<double> constants_;
   int64_t rows_, columns_, size_, height_, width_, down_, across_, last_count_ = 0;
-  c10::SmallVector<Operand, 16> operands_;
-  c10::SmallVector<T*, 32> slots_;
+  c10::SmallVector<Operand, 32> operands_;
+  c10::SmallVector<T*, 64> slots_;
 };
 
 template <typename T>
@@ -187,7 +187,7 @@ void run_fused(const FusedCall& call, at::IntArrayRef code, at::ArrayRef<double>
   const int64_t work = first.numel() * (call.operands.size() + code.size() / kInstructionSize);
   const int64_t most = sums.empty() ? kMostChunks : std::min(kMostChunks, first.numel() / columns / 16);
   const int64_t chunks = std::max<int64_t>(1, std::min(work / kWorkPerThread, most));
-  std::vector<T> partial(chunks * per_chunk);
+  c10::SmallVector<T, 512> partial(chunks * per_chunk);
   const auto run_chunks = [&](int64_t begin, int64_t end) {
     Interpreter<T> interpreter(call, code, constants);
     for (int64_t chunk = begin; chunk < end; ++chunk) {

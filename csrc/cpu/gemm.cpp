@@ -23,7 +23,7 @@ constexpr int64_t most_rows(int64_t vectors) { return vectors == kVectors ? 6 : 
 constexpr int64_t kDepth = 1024, kShortDepth = 256;  // rows of a panel of b that stay in cache together
 constexpr int64_t kTableRows = 192;                  // rows whose offsets are worked out at a time
 constexpr int64_t kProductsPerThread = 1 << 20;      // fewer are over before their result has moved between caches
-constexpr int64_t kFewRows = 3;                      // for so few, transposing b takes longer than multiplying
+constexpr int64_t kFewRows = 6;                      // for so few, transposing b takes longer than multiplying
 constexpr int64_t kDotCost = 8;                      // in products, of each number that a dot product has to fetch
 
 struct Tile {
@@ -37,7 +37,6 @@ template <int Rows, int Vectors>
 void multiply_tile(const Tile& tile) {
   Vector sums[Rows][Vectors];
   const float* a[Rows];
-  const auto lanes = [&](int v) { return v + 1 < Vectors ? kLanes : tile.width - v * kLanes; };
   const auto each_sum = [&](auto body) __attribute__((always_inline)) {
     _Pragma("GCC unroll 8") for (int r = 0; r < Rows; ++r) {
       _Pragma("GCC unroll 4") for (int v = 0; v < Vectors; ++v) body(r, v);
@@ -54,10 +53,15 @@ void multiply_tile(const Tile& tile) {
       sums[r][v] = at::vec::fmadd(Vector(a[r][*k]), Vector::loadu(b + v * kLanes), sums[r][v]);
     });
   }
-  if (tile.start) {
-    each_sum([&](int r, int v) { sums[r][v] += Vector::loadu(tile.start + tile.start_rows[r] + v * kLanes, lanes(v)); });
-  }
-  each_sum([&](int r, int v) { sums[r][v].store(tile.out + tile.out_rows[r] + v * kLanes, lanes(v)); });
+  const auto finish = [&](int64_t last_lanes) __attribute__((always_inline)) {
+    const auto lanes = [&](int v) { return v + 1 < Vectors ? kLanes : last_lanes; };
+    const Tile own = tile;  // which no store can change, so it is not read again after each
+    if (own.start) {
+      each_sum([&](int r, int v) { sums[r][v] += Vector::loadu(own.start + own.start_rows[r] + v * kLanes, lanes(v)); });
+    }
+    each_sum([&](int r, int v) { sums[r][v].store(own.out + own.out_rows[r] + v * kLanes, lanes(v)); });
+  };
+  tile.width == Vectors * kLanes ? finish(kLanes) : finish(tile.width - (Vectors - 1) * kLanes);
 }
 
 template <size_t... Index>

@@ -4,6 +4,7 @@
 // Not every system has Python's headers. The rest of the library does without them.
 #if __has_include(<Python.h>)
 
+#define AT_PER_OPERATOR_HEADERS  // or torch's headers declare every op, which doubles the time to compile
 #include <torch/csrc/autograd/python_variable.h>
 #include <torch/library.h>
 

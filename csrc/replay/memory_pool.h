@@ -4,10 +4,13 @@
 
 #include <ATen/core/Tensor.h>
 #include <ATen/ops/empty.h>
+#include <c10/core/CPUAllocator.h>
 #include <torch/custom_class.h>
 
 #include <map>
+#include <memory>
 #include <mutex>
+#include <vector>
 
 namespace torchdag {
 
@@ -20,8 +23,8 @@ class MemoryPool : public torch::CustomClassHolder {
       return at::empty({bytes}, at::dtype(at::kByte).device(device));
     }
     // This is at::from_blob, less its checks and its wrappers around the deleter.
-    Loan* loan = new Loan{free_list_->take(bytes), free_list_};
-    c10::DataPtr memory(loan->block.data_ptr(), loan, give_back, at::kCPU);
+    Block* block = free_list_->take(bytes).release();
+    c10::DataPtr memory(block->memory.get(), block, give_back, at::kCPU);
     at::Tensor tensor = at::detail::make_tensor<c10::TensorImpl>(
         c10::Storage(c10::Storage::use_byte_size_t(), bytes, std::move(memory)),
         c10::DispatchKeySet(c10::DispatchKey::CPU), caffe2::TypeMeta::Make<uint8_t>());
@@ -30,48 +33,54 @@ class MemoryPool : public torch::CustomClassHolder {
   }
 
  private:
-  struct FreeList {
+  struct FreeList;
+  struct Block {
+    c10::DataPtr memory;
+    int64_t bytes;
+    std::weak_ptr<FreeList> home;
+  };
+  using BySize = std::map<int64_t, std::vector<std::unique_ptr<Block>>>;
+
+  struct FreeList : std::enable_shared_from_this<FreeList> {
     std::mutex mutex;
-    std::multimap<int64_t, at::Tensor> idle;  // by size
+    BySize idle;
     int64_t idle_bytes = 0, lent_bytes = 0, most_lent = 0;
 
-    at::Tensor take(int64_t bytes) {
+    std::unique_ptr<Block> take(int64_t bytes) {
       std::lock_guard<std::mutex> guard(mutex);
-      at::Tensor block;
-      // Of the smallest blocks that fit, the one that came back last is the likeliest to be in cache.
+      std::unique_ptr<Block> block;
       if (auto fit = idle.lower_bound(bytes); fit != idle.end() && fit->first <= 2 * bytes) {
-        block = remove(std::prev(idle.upper_bound(fit->first)));
+        block = remove(fit);
       } else {
         while (idle_bytes > most_lent) remove(idle.begin());  // what earlier shapes left behind stays bounded
-        block = at::empty({bytes}, at::dtype(at::kByte).device(at::kCPU));
+        block.reset(new Block{c10::GetCPUAllocator()->allocate(bytes), bytes, weak_from_this()});
       }
-      lent_bytes += block.numel();
+      lent_bytes += block->bytes;
       most_lent = std::max(most_lent, lent_bytes);
       return block;
     }
 
-    void put(at::Tensor block) {
+    void put(std::unique_ptr<Block> block) {
       std::lock_guard<std::mutex> guard(mutex);
-      const int64_t bytes = block.numel();
+      const int64_t bytes = block->bytes;
       lent_bytes -= bytes;
       idle_bytes += bytes;
-      idle.emplace(bytes, std::move(block));
+      idle[bytes].push_back(std::move(block));
     }
 
-    at::Tensor remove(std::multimap<int64_t, at::Tensor>::iterator place) {
-      idle_bytes -= place->first;
-      return std::move(idle.extract(place).mapped());
+    // Of the blocks of one size, the one that came back last is the likeliest to be in cache.
+    std::unique_ptr<Block> remove(BySize::iterator place) {
+      std::unique_ptr<Block> block = std::move(place->second.back());
+      place->second.pop_back();
+      if (place->second.empty()) idle.erase(place);
+      idle_bytes -= block->bytes;
+      return block;
     }
-  };
-
-  struct Loan {
-    at::Tensor block;
-    std::weak_ptr<FreeList> free_list;
   };
 
   static void give_back(void* context) {
-    const std::unique_ptr<Loan> loan(static_cast<Loan*>(context));
-    if (auto alive = loan->free_list.lock()) alive->put(std::move(loan->block));
+    std::unique_ptr<Block> block(static_cast<Block*>(context));
+    if (const auto home = block->home.lock()) home->put(std::move(block));
   }
 
   std::shared_ptr<FreeList> free_list_ = std::make_shared<FreeList>();

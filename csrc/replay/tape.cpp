@@ -1,3 +1,4 @@
+#define AT_PER_OPERATOR_HEADERS  // or torch's headers declare every op, which doubles the time to compile
 #include "tape.h"
 
 #include <ATen/ScalarOps.h>

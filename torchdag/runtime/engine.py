@@ -82,8 +82,7 @@ class Engine:
         """The plan for these very shapes, and the tensors of the feeds and the carried values."""
         tensors, signature = take_feeds(feeds)
         # A listener is part of the key, so that it hears each plan being made.
-        what = type(request), request, stored.frozen, plan_listener.get()
-        key: tuple[Any, ...] = what, signature
+        key: tuple[Any, ...] = type(request), request, stored.frozen, plan_listener.get(), signature
         if carried is not None:
             key += flatten(carried.values, tensors)
         if earlier is not None:
@@ -92,7 +91,7 @@ class Engine:
             return bound, tensors
 
         passed = describe(by_name(feeds, tensors), {} if carried is None else carried.values, earlier)
-        family = what, passed.family(), scope.device, scope.dtype, stored.placement
+        family = key[:4], passed.family(), scope.device, scope.dtype, stored.placement
         if (plan := self.plans.find(family, passed.sizes)) is None:
             plan = make_plan(request, self.graph, passed, stored, scope, self.definition)
             self.plans.add(family, plan)

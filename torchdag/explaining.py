@@ -43,7 +43,7 @@ def explain(call: Callable[[], object], *stages: str) -> str:
         if stage in awaited:
             awaited.remove(stage)
             sections.append(f"plan {plans}, {stage}:\n{_format(what)}")
-        if stage == "tape":  # the last stage, so the others will not come
+        if stage == "shapes":  # the last stage, so the others will not come
             sections.extend(f"plan {plans}, {name}:\n{_PASS_IS_OFF}" for name in awaited)
 
     token = plan_listener.set(listen)

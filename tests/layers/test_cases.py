@@ -2,7 +2,8 @@
 
 import pytest
 import torch
-from layer_cases import CASES
+from layer_cases import CASES, Case, Labels
+from nets import new_plans
 
 import torchdag as td
 from torchdag.layers.registry import layer_types
@@ -122,3 +123,30 @@ def test_an_empty_batch_gives_empty_tops_or_zeros(name, device):
     if case.wrt:
         diffs = net.backward(scope, {name: torch.ones_like(top) for name, top in tops.items()}, wrt=case.wrt)
         assert all(diffs[name].shape == feeds[name].shape for name in case.wrt)
+
+
+def with_batch(case, batch):
+    def resized(bottom):
+        if isinstance(bottom, Labels):
+            return bottom._replace(shape=(batch, *bottom.shape[1:]))
+        return type(bottom)((batch, *bottom[1:]))
+
+    return Case(case.layer, *map(resized, case.bottoms), tops=case.tops, phase=case.phase)
+
+
+@pytest.mark.parametrize("name", [name for name in CASES if name not in WITHOUT_BATCH_AXIS])
+def test_another_batch_size_needs_no_new_plan_and_gives_the_same_bits_as_one(name, device):
+    case, net = CASES[name], CASES[name].net()
+
+    def results(batch, net):
+        scope, generator = td.Scope(device=device), torch.Generator().manual_seed(0)
+        net.init(scope, seed=0)
+        tops = net.forward(scope, dict(zip(case.inputs, with_batch(case, batch).draw_bottoms(generator), strict=True)))
+        diffs = net.backward(scope, tops, wrt=case.wrt) if case.wrt else {}
+        return tops, diffs, [blob.diff for blob in net.params(scope).get("layer", [])]
+
+    results(36, net)
+    with new_plans() as plans:
+        actual = results(24, net)
+    assert not plans
+    torch.testing.assert_close(actual, results(24, case.net()), rtol=0, atol=0, equal_nan=True)

@@ -48,9 +48,8 @@ class Layout(NamedTuple):
 
 def lay_out(net: Net, scope: Scope, outputs: Sequence[str]) -> Layout:
     """Find what a module for these outputs holds. This creates the parameters that the scope cannot see yet."""
-    if (
-        engine_of(net).definition.executor == "cuda_graph"
-    ):  # a graph has fixed addresses, and each backward has new gradients
+    # A CUDA graph has fixed addresses, and each backward has new gradients.
+    if engine_of(net).definition.executor == "cuda_graph":
         net = net.with_state(executor="simple")
     net.init(scope)
     nets, refusals = {net.phase: net}, {}

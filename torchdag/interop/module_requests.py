@@ -1,7 +1,7 @@
 """A module's forward and backward as requests. A plan holds no parameter, so each run gets the module's own tensors."""
 
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Hashable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from itertools import compress
 from typing import Any, NamedTuple
 
@@ -23,16 +23,17 @@ from torchdag.runtime.results import Result
 from torchdag.runtime.state import RandomStream, ScopeState, Shared
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(frozen=True)
 class Route:
     """The request of a module's forward, and how gradients can flow back through it."""
 
-    phase: Phase
-    forward: Job
-    inputs: dict[str, str]  # the feeds that can get a gradient, and their values
-    parameters: list[Parameter]  # likewise
-    differentiable: tuple[bool, ...]  # for each output
+    phase: Phase = field(compare=False)
+    forward: Job = field(compare=False)
+    inputs: dict[str, str] = field(compare=False)  # the feeds that can get a gradient, and their values
+    parameters: list[Parameter] = field(compare=False)  # likewise
+    differentiable: tuple[bool, ...] = field(compare=False)  # for each output
     frozen: frozenset[Ref]
+    key: Hashable  # what its jobs depend on, so that the modules of one net share their plans
 
     def job(self, inputs: Inputs) -> Job:
         return self.forward
@@ -69,7 +70,7 @@ class _Tensors(Stored):
 
 
 class ModuleScope:
-    """Where a module runs on one device and in one dtype. Its plans and their memory go when this does."""
+    """Where a module runs on one device and in one dtype. Its memory goes when this does."""
 
     def __init__(self, device: torch.device, dtype: torch.dtype, entries: Sequence[Entry], data: ScopeState) -> None:
         self._entries, self._routes = entries, dict[Any, Route]()
@@ -130,4 +131,5 @@ def _route(phase: Phase, feeds: Sequence[str], wants: Sequence[bool]) -> Route:
         job, _ = forward_job(graph, feeds, phase.outputs, whole=False, saving=True, copy=True)
         job = job._replace(keep={refs.saved(node.name) for node in cut.nodes}, cut=cut)
     differentiable = tuple(name in flow.wanted for name in phase.outputs)
-    return Route(phase, job, inputs, list(parameters), differentiable, frozenset(map(refs.param, phase.frozen)))
+    key = tuple(feeds), tuple(phase.outputs), tuple(inputs), tuple(parameter.slot for parameter in parameters)
+    return Route(phase, job, inputs, list(parameters), differentiable, frozenset(map(refs.param, phase.frozen)), key)

@@ -37,7 +37,6 @@ def as_image(function):
 SHARED = {
     "mean by hand": lambda x: x.sum(0) / x.shape[0] + 1 / (x.numel() + x.size(1)),
     "positions": lambda x: x + (torch.arange(x.shape[0]).view(-1, 1, 1) / 7).sin(),
-    "linspace": lambda x: x * torch.linspace(0, 1, x.shape[2]),
     "causal mask": lambda x: (x @ x.mT).masked_fill(torch.ones(x.shape[1], x.shape[1]).triu(1) > 0, -9).softmax(-1),
     "eye": lambda x: x @ x.mT - torch.eye(x.shape[1]),
     "slices": lambda x: x[:, :, 1:] - x[:, :, :-1] + x[-1, :, ::2].sum(),
@@ -60,6 +59,7 @@ SHARED = {
 }
 # These need a size as a number, or take a branch, so some shapes are recorded again.
 RECORDED_AGAIN = {
+    "linspace": lambda x: x * torch.linspace(0, 1, x.shape[2]),
     "len": lambda x: x / len(x),
     "loop": lambda x: torch.stack([x[t] * t for t in range(x.shape[0])]),
     "branch": lambda x: x.sin() if x.shape[0] % 2 else x.cos() if x.shape[1] > 5 else x,

@@ -125,13 +125,13 @@ class SmoothL1Loss(Layer):
         error = widened(prediction) - target
         ctx.save(error, *weights)
         losses, _ = self._losses_and_slopes(_times(error, weights[:1]))
-        return _times(losses, weights[1:]).sum() / max(len(prediction), 1)
+        return _times(losses, weights[1:]).sum() / max(prediction.shape[0], 1)
 
     def backward(self, ctx: Context, top_diff: Tensor) -> Sequence[Tensor]:
         error, *weights = ctx.saved
         inside, outside = weights[:1], weights[1:]
         losses, slopes = self._losses_and_slopes(_times(error, inside))
-        scale = widened(top_diff) / max(len(error), 1)
+        scale = widened(top_diff) / max(error.shape[0], 1)
         weighted_diff = _times(slopes * scale, outside)
         error_diff = _times(weighted_diff, inside)
         diffs = [error_diff, -error_diff, weighted_diff * error, losses * scale]

@@ -10,7 +10,7 @@ import torch
 
 from torchdag.runtime.trace.ir import Call, Item, Loop, Trace, View, copy_call
 from torchdag.runtime.trace.schemas import aten
-from torchdag.runtime.trace.sizes import Expr
+from torchdag.runtime.trace.sizes import varies
 from torchdag.runtime.trace.views import broadcast, new_view, step_of
 
 GEMM = torch.ops.torchdag.gemm.default
@@ -48,7 +48,7 @@ def _as_gemm(call: Call, loop: Loop | None, before_loop: list[Item]) -> Call | N
     (rows, columns), depth = out.shape, left.shape[1]
     is_reused = (
         loop is not None
-        and (type(loop.clock.count) is Expr or loop.clock.count >= 8)
+        and (varies(loop.clock.count) or loop.clock.count >= 8)
         and not step_of(right, loop.clock)
         and all(view.buffer is not right.buffer for view in loop.writes)
     )

@@ -10,7 +10,8 @@ from torchdag.runtime.plan.plan import Plan
 from torchdag.runtime.state import Shared
 
 MOST_BYTES = 64 << 20  # of plans and their constants
-LEAST_PLANS = 16  # which stay whatever they take, so that a very large net is not planned anew in every call
+SPARED_REQUESTS = 16  # each of the latest keeps one plan whatever that takes, or every call might have to plan
+INSTRUCTION_BYTES = 2048  # about what Python's objects for one take
 MOST_BOUND = 64  # binding again costs little
 
 
@@ -21,7 +22,7 @@ class PlanCache:
         self._families: dict[Hashable, list[Plan]] = {}
         self._keys: dict[Plan, Hashable] = {}
         self._bound: WeakKeyDictionary[Shared, dict[Hashable, BoundPlan]] = WeakKeyDictionary()
-        self.bytes = 0
+        self._bytes: dict[Plan, int] = {}
         self._clock = itertools.count()
         self._lock = threading.Lock()
 
@@ -49,17 +50,36 @@ class PlanCache:
         with self._lock:
             plan.last_used = next(self._clock)
             self._families.setdefault(family, []).append(plan)
+            self._bytes[plan] = self._added_bytes(plan)
             self._keys[plan] = family
-            self.bytes += plan.bytes
-            while self.bytes > MOST_BYTES and len(self._keys) > LEAST_PLANS:
-                self._drop(min(self._keys, key=lambda plan: plan.last_used))
+            self._drop_oldest()
+
+    def _added_bytes(self, plan: Plan) -> int:
+        """A table that a layer keeps is a constant of all its plans, but takes memory only once."""
+        held = {constant.data_ptr() for other in self._keys for constant in other.constants}
+        constants = sum(constant.nbytes for constant in plan.constants if constant.data_ptr() not in held)
+        instructions = INSTRUCTION_BYTES * max(len(plan.origins), 32)
+        return constants + min(instructions, MOST_BYTES // 16)  # even the largest net has room for a few shapes
+
+    def _drop_oldest(self) -> None:
+        excess = sum(self._bytes.values()) - MOST_BYTES
+        if excess <= 0:
+            return
+        newest_first = sorted(self._keys, key=lambda plan: plan.last_used, reverse=True)
+        latest: dict[Hashable, Plan] = {}
+        for plan in newest_first:
+            latest.setdefault(plan.request, plan)
+        spared = list(latest.values())[:SPARED_REQUESTS]
+        for plan in reversed(newest_first):
+            if excess > 0 and plan not in spared:
+                excess -= self._bytes.pop(plan)
+                self._drop(plan)
 
     def _drop(self, plan: Plan) -> None:
         family = self._keys.pop(plan)
         self._families[family].remove(plan)
         if not self._families[family]:
             del self._families[family]
-        self.bytes -= plan.bytes
         for shapes in self._bound.values():
             for key in [key for key, bound in shapes.items() if bound.plan is plan]:
                 del shapes[key]

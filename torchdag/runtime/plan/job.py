@@ -43,6 +43,8 @@ class Inputs(NamedTuple):
 class Request(Protocol):
     """What a caller wants done. It must be hashable, and equal requests must make the same job of the same inputs."""
 
+    def __hash__(self) -> int: ...
+
     def job(self, inputs: Inputs) -> Job:
         """Check the inputs and list the ops. The engine asks only when it has no plan yet."""
 

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from torchdag.blobs import ALIGNMENT
 from torchdag.runtime.trace.ir import Buffer
-from torchdag.runtime.trace.sizes import Expr, apply
+from torchdag.runtime.trace.sizes import apply, varies
 
 
 class Life(NamedTuple):
@@ -88,7 +88,7 @@ def place_in_order(
         while tasks:
             task = tasks.bit_length() - 1
             tasks, past = tasks ^ 1 << task, past & done[task]
-        blocks = tenants[buffer.size if type(buffer.size) is Expr else _units(buffer.size)]
+        blocks = tenants[buffer.size if varies(buffer.size) else _units(buffer.size)]
         over = (old for old in blocks[:-33:-1] if lives[old].last < lives[buffer].first and not users[old] & ~past)
         if (old := next(over, None)) is None:
             first_tenants[buffer] = buffer

@@ -32,7 +32,6 @@ from torchdag.runtime.trace.recorder import Recorder
 from torchdag.runtime.trace.sizes import Assumptions, symbol
 
 UNIFORM = torch.ops.torchdag.uniform.default
-INSTRUCTION_BYTES = 2048  # about what Python's objects for one take
 
 # While this is set, it hears each stage of each new plan: the stage's name, and its ops, trace or tape.
 plan_listener: ContextVar[Callable[[str, Any], None] | None] = ContextVar("plan_listener", default=None)
@@ -58,7 +57,7 @@ class Plan:
         self, request: Request, graph: Graph, passed: Passed, stored: Stored, setting: Setting, net: NetDef
     ) -> None:
         self._show = plan_listener.get() or (lambda stage, what: None)
-        self.executor = find_executor(net.executor)
+        self.request, self.executor = request, find_executor(net.executor)
         assumptions = Assumptions(passed.sizes)
         with assumptions.active(), plain_tensors():
             settle = assumptions.axis if "symbolic_sizes" in setting.optimizations else assumptions.fixed
@@ -84,7 +83,6 @@ class Plan:
         own = {view.buffer for view in trace.remembered.values()}
         updated = {view.buffer for call in all_calls(trace.calls) for view in call.updated}
         self.changes_state = any(buffer.given for buffer in updated - own)
-        self.bytes = INSTRUCTION_BYTES * max(len(self.origins), 32) + sum(it.nbytes for it in trace.constants)
         self.last_used = 0
 
         for device in {device for _, device in tape.bases}:

@@ -118,7 +118,7 @@ class _Symbolic:
         return as_size(-self.node.number)
 
     def __divmod__(self, other: Any) -> Any:
-        return self // other, self % other  # type: ignore[operator]
+        return self // other, self % other
 
     def __bool__(self) -> bool:
         return _not_equal(self.node.number, 0)
@@ -178,11 +178,11 @@ for _function in (operator.index, operator.pos, operator.invert):
     setattr(_Symbolic, f"__{_function.__name__}__", _on_value(_function))
 
 
-class Size(_Symbolic, torch.SymInt):  # type: ignore[misc]
+class Size(_Symbolic, torch.SymInt):
     __class__ = int  # type: ignore[assignment]  # so that `isinstance(size, int)` holds, as it does outside a recording
 
 
-class FloatSize(_Symbolic, torch.SymFloat):  # type: ignore[misc]
+class FloatSize(_Symbolic, torch.SymFloat):
     __class__ = float  # type: ignore[assignment]
 
 
@@ -241,7 +241,7 @@ class Placeholder(Tensor):
         pass
 
     @classmethod
-    def __torch_dispatch__(cls, *_: Any, **__: Any) -> Any:  # type: ignore[override]
+    def __torch_dispatch__(cls, *_: Any, **__: Any) -> Any:
         raise RunError(OUTLIVED)
 
     # torch would answer with its own SymInts, which are slow and cannot be hashed.
@@ -250,10 +250,10 @@ class Placeholder(Tensor):
     def shape(self) -> Any:  # type: ignore[override]
         return torch.Size(map(as_size, self.view_in_trace.shape))
 
-    def size(self, dim: int | None = None) -> Any:  # type: ignore[override]
+    def size(self, dim: int | None = None) -> Any:
         return self.shape if dim is None else as_size(self.view_in_trace.shape[dim])
 
-    def stride(self, dim: int | None = None) -> Any:  # type: ignore[override]
+    def stride(self, dim: int | None = None) -> Any:
         strides = self.view_in_trace.strides
         return tuple(map(as_size, strides)) if dim is None else as_size(strides[dim])
 

@@ -164,11 +164,12 @@ class Recorder(TorchDispatchMode):
         if op is HOST:
             self.trace.callbacks.append(find_handle(passed["function"]))
 
+        views: list[View | None] = []
         if info.returns_arguments:
             if not fits_in_place(call):
                 trial_run(call)  # for torch's error
             written = [passed[name] for name in written_arguments(op)][: len(schema_of(op).returns)]
-            result, views = written[0] if len(written) == 1 else tuple(written) or None, []
+            result = written[0] if len(written) == 1 else tuple(written) or None
         else:
             result, views = self._placeholders(call, find_results(call))
         self._add_call(call, info.name, views)

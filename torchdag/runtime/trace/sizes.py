@@ -125,6 +125,11 @@ def apply(function: Callable[..., Any], *arguments: Number, is_float: bool = Fal
     return function(*arguments)
 
 
+def varies(number: Number) -> bool:
+    """Whether the number may differ between the shapes of one plan."""
+    return type(number) is Expr
+
+
 def equal(one: Number, two: Number) -> bool:
     """Whether two sizes have the same value."""
     if type(one) is not Expr and type(two) is not Expr:
@@ -315,7 +320,9 @@ class Assumptions(Sizes):
             if number.is_float:
                 (found,) = factors.values()
             else:
-                found = sum(prod(map(factors.get, monomial), start=factor) for monomial, factor in number.terms.items())
+                found = 0
+                for monomial, factor in number.terms.items():
+                    found += prod([factors[atom] for atom in monomial], start=factor)
             self._simplified[number] = found
         return found
 

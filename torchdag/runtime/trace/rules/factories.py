@@ -13,10 +13,9 @@ from torchdag.runtime.trace.rules.table import (
     elementwise_order,
     new_result,
     rule,
-    samples_of,
 )
 from torchdag.runtime.trace.schemas import aten
-from torchdag.runtime.trace.sizes import Number, assumptions
+from torchdag.runtime.trace.sizes import assumptions
 
 EMPTY = {"empty", "empty_like", "empty_strided", "new_empty", "new_empty_strided"}
 FILLED = {"zeros": 0, "zeros_like": 0, "new_zeros": 0, "ones": 1, "ones_like": 1, "new_ones": 1}
@@ -70,11 +69,6 @@ def _arange(op: OpOverload, *args: Any) -> View | None:
     if any(type(assumptions().value(number)) is not int for number in ends):
         return None
     return new_result([end - start], _target(None, dtype or torch.int64, device))
-
-
-@rule("linspace")
-def _linspace(op: OpOverload, start: Any, end: Any, steps: Number, *options: Any) -> View:
-    return new_result([steps], samples_of(op, start, end, 1, *options)[0])
 
 
 @rule("eye eye.m")

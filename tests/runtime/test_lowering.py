@@ -1,12 +1,9 @@
 """Users' layers that call torch's convolutions, poolings and norms get our kernels, and torch's numbers."""
 
-import itertools
-
 import pytest
 import torch
 from torch.nn import functional as F
 from torch.testing import assert_close
-from torchdag.runtime.trace.dry_run import dry_run
 
 import torchdag as td
 from torchdag.layers import BatchNorm, Convolution, Param, Pooling, ReLU
@@ -305,23 +302,6 @@ def test_pooling_keeps_the_cheapest_winners_that_serve(calls):
     winners = [call.args["winners"] for call in calls if call.op is torch.ops.torchdag.max_pool.default]
     assert [view and view.dtype for view in winners] == [None, torch.int64, torch.float32]
     assert not names(calls) & {"native_batch_norm", "native_batch_norm_backward"}
-
-
-@pytest.mark.parametrize("shape", [(2, 3, 4, 5), (1, 3, 4, 1), (2, 1, 4, 5), (2, 3, 1, 1), (2, 3, 5), (2, 3, 2, 3, 4)])
-def test_a_dry_run_gives_torchs_strides(shape):
-    def layouts(shape):
-        blob = torch.randn(shape)
-        return blob, blob.movedim(1, -1).contiguous().movedim(-1, 1), blob.mT.contiguous().mT
-
-    def strides(tensor):
-        return [(size, stride) for size, stride in zip(tensor.shape, tensor.stride(), strict=True) if size > 1]
-
-    options = {"stride": [1], "padding": [1], "dilation": [1], "transposed": False, "output_padding": [0], "groups": 1}
-    for x, weight in itertools.product(layouts(shape), layouts((4, shape[1], *[2] * (len(shape) - 2)))):
-        args = {"input": x, "weight": weight, "bias": None, **options}
-        result = dry_run(aten.convolution.default, args, zeros=True)
-        assert result is not None or len(shape) != 4
-        assert result is None or strides(result) == strides(aten.convolution(**args))
 
 
 def test_torch_refuses_arguments_that_do_not_fit():

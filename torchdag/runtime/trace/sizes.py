@@ -317,7 +317,7 @@ class Assumptions(Sizes):
             return number
         if (found := self._simplified.get(number)) is None:
             factors = {atom: self._simplified_atom(atom, number) for monomial in number.terms for atom in monomial}
-            if number.is_float:
+            if number.terms == {(*factors,): 1} and len(factors) == 1:  # its value need not be a whole number
                 (found,) = factors.values()
             else:
                 found = 0

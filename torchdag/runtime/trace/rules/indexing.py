@@ -15,12 +15,12 @@ from torchdag.runtime.trace.rules.table import (
     samples_of,
     suggested_order,
 )
-from torchdag.runtime.trace.rules.views import axis_of
+from torchdag.runtime.trace.rules.views import axis_of, unsqueezed, viewed_as
 from torchdag.runtime.trace.schemas import aten
 from torchdag.runtime.trace.sizes import Number
 
 
-@rule("flip roll scatter.src scatter.value scatter_add index_add index_copy index_fill.int_Scalar index_put")
+@rule("flip scatter.src scatter.value scatter_add index_add index_copy index_fill.int_Scalar index_put")
 def _like_first(op: OpOverload, view: View, *_: Any) -> View:
     """These allocate their result, and check their arguments when they are replayed."""
     keeps_order = op in (aten.flip.default, aten.index_put.default, aten.index_fill.int_Scalar)
@@ -53,11 +53,20 @@ def _cat(op: OpOverload, parts: Sequence[View], dim: int) -> View | None:
 
 @rule("stack")
 def _stack(op: OpOverload, parts: Sequence[View], dim: int) -> View | None:
-    if not all(same_shape(part.shape, parts[0].shape) for part in parts):
+    """As torch does it, which decides the layout."""
+    shape = parts[0].shape
+    axis = axis_of(dim, len(shape) + 1)
+    if not all(same_shape(part.shape, shape) for part in parts):
         return None
-    shape = list(parts[0].shape)
-    shape.insert(axis_of(dim, len(shape) + 1), len(parts))
-    return new_result(shape, samples_of(op, list({part.dtype: part for part in parts}.values()), dim)[0])
+    if axis == len(shape):
+        return _cat(aten.cat.default, [unsqueezed(part, axis) for part in parts], axis)
+    joined = _cat(aten.cat.default, parts, axis)
+    return joined and viewed_as(joined, [*shape[:axis], len(parts), *shape[axis:]])
+
+
+@rule("roll")
+def _roll(op: OpOverload, view: View, shifts: Any, dims: Sequence[int]) -> View:
+    return new_result(view.shape, view, suggested_order(view) if dims else None)
 
 
 @rule("constant_pad_nd")

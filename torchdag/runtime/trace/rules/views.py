@@ -27,7 +27,7 @@ def _axes(view: View) -> list[tuple[Number, Number]]:
     return list(zip(view.shape, view.strides, strict=True))
 
 
-def _view(view: View, sizes: Sequence[Number]) -> View | None:
+def viewed_as(view: View, sizes: Sequence[Number]) -> View | None:
     count = prod(view.shape)
     if sizes.count(-1) == 1 and 0 not in sizes:
         sizes = [count // -prod(sizes) if size == -1 else size for size in sizes]
@@ -109,7 +109,7 @@ def _squeeze(view: View, dims: int | Sequence[int] | None = None) -> View:
     return _with_axes(view, [axis for index, axis in enumerate(_axes(view)) if axis[0] != 1 or index not in chosen])
 
 
-def _unsqueeze(view: View, dim: int) -> View:
+def unsqueezed(view: View, dim: int) -> View:
     axes, dim = _axes(view), axis_of(dim, len(view.shape) + 1)
     axes.insert(dim, (1, prod(axes[dim]) if dim < len(axes) else 1))
     return _with_axes(view, axes)
@@ -158,7 +158,7 @@ def _unbind(view: View, dim: int) -> list[Any]:
 
 VIEW_RULES: dict[Any, Callable[..., Any]] = {
     **dict.fromkeys((aten.alias.default, aten.detach.default), lambda view: view),
-    **dict.fromkeys((aten.view.default, aten._unsafe_view.default), _view),
+    **dict.fromkeys((aten.view.default, aten._unsafe_view.default), viewed_as),
     **dict.fromkeys((aten.as_strided.default, aten._reshape_alias.default), _as_strided),
     **dict.fromkeys((aten.squeeze.default, aten.squeeze.dim, aten.squeeze.dims), _squeeze),
     **dict.fromkeys((aten.split.Tensor, aten.unsafe_split.Tensor), _split),
@@ -168,7 +168,7 @@ VIEW_RULES: dict[Any, Callable[..., Any]] = {
     aten.transpose.int: _transpose,
     aten.select.int: _select,
     aten.slice.Tensor: _slice,
-    aten.unsqueeze.default: _unsqueeze,
+    aten.unsqueeze.default: unsqueezed,
     aten.unfold.default: _unfold,
     aten.split_with_sizes.default: _split_with_sizes,
     aten.unbind.int: _unbind,

@@ -10,7 +10,7 @@ from torch._ops import OpOverload
 from torchdag.runtime.trace.ir import View, views_in
 from torchdag.runtime.trace.rules.table import Shape, new_result, rule, same_shape, samples_of, suggested_order
 from torchdag.runtime.trace.sizes import Number, equal
-from torchdag.runtime.trace.views import per_axis
+from torchdag.runtime.trace.views import is_contiguous, per_axis
 
 
 def _convolved_shape(bottom: View, weight: View, *options: Any) -> list[Number] | None:
@@ -19,6 +19,8 @@ def _convolved_shape(bottom: View, weight: View, *options: Any) -> list[Number] 
     if not 1 <= len(plane) == len(kernel) <= 3 or 0 in (*bottom.shape, *weight.shape) or groups < 1 or first % groups:
         return None
     if bottom.dtype != weight.dtype or not equal(bottom.shape[1], first if transposed else second * groups):
+        return None
+    if len(plane) == 1 and not is_contiguous(weight):  # the result's layout then depends on torch's choice of kernel
         return None
     shape = [bottom.shape[0], second * groups if transposed else first]
     axes = (per_axis(values, len(plane)) for values in (*steps, extra))

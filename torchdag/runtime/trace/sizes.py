@@ -125,6 +125,11 @@ def apply(function: Callable[..., Any], *arguments: Number, is_float: bool = Fal
     return function(*arguments)
 
 
+def varies(number: Number) -> bool:
+    """Whether the number may differ between the shapes of one plan."""
+    return type(number) is Expr
+
+
 def equal(one: Number, two: Number) -> bool:
     """Whether two sizes have the same value."""
     if type(one) is not Expr and type(two) is not Expr:
@@ -312,10 +317,12 @@ class Assumptions(Sizes):
             return number
         if (found := self._simplified.get(number)) is None:
             factors = {atom: self._simplified_atom(atom, number) for monomial in number.terms for atom in monomial}
-            if number.is_float:
+            if number.terms == {(*factors,): 1} and len(factors) == 1:  # its value need not be a whole number
                 (found,) = factors.values()
             else:
-                found = sum(prod(map(factors.get, monomial), start=factor) for monomial, factor in number.terms.items())
+                found = 0
+                for monomial, factor in number.terms.items():
+                    found += prod([factors[atom] for atom in monomial], start=factor)
             self._simplified[number] = found
         return found
 

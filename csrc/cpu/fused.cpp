@@ -11,6 +11,7 @@ namespace torchdag {
 namespace {
 
 constexpr int64_t kTileBytes = 2048, kSlotsInCache = 14;
+constexpr int64_t kWholeBytes = 4096;         // so few are one tile, as interpreting again costs more than the cache gives
 constexpr int64_t kRun = 16;                  // elements that move together
 constexpr int64_t kMostChunks = 64;           // each has its own sums, so that they do not depend on the thread count
 constexpr int64_t kWorkPerThread = 1 << 16;  // elements times slots and instructions
@@ -106,6 +107,7 @@ class Interpreter {
     const at::Tensor& first = *call.operands[0];
     rows_ = first.size(-2), columns_ = first.size(-1);
     size_ = kTileBytes / sizeof(T) / (call.slots > kSlotsInCache ? 2 : 1);
+    if (first.numel() * int64_t(sizeof(T)) <= kWholeBytes) size_ = kWholeBytes / sizeof(T);
     across_ = at::divup(columns_, size_), width_ = std::min(columns_, at::divup(columns_, across_ * kRun) * kRun);
     down_ = at::divup(rows_, across_ > 1 ? 1 : size_ / columns_), height_ = at::divup(rows_, down_);
     tiles = first.numel() / (rows_ * columns_) * down_ * across_;

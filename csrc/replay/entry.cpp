@@ -51,15 +51,15 @@ PyObject* take_plain_feeds(PyObject*, PyObject* feeds) {
   END_HANDLE_TH_ERRORS
 }
 
-// Takes a tape's address and a list of tensors. The caller keeps both as they are until this returns.
+// Takes a tape, so that it lives; its address; and a list of tensors, which no other thread may change meanwhile.
 PyObject* replay(PyObject*, PyObject* const* arguments, Py_ssize_t count) {
   HANDLE_TH_ERRORS
-  TORCH_CHECK_TYPE(count == 2 && PyLong_Check(arguments[0]) && PyList_Check(arguments[1]),
-                   "replay takes an address and a list");
-  Tape* tape = static_cast<Tape*>(PyLong_AsVoidPtr(arguments[0]));
+  TORCH_CHECK_TYPE(count == 3 && PyLong_Check(arguments[1]) && PyList_Check(arguments[2]),
+                   "replay takes a tape, its address and a list");
+  Tape* tape = static_cast<Tape*>(PyLong_AsVoidPtr(arguments[1]));
   Given given;
-  for (Py_ssize_t index = 0; index < PyList_GET_SIZE(arguments[1]); ++index) {
-    PyObject* item = PyList_GET_ITEM(arguments[1], index);
+  for (Py_ssize_t index = 0; index < PyList_GET_SIZE(arguments[2]); ++index) {
+    PyObject* item = PyList_GET_ITEM(arguments[2], index);
     TORCH_CHECK_TYPE(THPVariable_Check(item), "a plan takes tensors, not a ", Py_TYPE(item)->tp_name);
     given.emplace_back(THPVariable_Unpack(item));
   }

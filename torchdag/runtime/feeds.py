@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Mapping
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -35,7 +36,8 @@ def take_feeds(feeds: Feeds | None) -> tuple[list[Tensor], tuple[Any, ...]]:
 
 def _plain(name: str, value: Any) -> Tensor:
     if type(value) is np.ndarray and value.dtype in _COMMON_DTYPES and value.flags.carray:
-        return torch.from_numpy(value)
+        with suppress(ValueError):  # an axis of one may have a stride that torch refuses
+            value = torch.from_numpy(value)  # `dense` would take longer than a small net does
     if entry.is_plain(value):
         return value
     with plain_tensors():

@@ -11,8 +11,8 @@ import torch
 from torch import Tensor
 from torch.nn import Parameter
 
-# Replays the native tape at an address, as its method `replay` does.
-replay: Callable[[int, list[Tensor]], list[Tensor]] | None = None
+# Takes a native tape, its address and the given tensors, and does what the tape's method `replay` does.
+replay: Callable[[Any, int, list[Tensor]], list[Tensor]] | None = None
 
 
 def take_plain_feeds(feeds: Any) -> tuple[list[Tensor], tuple[Any, ...]] | None:

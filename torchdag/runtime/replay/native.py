@@ -34,7 +34,7 @@ class NativePlayer:
         self._native = native = torch.classes.torchdag.Tape(memory_pool)
         self.sizes = sizes
         entry.use_native_functions()
-        self.replay = native.replay if entry.replay is None else partial(entry.replay, native.address())
+        self.replay = native.replay if entry.replay is None else partial(entry.replay, native, native.address())
         # Looking a native method up costs more than calling it.
         self._resize = native.resize
         self._add_view, self._add_call, add_base = native.add_view, native.add_call, native.add_base

@@ -190,7 +190,10 @@ def as_size(number: Number) -> Any:
     """An expression as recorded code sees it."""
     if type(number) is not Expr:
         return number
-    return (FloatSize if number.is_float else Size)(_Node(number))
+    wrapped = sizes.assumptions().wrapped
+    if number not in wrapped:
+        wrapped[number] = (FloatSize if number.is_float else Size)(_Node(number))
+    return wrapped[number]
 
 
 def as_number(size: Any) -> Number:

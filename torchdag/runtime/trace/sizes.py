@@ -273,7 +273,10 @@ class Assumptions(Sizes):
         self.guards: dict[tuple[Expr, str], bool] = {}  # an expression, how it is compared with 0, and the answer
         self.is_learning = True  # whether an equality still simplifies expressions, as it does during recording
         self.known: dict[Atom, Number] = {}  # what equalities have shown atoms to be
+        # Planning asks the same things over and over.
         self._simplified: dict[Expr, Number] = {}
+        self._axes: dict[Number, Number] = {}
+        self.wrapped: dict[Expr, Any] = {}  # each expression as recorded code sees it
 
     @contextmanager
     def active(self) -> Iterator[None]:
@@ -308,8 +311,12 @@ class Assumptions(Sizes):
 
     def axis(self, size: Number) -> Number:
         """The size of a tensor's axis. A 0 or a 1 becomes a constant, since views and kernels treat those apart."""
+        if type(size) is not Expr:
+            return size
         size = self.simplified(size)
-        return size if size >= 2 else self.fixed(size)
+        if size not in self._axes:
+            self._axes[size] = size if size >= 2 else self.fixed(size)
+        return self._axes[size]
 
     def simplified(self, number: Number) -> Number:
         """The number with all that is known put in."""

@@ -7,6 +7,7 @@ views to match. Where it cannot, the rules that lower the calls copy from one la
 from __future__ import annotations
 
 from collections import defaultdict
+from functools import cache
 from typing import NamedTuple
 
 import torch
@@ -35,6 +36,8 @@ class _Layout(NamedTuple):
     plane: int
 
     def moved(self, index: int) -> int:
+        if index == 0:
+            return 0
         item, within = divmod(index, self.channels * self.plane)
         channel, pixel = divmod(within, self.plane)
         return (item * self.plane + pixel) * self.channels + channel
@@ -63,8 +66,10 @@ def channels_last(trace: Trace) -> None:
     movable = _movable_buffers(trace, calls)
     layouts: dict[Buffer, _Layout] = {}
 
+    express = cache(_Layout.express)
+
     def change(view: View) -> View:
-        return layouts[view.buffer].express(view) if view.buffer in layouts else view
+        return express(layouts[view.buffer], view) if view.buffer in layouts else view
 
     for call in calls:
         follows = _keeps_layout(call) and any(is_channels_last(change(view)) for view in call.reads)

@@ -43,4 +43,4 @@ def without_waiting(tasks):
 )
 def test_the_check_sees_a_faulty_plan(executor, part, fault, complaint):
     with mock.patch.object(assembly, part, fault), checking_plans(), pytest.raises(AssertionError, match=complaint):
-        try_net(Recipe(0, list(range(10))), torch.float64, executor=executor, optimizations="all")
+        try_net(Recipe(1, list(range(10))), torch.float64, executor=executor, optimizations="all")

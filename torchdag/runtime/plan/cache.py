@@ -9,7 +9,7 @@ from torchdag.runtime.plan.bound import BoundPlan
 from torchdag.runtime.plan.plan import Plan
 from torchdag.runtime.state import Shared
 
-MOST_BYTES = 64 << 20  # of plans and their constants
+MOST_BYTES = 32 << 20  # of plans and their constants
 SPARED_REQUESTS = 16  # each of the latest keeps one plan whatever that takes, or every call might have to plan
 INSTRUCTION_BYTES = 2048  # about what Python's objects for one take
 MOST_BOUND = 64  # binding again costs little

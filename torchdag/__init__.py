@@ -22,6 +22,8 @@ from torchdag.recurrent import unroll
 from torchdag.runtime.replay.executors import register_executor
 from torchdag.scope import Scope
 from torchdag.solvers import SGD, AdaDelta, AdaGrad, Adam, Nesterov, RMSProp, Solver, schedules
+from torchdag.traced.importing import from_torch
+from torchdag.traced.scan import scan
 from torchdag.version import __version__ as __version__
 
 sys.modules["torchdag.interop.python_layer"] = python_layer  # where nets that 0.1 pickled look for its class
@@ -50,10 +52,12 @@ __all__ = [
     "draw",
     "explain",
     "export_onnx",
+    "from_torch",
     "layers",
     "profile",
     "register_executor",
     "register_layer",
+    "scan",
     "schedules",
     "unroll",
 ]

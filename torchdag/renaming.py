@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 
 from torchdag.layers import InitialState, Input, Unroll
+from torchdag.layers.composite import Composite
 from torchdag.layers.definition import LayerDef, ParamSpec
 
 
@@ -37,6 +38,8 @@ def relocated(
 def with_own_params(definition: LayerDef, prefix: str) -> LayerDef:
     """Put a prefix before the other names that parameters go by: shared ones, and those of the layers in a step."""
     specs = tuple(replace(spec, name=spec.name and prefix + spec.name) for spec in definition.params)
+    if isinstance(definition.layer, Composite):
+        return replace(definition, layer=definition.layer.with_prefix(prefix), params=specs)
     if not isinstance(loop := definition.layer, Unroll):
         return replace(definition, params=specs)
     step = [

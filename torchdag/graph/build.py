@@ -7,15 +7,17 @@ from dataclasses import dataclass, field, replace
 
 from torchdag import limits
 from torchdag.errors import DefinitionError
-from torchdag.graph.filtering import filter_layers, name_uniquely
+from torchdag.graph.filtering import filter_layers, name_uniquely, unique_names
 from torchdag.graph.graph import Graph
-from torchdag.graph.node import Node
+from torchdag.graph.node import Inside, Node
 from torchdag.graph.parameters import Parameter, Slot, Use, collect_uses, share_parameters
 from torchdag.graph.shapes import explaining, node_shapes
 from torchdag.graph.splits import insert_splits
 from torchdag.graph.steps import build_step
 from torchdag.graph.wiring import wire
-from torchdag.layers import InitialState, Shape, Unroll
+from torchdag.layers import InitialState, Input, Shape, Unroll
+from torchdag.layers.base import require
+from torchdag.layers.composite import Composite
 from torchdag.layers.definition import NetDef
 from torchdag.layers.looping import Looping
 
@@ -68,8 +70,25 @@ class Assembler:
             with explaining(node, bottoms):
                 step, tops, uses = build_step(node, node.layer, bottoms, self.net.state, self.graph)
             return replace(node, step=step), tops, uses
+        if isinstance(node.layer, Composite):
+            with explaining(node, bottoms):
+                inside = self._inside(node, node.layer, bottoms)
+            uses = collect_uses(node, node.layer.params(bottoms))
+            uses = [use._replace(slot=slot) for use, slot in zip(uses, node.layer.slots(), strict=True)]
+            return replace(node, inside=inside), inside.outline.top_shapes, uses
         tops, params = node_shapes(node, bottoms)
         return node, tops, collect_uses(node, params)
+
+    def _inside(self, node: Node, layer: Composite, bottoms: Sequence[Shape]) -> Inside:
+        names = tuple(unique_names(node.bottom_names))
+        outline = layer.outline(bottoms, names)
+        require(len(outline.top_shapes) == len(node.tops), f"its code gives {len(outline.top_shapes)} tensor(s).")
+        parts = [("inputs()", Input(shape=tuple(bottoms)), (), names)] if names else []
+        nodes = [
+            Node(name, part, reads, writes, (0.0,) * len(writes), (True,) * len(reads))
+            for name, part, reads, writes in (*parts, *outline.operators)
+        ]
+        return Inside(self.graph(nodes, {top: top for inner in nodes for top in inner.tops}), outline)
 
 
 def _outputs(nodes: Sequence[Node], blob_names: Mapping[str, str]) -> tuple[str, ...]:

@@ -10,6 +10,7 @@ from torchdag.errors import RunError
 from torchdag.graph.graph import Graph
 from torchdag.graph.node import Node
 from torchdag.layers import Split
+from torchdag.layers.composite import Composite
 
 
 @dataclass(frozen=True, eq=False)
@@ -55,6 +56,8 @@ def cut_graph(
 
 def _restrict(node: Node, needed: Collection[str], computable: Collection[str]) -> Node:
     """A loop with only the tops that are needed and the losses that the feeds allow, so that labels may be left out."""
+    if isinstance(node.layer, Composite):
+        return _restrict_composite(node, node.layer, needed, computable)
     if (step := node.step) is None:
         return node
     tops = [
@@ -64,18 +67,34 @@ def _restrict(node: Node, needed: Collection[str], computable: Collection[str]) 
     sources = {value for outlet in compress(step.outlets, tops) for value in outlet.sources}
     bottoms = [inlet.value in sources for inlet in step.inlets]
     return replace(
-        node,
-        bottoms=tuple(compress(node.bottoms, bottoms)),
-        bottom_names=tuple(compress(node.bottom_names, bottoms)),
-        propagate_down=tuple(compress(node.propagate_down, bottoms)),
-        tops=tuple(compress(node.tops, tops)),
-        loss_weights=tuple(compress(node.loss_weights, tops)),
+        _with_only(node, bottoms, tops),
         step=replace(
             step,
             inlets=tuple(compress(step.inlets, bottoms)),
             outlets=tuple(compress(step.outlets, tops)),
             states={earlier: later for earlier, later in step.states.items() if earlier in sources},
         ),
+    )
+
+
+def _restrict_composite(node: Node, layer: Composite, needed: Collection[str], computable: Collection[str]) -> Node:
+    """It keeps every bottom that can be had, since its code may read that one's shape."""
+    tops = [top in needed for top in node.tops]
+    sources = {bottom for index in compress(range(len(tops)), tops) for bottom in node.sources(index)}
+    bottoms = [bottom in sources or bottom in computable for bottom in node.bottoms]
+    if all(tops) and all(bottoms):
+        return node
+    return replace(_with_only(node, bottoms, tops), layer=layer.restricted(bottoms, tops))
+
+
+def _with_only(node: Node, bottoms: Sequence[bool], tops: Sequence[bool]) -> Node:
+    return replace(
+        node,
+        bottoms=tuple(compress(node.bottoms, bottoms)),
+        bottom_names=tuple(compress(node.bottom_names, bottoms)),
+        propagate_down=tuple(compress(node.propagate_down, bottoms)),
+        tops=tuple(compress(node.tops, tops)),
+        loss_weights=tuple(compress(node.loss_weights, tops)),
     )
 
 

@@ -31,11 +31,14 @@ class Graph:
     @cached_property
     def holders(self) -> dict[str, tuple[Node, Sequence[Use]]]:
         """The layers that parameters go by the names of, those inside loops too."""
-        holders = {}
+        holders: dict[str, tuple[Node, Sequence[Use]]] = {}
         for node in self.nodes:
             uses = self.uses[node.name]
             if node.step is not None and not getattr(node.layer, "owns_params", False):
                 holders.update(node.step.graph.holders)
+            elif node.inside is not None:  # its parameters go by the names of a torch model's modules
+                for name in dict.fromkeys(use.slot[0] for use in uses):
+                    holders[name] = node, [use for use in uses if use.slot[0] == name]
             elif uses:
                 holders[node.name] = node, uses
         return holders

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Literal, NamedTuple
 
 from torchdag.layers import Input
 from torchdag.layers.base import Layer
+from torchdag.layers.composite import Outline
 from torchdag.layers.definition import ParamSpec
 
 if TYPE_CHECKING:
@@ -44,6 +45,14 @@ class Step:
 
 
 @dataclass(frozen=True, eq=False)
+class Inside:
+    """A composite layer's ops for the declared shapes, with the Splits that sum their diffs."""
+
+    graph: Graph  # its inputs are the layer's bottoms, in order
+    outline: Outline
+
+
+@dataclass(frozen=True, eq=False)
 class Node:
     """A layer wired to values. Unlike a blob name, a value is written once."""
 
@@ -59,6 +68,7 @@ class Node:
     chains: tuple[str, ...] = ()
     step: Step | None = None
     bottom_names: tuple[str, ...] = ()  # for messages: as the definition has them, whatever the passes put between
+    inside: Inside | None = None
 
     @property
     def is_input(self) -> bool:
@@ -81,6 +91,8 @@ class Node:
 
     def sources(self, top: int) -> tuple[str, ...]:
         """The bottoms that a top needs."""
+        if self.inside is not None:
+            return tuple(self.bottoms[index] for index in self.inside.outline.sources[top])
         if self.step is None:
             return self.bottoms
         needed = self.step.outlets[top].sources

@@ -76,7 +76,7 @@ class NetModule(nn.Module):
             for hook in layer._forward_pre_hooks.values():  # noqa: SLF001  # torch has no public list of them
                 hook(layer, ())
         params = [tensor.contiguous() for tensor in self._tensors()]
-        _refuse_transforms((*feeds.values(), *params))
+        refuse_transforms((*feeds.values(), *params))
         tracking = torch.is_grad_enabled()
         wants = [tracking and isinstance(it, Tensor) and it.requires_grad for it in (*feeds.values(), *params)]
         scope = self._scope_for(params)
@@ -190,13 +190,7 @@ class NetFunction(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *output_diffs: Tensor | None) -> tuple[Tensor | None, ...]:
-        if torch.is_grad_enabled():
-            raise RunError(
-                "A torchdag net has no double backward, so a gradient through it cannot be taken with "
-                "create_graph=True. Leave that out, or write this part of the model in torch."
-            )
-        if any(diff is not None and is_legacy_batchedtensor(diff) for diff in output_diffs):
-            raise RunError("A torchdag net takes one gradient at a time. Leave out vectorize and is_grads_batched.")
+        refuse_double_backward(output_diffs)
         saved, count = ctx.saved_tensors, len(ctx.slots)
         params = {slot: tensor.contiguous() for slot, tensor in zip(ctx.slots, saved, strict=False)} | ctx.statistics
         result = ctx.result._replace(bases=[*ctx.result.bases, *saved[count:]])
@@ -206,7 +200,17 @@ class NetFunction(torch.autograd.Function):
         )
 
 
-def _refuse_transforms(tensors: Iterable[Any]) -> None:
+def refuse_double_backward(output_diffs: Sequence[Tensor | None]) -> None:
+    if torch.is_grad_enabled():
+        raise RunError(
+            "A torchdag net has no double backward, so a gradient through it cannot be taken with "
+            "create_graph=True. Leave that out, or write this part of the model in torch."
+        )
+    if any(diff is not None and is_legacy_batchedtensor(diff) for diff in output_diffs):
+        raise RunError("A torchdag net takes one gradient at a time. Leave out vectorize and is_grads_batched.")
+
+
+def refuse_transforms(tensors: Iterable[Any]) -> None:
     if _are_functorch_transforms_active():
         raise RunError("torch.func's grad, vmap and jvp cannot enter a torchdag net. Use torch.autograd.grad.")
     if _is_tracing():

@@ -48,7 +48,7 @@ class _Backward(NamedTuple):
         return backward_job(inputs.graph, cut, inputs.feeds, route.inputs, set(route.parameters))
 
 
-class _TorchKeys(RandomStream):
+class TorchKeys(RandomStream):
     def next_key(self) -> int:
         """A key from torch's generator, as its own Dropout draws: `manual_seed` and `checkpoint` count on that."""
         return int(torch.randint(2**62, (), device="cpu"))
@@ -74,7 +74,7 @@ class ModuleScope:
 
     def __init__(self, device: torch.device, dtype: torch.dtype, entries: Sequence[Entry], data: ScopeState) -> None:
         self._entries, self._routes = entries, dict[Any, Route]()
-        self._scope = ScopeState(device, dtype, Shared(_TorchKeys(data.shared.random.seed), data.shared.lock), data)
+        self._scope = ScopeState(device, dtype, Shared(TorchKeys(data.shared.random.seed), data.shared.lock), data)
 
     def route(self, phase: Phase, feeds: Mapping[str, Any], params: Sequence[Tensor], wants: Sequence[bool]) -> Route:
         """`params` has a tensor for each entry, and `wants` tells which feeds and then which of these want a diff."""

@@ -15,6 +15,7 @@ from torchdag.graph.node import Node, Step
 from torchdag.graph.parameters import Parameter
 from torchdag.layers import Shape
 from torchdag.runtime import refs
+from torchdag.runtime.ops.composite import CompositeBackward, CompositeForward
 from torchdag.runtime.ops.dynamic import DynamicForward
 from torchdag.runtime.ops.layers import LayerBackward, LayerForward
 from torchdag.runtime.ops.loops import LoopBackward, LoopForward
@@ -47,6 +48,8 @@ def forward_ops(graph: Graph, cut: Cut, *, saving: bool) -> list[Op]:
         if (step := node.step) is not None:
             inner = forward_ops(step.graph, _step_cut(step), saving=saving and not step.recompute)
             ops.append(LoopForward(graph, node, step, inner, saving).op(cut.fed))
+        elif node.inside is not None:
+            ops.append(CompositeForward(graph, node, saving).op(cut.fed))
         elif node.layer.dynamic:
             ops.append(DynamicForward(graph, node, saving).op(cut.fed))
         else:
@@ -104,6 +107,8 @@ def backward_ops(
 
 
 def _backward_op(graph: Graph, node: Node, need: Need, has_diff: tuple[bool, ...]) -> Op:
+    if node.inside is not None:
+        return CompositeBackward(graph, node, need, has_diff).op()
     if (step := node.step) is None:
         return LayerBackward(graph, node, need, has_diff).op()
     seeded = {outlet.value for outlet in compress(step.outlets, has_diff) if outlet.kind != "final"}

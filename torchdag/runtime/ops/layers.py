@@ -27,6 +27,7 @@ from torchdag.runtime.trace.host import Handle, call_on_host, find_handle
 from torchdag.runtime.trace.ir import Saved
 from torchdag.runtime.trace.placeholders import Placeholder
 from torchdag.runtime.trace.recorder import Recorder
+from torchdag.runtime.tracer.derived import derived_backward, forward_and_save, lacks_backward
 
 
 @dataclass(frozen=True, eq=False)
@@ -112,10 +113,15 @@ class LayerForward(LayerOp):
             return self.on_host(setting, shapes, bottoms, params, ambient)
         ctx = self.context(setting, shapes, params, next(rest) if layer.random else None)
         with Recorder.current().guarding(layer, bottoms):
-            tops = self.checked(ctx, layer.forward(ctx, *bottoms))
+            tops = self.checked(ctx, self.forward(ctx, bottoms))
         if not all(tensor is None or isinstance(tensor, Tensor) for tensor in ctx.saved):
             raise RunError("ctx.save takes tensors and None in a replayable layer.")
         return [*tops, replace(shapes, tensors=ctx.saved)]
+
+    def forward(self, ctx: Context, bottoms: Sequence[Tensor]) -> Any:
+        if self.saving and lacks_backward(self.node.layer):
+            return forward_and_save(self.node.layer, ctx, bottoms, self.is_statistic)
+        return self.node.layer.forward(ctx, *bottoms)
 
     def cast(self, setting: Setting, index: int, bottom: Tensor) -> Tensor:
         keeps_dtype = self.node.layer.moves_data or self.node.reads_index(index)
@@ -152,7 +158,7 @@ class LayerForward(LayerOp):
             params = [next(rest) for _ in range(param_count)]
             real_shapes = [[tuple(blob.shape) for blob in blobs] for blobs in (copies, outputs[1 : 1 + len(node.tops)])]
             ctx = self.context(setting, Saved((), *real_shapes), params, next(rest) if node.layer.random else None)
-            for target, top in zip(outputs[1:], self.checked(ctx, node.layer.forward(ctx, *copies)), strict=False):
+            for target, top in zip(outputs[1:], self.checked(ctx, self.forward(ctx, copies)), strict=False):
                 target.copy_(top)
             if self.saving:
                 kept = Handle(Saved(ctx.saved, *real_shapes))
@@ -193,6 +199,8 @@ class LayerBackward(LayerOp):
             if present or not isinstance(layer, Split)
         ]
         params = [next(rest) for _ in self.need.params]
+        if layer.replayable and lacks_backward(layer):
+            return self.run(setting, saved, top_diffs, params, list(rest))
         if layer.replayable:
             with Recorder.current().guarding(layer, [*top_diffs, *saved.tensors]):
                 return self.run(setting, saved, top_diffs, params, list(rest))
@@ -217,7 +225,8 @@ class LayerBackward(LayerOp):
         ctx, rest = self.context(setting, saved, params), iter(param_diffs)
         ctx.saved, ctx.needs_diff = saved.tensors, self.need.bottoms
         ctx.param_diffs = self.shaped([next(rest) if needed else None for needed in self.need.params])
-        result = self.node.layer.backward(ctx, *top_diffs)
+        layer = self.node.layer
+        result = derived_backward(layer, ctx, top_diffs) if lacks_backward(layer) else layer.backward(ctx, *top_diffs)
         if result is None and any(self.need.bottoms):
             raise RunError("backward returned nothing, but a bottom's diff is wanted. Return it, or [None] for zeros.")
         diffs = _checked(

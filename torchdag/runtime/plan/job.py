@@ -57,6 +57,7 @@ class Job(NamedTuple):
     leaves: Literal["nothing", "blobs", "diffs"] = "nothing"  # what the scope shows of the Result
     cut: Cut | None = None  # these two go into the Result's `Kept`
     aliases: Mapping[str, str] = {}
+    own_dtypes: Collection[Ref] = ()  # what is returned in the dtype that it has, and not in the scope's
 
     def first_stage(self) -> tuple[Job, Stage | None]:
         """The ops before the first one that runs between plans, and the rest if there is any."""

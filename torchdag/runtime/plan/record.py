@@ -68,6 +68,7 @@ def record(recorder: Recorder, job: Job, inputs: Inputs, others: Mapping[Ref, Vi
         for name in names_of.get(ref, ()):
             # Labels have a dtype of their own, and a half type would round them.
             dtype = torch.float32 if setting.dtype.itemsize < 4 and value.dtype != setting.dtype else setting.dtype
+            dtype = value.dtype if ref in job.own_dtypes else dtype
             copy = value.to(setting.device, dtype, copy=True, memory_format=torch.contiguous_format)
             returned[name] = recorder.view(copy)
             recorder.name(copy, Ref("returned", name))

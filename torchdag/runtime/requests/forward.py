@@ -35,7 +35,9 @@ def forward_job(
     ops = [*feed_ops(graph, fed, copy=copy), *forward_ops(graph, cut, saving=saving)]
     if saving:
         ops.append(loss_op(cut.loss_weights))
-    return Job(ops, [*map(refs.blob, fed)], {name: refs.blob(value) for name, value in wanted.items()}), cut
+    returns = {name: refs.blob(value) for name, value in wanted.items()}
+    traced = {refs.blob(top) for node in cut.nodes if node.inside is not None for top in node.tops}
+    return Job(ops, [*map(refs.blob, fed)], returns, own_dtypes=traced), cut
 
 
 class Forward(NamedTuple):

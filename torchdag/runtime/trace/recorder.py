@@ -65,6 +65,10 @@ class Recorder(TorchDispatchMode):
     def current() -> Recorder:
         return _current.get()
 
+    @staticmethod
+    def is_on() -> bool:
+        return _current.get(None) is not None
+
     @contextmanager
     def recording(self) -> Iterator[None]:
         token = _current.set(self)

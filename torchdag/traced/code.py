@@ -1,0 +1,223 @@
+"""A module or a function as it was when we were given it. Each trace runs a copy, so none leaves a mark."""
+
+from __future__ import annotations
+
+import copy
+import inspect
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import partial
+from types import CellType, CodeType, FunctionType, MethodType
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.utils._python_dispatch import _disable_current_modes
+from torch.utils._pytree import tree_flatten, tree_leaves, tree_unflatten
+
+from torchdag.errors import DefinitionError
+from torchdag.runtime.tracer.places import refuse
+from torchdag.runtime.tracer.tracer import current_tracer
+
+
+class Weight(NamedTuple):
+    """One of a model's parameters or buffers."""
+
+    name: str
+    layer: str  # the module that holds it
+    index: int
+    keys: tuple[str, ...]  # in a state dict: several if it is tied, and none for a buffer that is not saved
+    values: Tensor
+    learned: bool
+    trains: bool
+
+
+class _Function:
+    """A function with copies of what it reads: its defaults, its closure, and the global variables that it names."""
+
+    def __init__(self, function: FunctionType) -> None:
+        cells = zip(function.__code__.co_freevars, function.__closure__ or (), strict=True)
+        self.function, self.defaults = function, (function.__defaults__, function.__kwdefaults__)
+        self.free = {name: cell.cell_contents for name, cell in cells if cell != CellType()}
+        named = {name: function.__globals__.get(name) for name in _global_names(function.__code__)}
+        self.globals = {name: value for name, value in named.items() if isinstance(value, _COPIED)}
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> _Function:
+        other = copy.copy(self)
+        other.free, other.globals, other.defaults = (_copied(it, memo) for it in (self.free, self.globals, self.defaults))
+        return other
+
+    def variables(self) -> dict[str, Any]:
+        parameters = inspect.signature(self.function).parameters
+        positional = [name for name, it in parameters.items() if it.default is not it.empty and it.kind != it.KEYWORD_ONLY]
+        return self.globals | self.free | dict(zip(positional, self.defaults[0] or (), strict=False)) | (self.defaults[1] or {})
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        code = self.function.__code__
+        cells = tuple(CellType(self.free[name]) if name in self.free else CellType() for name in code.co_freevars)
+        function = FunctionType(code, self.function.__globals__ | self.globals, None, self.defaults[0], cells)
+        function.__kwdefaults__ = self.defaults[1]
+        return function(*args, **kwargs)
+
+
+_COPIED = (nn.Module, Tensor, int, float, str, list, tuple, dict)
+
+
+def _global_names(code: CodeType) -> Iterator[str]:
+    yield from code.co_names
+    for constant in code.co_consts:
+        if isinstance(constant, CodeType):
+            yield from _global_names(constant)
+
+
+def _copied(value: Any, memo: dict[int, Any]) -> Any:
+    """Modules, tensors and plain containers are copied. Other objects might be anything, such as an open file."""
+    if id(value) in memo:
+        return memo[id(value)]
+    if isinstance(value, nn.Module):
+        for module in value.modules():  # deepcopy refuses what autograd has made, such as a cell's last state
+            for tensor in tree_leaves([*vars(module).values()]):
+                if isinstance(tensor, Tensor) and not tensor.is_leaf:
+                    memo.setdefault(id(tensor), tensor.detach().clone())
+    if isinstance(value, nn.Module | nn.Parameter | _Function):
+        return copy.deepcopy(value, memo)
+    if isinstance(value, Tensor):
+        return memo.setdefault(id(value), value.detach().clone())
+    if isinstance(value, MethodType):
+        return MethodType(value.__func__, _copied(value.__self__, memo))
+    if isinstance(value, partial):
+        return partial(_copied(value.func, memo), *_copied(value.args, memo), **_copied(value.keywords, memo))
+    if type(value) in (list, tuple):
+        return type(value)(_copied(item, memo) for item in value)
+    return {key: _copied(item, memo) for key, item in value.items()} if type(value) is dict else value
+
+
+def _roots(name: str, value: Any) -> Iterator[tuple[str, Any]]:
+    """The modules and the lone parameters that a callable holds, each with the start of its names."""
+    if isinstance(value, nn.Module | nn.Parameter):
+        yield name, value
+    elif isinstance(value, MethodType):
+        yield from _roots(name, value.__self__)
+    elif isinstance(value, partial):
+        for part in (value.func, value.args, value.keywords):
+            yield from _roots(name, part)
+    elif isinstance(value, _Function):
+        yield from _roots(name, value.variables())
+    elif type(value) in (list, tuple, dict):
+        for key, item in value.items() if type(value) is dict else enumerate(value):
+            yield from _roots(_joined(name, str(key)), item)
+
+
+def _joined(*parts: str) -> str:
+    return ".".join(filter(None, parts))
+
+
+class Code:
+    """A callable and its arguments. Tensors among those are the inputs; all else is fixed."""
+
+    def __init__(self, function: Any, args: Sequence[Any], kwargs: Mapping[str, Any], name: str) -> None:
+        """Weights that belong to no submodule go by `name`."""
+        leaves, self._structure = tree_flatten((tuple(args), dict(kwargs)))
+        self._leaves = [... if isinstance(leaf, Tensor) else _copied(leaf, {}) for leaf in leaves]
+        self._function = _copied(_Function(function) if type(function) is FunctionType else function, {})
+        self.weights = _weights(self._function, name)
+        modules = [root for _, root in _roots("", self._function) if isinstance(root, nn.Module)]
+        self.training = modules[0].training if modules else True
+
+    def __repr__(self) -> str:
+        function = getattr(self._function, "function", self._function)
+        return f"Code({getattr(function, '__qualname__', type(function).__name__)})"
+
+    def runner(self, training: bool, names: Sequence[str], module_names: dict[int, str]) -> Callable[..., list[Tensor]]:
+        """A function from the inputs and the weights to the results that have these `names`, or else to all."""
+
+        def run(*tensors: Tensor) -> list[Tensor]:
+            results = self.call(training, tensors, module_names)
+            if missing := [name for name in names if name not in results]:
+                raise DefinitionError(f"In this phase or for these shapes the code gives {list(results)}, without {missing}.")
+            return [results[name] for name in names or results]
+
+        return run
+
+    def call(self, training: bool, tensors: Sequence[Tensor], module_names: dict[int, str]) -> dict[str, Tensor]:
+        """Run a copy on the inputs and the weights. Gives its results by name, and enters its modules' names."""
+        rest = iter(tensors)
+        args, kwargs = tree_unflatten([next(rest) if it is ... else it for it in self._leaves], self._structure)
+        stand_ins = {id(weight.values): tensor for weight, tensor in zip(self.weights, rest, strict=True)}
+        with _disable_current_modes():
+            function = _copied(self._function, dict(stand_ins))
+        modules = [(name, root) for name, root in _roots("", function) if isinstance(root, nn.Module)]
+        buffers = []
+        for start, root in modules:
+            if training != self.training:  # otherwise a part that was put into eval mode stays there
+                root.train(training)
+            for name, module in root.named_modules(prefix=start):
+                module_names[id(module)] = name
+                buffers += [(module, key, buffer) for key, buffer in module.named_buffers(recurse=False)]
+
+        results = named_results(function(*args, **kwargs))
+        for module, key, buffer in buffers:
+            _take_over(buffer, getattr(module, key), f"{type(module).__name__}.{key}", results)
+        if (tracer := current_tracer.get()) and any(isinstance(it, nn.Parameter) for it, _ in tracer.outside.values()):
+            refuse("It uses a Parameter that we could not find beforehand. Make it a part of the module that you pass.")
+        return results
+
+
+def _take_over(buffer: Tensor, assigned: Any, name: str, results: Mapping[str, Tensor]) -> None:
+    """A buffer that the code has assigned a new tensor to takes that one's numbers."""
+    tracer = current_tracer.get()
+    if assigned is buffer or tracer is None:
+        return
+    if isinstance(assigned, Tensor) and assigned.shape == buffer.shape:
+        with torch.no_grad():
+            buffer.copy_(assigned)
+    else:
+        refuse(f"It assigns a tensor of another shape to the buffer {name}. Pass such a state in and out instead.")
+
+
+def _weights(function: Any, own_name: str) -> list[Weight]:
+    found: dict[int, Weight] = {}
+    counts: Counter[str] = Counter()
+    for start, root in _roots("", function):
+        if isinstance(root, nn.Parameter):
+            tensors, saved = [(start, root)], {start}
+        else:
+            _refuse_backward_hooks(root)
+            tensors = [*root.named_parameters(start, remove_duplicate=False), *root.named_buffers(start, True, False)]
+            saved = set(root.state_dict(prefix=start and f"{start}."))
+        for name, tensor in tensors:
+            if nn.parameter.is_lazy(tensor):
+                raise DefinitionError(f'"{name}" has no shape yet. Run the model once before you pass it.')
+            if id(tensor) not in found:
+                layer = name.rpartition(".")[0] or own_name
+                learned = isinstance(tensor, nn.Parameter) and tensor.is_floating_point()
+                found[id(tensor)] = Weight(name, layer, counts[layer], (), tensor, learned, tensor.requires_grad)
+                tensor.grad, counts[layer] = None, counts[layer] + 1
+            if name in saved:
+                found[id(tensor)] = found[id(tensor)]._replace(keys=(*found[id(tensor)].keys, name))
+    for weight in found.values():
+        weight.values.requires_grad_(False)
+    return list(found.values())
+
+
+def _refuse_backward_hooks(root: nn.Module) -> None:
+    for name, module in root.named_modules():
+        if module._backward_hooks or module._backward_pre_hooks:  # noqa: SLF001  # torch has no public list of them
+            raise DefinitionError(f'The module "{name}" has a backward hook, which would never run. Remove it.')
+
+
+def named_results(returned: Any) -> dict[str, Tensor]:
+    """The tensors in what torch code has returned. Nested ones are numbered."""
+    named = {}
+    for stem, part in returned.items() if isinstance(returned, Mapping) else [("output", returned)]:
+        named |= numbered(str(stem), part)
+    if not named:
+        raise DefinitionError(f"The code must return a tensor, or a tuple or a dict of them, but gave {returned!r}.")
+    return named
+
+
+def numbered(stem: str, value: Any) -> dict[str, Tensor]:
+    if isinstance(value, Tensor):
+        return {stem: value}
+    tensors = [leaf for leaf in tree_leaves(value) if isinstance(leaf, Tensor)]
+    return {f"{stem}{index}": tensor for index, tensor in enumerate(tensors)}

@@ -1,0 +1,45 @@
+"""A traced body as layers and blobs with names, for a net's table and picture."""
+
+from collections.abc import Sequence
+
+from torchdag.graph.filtering import unique_names
+from torchdag.layers.composite import Operator, Outline
+from torchdag.runtime.trace.schemas import aten
+from torchdag.runtime.tracer.body import Value, make_body, values_in
+from torchdag.runtime.tracer.capture import Captured
+
+
+def outline_of(captured: Captured, names: Sequence[str], active: set[Value]) -> Outline:
+    """`names` are those of the bottoms. A parameter, even transposed, counts as a part of the op that reads it."""
+    body, blanks = captured.body, captured.blanks
+    tops = [*values_in(body.outputs[: len(body.outputs) - len(captured.changed)])]
+    bottoms, weights = body.inputs[: len(names)], set(body.inputs[len(names) :])
+    blobs = dict(zip(bottoms, names, strict=True))
+
+    operations = []
+    for operation in make_body(body.inputs, body.operations, tops).operations:
+        if operation.op is aten.permute.default and operation.args[0] in weights:
+            weights.update(values_in(operation.results))
+        elif operation.results:
+            operations.append(operation)
+    operators = []
+    stems = [*names, *(operation.name or operation.type for operation in operations)]
+    for operation, name in zip(operations, list(unique_names(stems))[len(names) :], strict=True):
+        results, read = [*values_in(operation.results)], [*values_in(operation.args)]
+        operator = Operator(
+            kind=operation.type,
+            shapes=tuple(blanks[value].shape for value in results),
+            param_shapes=tuple(blanks[value].shape for value in dict.fromkeys(read) if value in weights),
+        )
+        reads = tuple(blobs[value] for value in read if value in blobs)
+        blobs |= {value: f"{name}[{index}]" if len(results) > 1 else name for index, value in enumerate(results)}
+        operators.append((name, operator, reads, tuple(blobs[value] for value in results)))
+
+    needs = [set(make_body((), body.operations, [top]).captured) for top in tops]
+    return Outline(
+        top_shapes=[blanks[top].shape for top in tops],
+        sources=[frozenset(index for index, value in enumerate(bottoms) if value in needed) for needed in needs],
+        operators=operators,
+        results=[blobs.get(top, "") for top in tops],
+        learning=frozenset(blobs[value] for value in active if value in blobs),
+    )

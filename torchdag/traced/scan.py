@@ -1,0 +1,200 @@
+"""scan: a loop over time whose cell is plain torch code."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils._pytree import tree_flatten, tree_unflatten
+
+from torchdag.errors import DefinitionError, RunError
+from torchdag.runtime.tracer.loops import Step, scan_tensors
+from torchdag.runtime.tracer.rewrites.recurrent import refuse_packing
+from torchdag.runtime.tracer.tracer import current_tracer
+from torchdag.traced.eager import scan_eagerly
+
+FRAMES_BETWEEN_CHECKS = 16  # of whether every row has stopped
+
+
+def scan(
+    cell: Callable[[Any, Any], tuple[Any, Any]],
+    xs: Any,
+    state: Any,
+    lengths: Tensor | Sequence[int] | None = None,
+    reverse: bool = False,
+    *,
+    steps: int | None = None,
+    until: Callable[[Any, Any], Tensor] | None = None,
+) -> tuple[Any, Any]:
+    """Run `y, state = cell(x, state)` for each frame of `xs`. Gives the stacked `y`s and the last state.
+
+    `xs`, `y` and `state` are tensors or nested tuples of them, with time on the first axis of `xs` and the batch on the
+    next. With `xs=None`, `steps` is the number of frames. A row ends after its `lengths`, or after the frame for which
+    `until(y, state)` is true; from then on its state holds and its `y` is zeros.
+    """
+    loop = _Loop(cell, xs, state, until)
+    sequences, carries = loop.sequences(steps), list(loop.first)
+    if lengths is not None:
+        sequences.append(loop.within(lengths, sequences[0].shape[0]))
+    if until is not None:
+        carries.append(torch.zeros(loop.batch(), dtype=torch.bool, device=loop.device))
+    step: Step = lambda frames, present: loop.step(frames, present, lengths is not None)  # noqa: E731
+
+    if (tracer := current_tracer.get()) is not None:
+        last, stacks = scan_tensors(tracer, step, sequences, carries, reverse)
+    elif until is None or reverse:
+        last, stacks = scan_eagerly(step, sequences, carries, reverse, loop.batch_axis())
+    else:
+        last, stacks = _until_all_stop(step, sequences, carries, loop.batch_axis())
+    return loop.as_ys(stacks), loop.as_state(last[: len(loop.first)])
+
+
+def _until_all_stop(
+    step: Step, sequences: list[Tensor], carries: list[Tensor], batch_axis: tuple[int, int] | None
+) -> tuple[list[Tensor], list[Tensor]]:
+    count, done, parts = len(sequences[0]), 0, []
+    while not parts or (done < count and not carries[-1].all()):
+        stretch = [sequence[done : done + FRAMES_BETWEEN_CHECKS] for sequence in sequences]
+        carries, stacks = scan_eagerly(step, stretch, carries, False, batch_axis)
+        parts.append(stacks)
+        done += len(stretch[0])
+    parts.append([stack.new_zeros(count - done, *stack.shape[1:]) for stack in stacks])
+    return carries, [torch.cat(stretches) for stretches in zip(*parts, strict=True)]
+
+
+class _Loop:
+    """A call's arguments, checked, and its cell as a function of lists of tensors."""
+
+    def __init__(self, cell: Any, xs: Any, state: Any, until: Any) -> None:
+        if isinstance(cell, nn.RNNBase):
+            raise DefinitionError(
+                f"scan takes a cell for one frame, such as nn.{type(cell).__name__}Cell. "
+                f"A model that holds an nn.{type(cell).__name__} can go through td.from_torch."
+            )
+        if not callable(cell):
+            raise DefinitionError(f"scan takes a cell, `y, state = cell(x, state)`, and then xs; not {cell!r}.")
+        if isinstance(xs, nn.utils.rnn.PackedSequence):
+            refuse_packing()
+        self._cell, self._until = cell, until
+        self._xs, self._as_xs = _flatten("xs", xs)
+        self.first, self.as_state = _flatten("state", state)
+        self._structure = tree_flatten(state)[1]
+        self.as_ys: Callable[[Sequence[Tensor]], Any] = list
+        self.device = next((tensor.device for tensor in (*self._xs, *self.first)), torch.get_default_device())
+
+    def sequences(self, steps: int | None) -> list[Tensor]:
+        if not self._xs:
+            if not isinstance(steps, int) or steps < 0:
+                raise RunError(f"With xs=None, give the number of frames as steps=n, not {steps!r}.")
+            return [torch.zeros(steps, dtype=torch.bool, device=self.device)]
+        counts = [sequence.shape[0] if sequence.dim() else None for sequence in self._xs]
+        if any(count is None or count != (counts[0] if steps is None else steps) for count in counts):
+            expected = "" if steps is None else f" Leave out steps={steps}."
+            raise RunError(f"Each of xs needs the same number of frames on its first axis, not {counts}.{expected}")
+        return list(self._xs)
+
+    def batch_axis(self) -> tuple[int, int] | None:
+        """Where the batch size can be read: a tensor among the sequences and, counted from the end, the states."""
+        if self._xs and self._xs[0].dim() > 1:
+            return 0, 1
+        return next(((-1 - index, 0) for index, it in enumerate(self.first[::-1]) if it.dim() and not self._xs), None)
+
+    def batch(self) -> int:
+        if self._xs and self._xs[0].dim() > 1:
+            return self._xs[0].shape[1]
+        if self._xs or not self.first or not self.first[0].dim():
+            raise RunError("lengths and until work on rows, so xs needs the shape (T, B, ...), and a state (B, ...).")
+        return self.first[0].shape[0]
+
+    def within(self, lengths: Any, count: int) -> Tensor:
+        """For each frame and row, whether the row has that frame."""
+        lengths, batch = torch.as_tensor(lengths).to(self.device), self.batch()
+        if lengths.dim() == 2 or lengths.dtype == torch.bool:
+            raise RunError(
+                f"lengths holds one whole number for each row, but this is a mask of shape {tuple(lengths.shape)}. "
+                "Pass lengths=mask.sum(0) for a mask of shape (T, B)."
+            )
+        if lengths.shape != (batch,) or lengths.is_floating_point():
+            raise RunError(
+                f"lengths needs {batch} whole numbers, one for each row, but has the shape {tuple(lengths.shape)} in "
+                f"{lengths.dtype}. Time is the first axis of xs, and the batch the second."
+            )
+        return torch.arange(count, device=self.device).unsqueeze(1) < lengths
+
+    def step(self, frames: list[Tensor], carries: list[Tensor], has_lengths: bool) -> tuple[list[Tensor], list[Tensor]]:
+        is_masked, count = has_lengths or self._until is not None, len(self.first)
+        self._refuse_layer_axis()
+        # The cell may write into its state, which a row that has ended must not see.
+        state = [carry.clone() for carry in carries[:count]] if is_masked else carries
+        y, state = self._call(self._as_xs(frames), self.as_state(state))
+        ys, self.as_ys = _flatten("The cell's y", y)
+        following = _flatten("The cell's state", state)[0]
+        if not is_masked:
+            return following, ys
+
+        live = frames[-1] if has_lengths else ~carries[-1]
+        ended = []
+        if self._until is not None:
+            live, stops = live & ~carries[-1], self._until(y, state)
+            if not isinstance(stops, Tensor) or stops.dtype != torch.bool or stops.shape != live.shape:
+                raise RunError(f"until must give one bool for each of the {live.shape[0]} rows, as in `y == end`.")
+            ended = [carries[-1] | (live & stops)]
+        following = [_by_rows(live, new, old) for new, old in zip(following, carries, strict=False)]
+        return following + ended, [_by_rows(live, y, y.new_zeros(())) for y in ys]
+
+    def _call(self, x: Any, state: Any) -> tuple[Any, Any]:
+        returned = self._cell(x, state)
+        if isinstance(self._cell, nn.RNNCellBase):  # these return only their state
+            returned = returned[0] if isinstance(returned, tuple) else returned, returned
+        if not isinstance(returned, tuple | list) or len(returned) != 2:
+            raise DefinitionError(f"A cell returns a pair, (y, state), but this one gave a {type(returned).__name__}.")
+        if _count_leaves(returned[1]) != len(self.first):
+            raise DefinitionError(
+                f"The cell returns a state of {_count_leaves(returned[1])} tensor(s), but was given {len(self.first)}. "
+                "Give it a first state like the one that it returns, such as zeros."
+            )
+        if isinstance(state, dict) and isinstance(returned[1], dict) and returned[1].keys() == state.keys():
+            return returned[0], {key: returned[1][key] for key in state}
+        return returned[0], returned[1]
+
+    def _refuse_layer_axis(self) -> None:
+        """nn.LSTM's states have an axis for the layers, which broadcasting would let through."""
+        if not self._xs or self._xs[0].dim() != 3:
+            return
+        batch = self._xs[0].shape[1]
+        for state in self.first:
+            if state.dim() == 3 and state.shape[0] == 1 and state.shape[1] == batch and batch != 1:
+                raise RunError(
+                    f"A state has the shape {tuple(state.shape)}, as nn.LSTM's (1, B, H). "
+                    "scan takes the batch first, (B, H): pass state[0], or state.squeeze(0)."
+                )
+
+
+def _count_leaves(tree: Any) -> int:
+    return sum(leaf is not None for leaf in tree_flatten(tree)[0])
+
+
+def _flatten(what: str, tree: Any) -> tuple[list[Tensor], Callable[[Sequence[Tensor]], Any]]:
+    """The tensors of a nest, and a function that puts others in their places."""
+    leaves, structure = tree_flatten(tree)
+    for leaf in leaves:
+        if leaf is not None and not isinstance(leaf, Tensor):
+            raise RunError(f"{what} must be a tensor or a tuple of tensors, but holds a {type(leaf).__name__}.")
+    is_tensor = [leaf is not None for leaf in leaves]
+
+    def rebuild(tensors: Sequence[Tensor]) -> Any:
+        rest = iter(tensors)
+        return tree_unflatten([next(rest) if it else None for it in is_tensor], structure)
+
+    return [leaf for leaf in leaves if leaf is not None], rebuild
+
+
+def _by_rows(live: Tensor, new: Tensor, old: Tensor) -> Tensor:
+    if new.shape[:1] != live.shape:
+        raise RunError(
+            f"With lengths or until, each y and each state needs the {live.shape[0]} rows on its first axis, "
+            f"but one has the shape {tuple(new.shape)}."
+        )
+    return torch.where(live.reshape(-1, *[1] * (new.dim() - 1)), new, old)

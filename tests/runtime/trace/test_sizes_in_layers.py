@@ -3,6 +3,7 @@
 import functools
 import json
 import math
+import operator
 
 import numpy as np
 import pytest
@@ -36,6 +37,7 @@ def as_image(function):
 # One plan serves these for all sizes above 1.
 SHARED = {
     "mean by hand": lambda x: x.sum(0) / x.shape[0] + 1 / (x.numel() + x.size(1)),
+    "remainders": lambda x: x + x.shape[0] * 1e17 % 7.0 + -x.shape[1] // 3 + divmod(100, x.shape[2])[1] % -4,
     "positions": lambda x: x + (torch.arange(x.shape[0]).view(-1, 1, 1) / 7).sin(),
     "causal mask": lambda x: (x @ x.mT).masked_fill(torch.ones(x.shape[1], x.shape[1]).triu(1) > 0, -9).softmax(-1),
     "eye": lambda x: x @ x.mT - torch.eye(x.shape[1]),
@@ -64,6 +66,7 @@ RECORDED_AGAIN = {
     "loop": lambda x: torch.stack([x[t] * t for t in range(x.shape[0])]),
     "branch": lambda x: x.sin() if x.shape[0] % 2 else x.cos() if x.shape[1] > 5 else x,
     "root": lambda x: x / math.sqrt(x.shape[-1]) + x.shape[0] ** -0.5,
+    "infinity": lambda x: x + x.shape[0] % math.inf + (x.shape[1] < math.nan) + (x.shape[2] * math.inf >= math.inf),
     "numpy": lambda x: x + torch.from_numpy(np.arange(x.shape[2], dtype=np.float32)) * np.prod(x.shape),
     "list of sizes": lambda x: x + torch.tensor(x.shape).sum() + torch.tensor([x.shape[0] * 0.5]),
     "text": lambda x: x * len(f"{x.shape[0]}{x.shape[2]}") + int(str(x.shape[1])),
@@ -113,6 +116,14 @@ def test_one_plan_serves_all_sizes_above_1(name):
 @pytest.mark.parametrize("name", RECORDED_AGAIN)
 def test_a_layer_that_needs_numbers_is_recorded_again(name):
     assert_right_for_each_shape(RECORDED_AGAIN[name])
+
+
+@pytest.mark.parametrize("divide", [operator.floordiv, operator.mod, operator.truediv])
+def test_a_later_shape_that_divides_by_zero_names_the_layer(divide):
+    net, scope = net_of(lambda x: x * divide(x.shape[0], x.shape[1] - 2)), td.Scope()
+    net.predict(scope, {"x": torch.ones(6, 4, 3)})
+    with pytest.raises(td.Error, match=r'"y" \(Mine\): ZeroDivisionError'):
+        net.predict(scope, {"x": torch.ones(6, 2, 3)})
 
 
 def positions(count):

@@ -82,15 +82,22 @@ def _not_equal(one: Number, two: Number) -> bool:
     return not sizes.equal(one, two)
 
 
+def _checking_divisor(divide: Callable[..., Any]) -> Callable[..., Any]:
+    """The guard makes a shape with a divisor of 0 be recorded anew, so that the error names the layer."""
+    return lambda dividend, divisor: divide(dividend, divisor if _not_equal(divisor, 0) else 0)
+
+
 _COMPARISONS: dict[str, Callable[..., Any]] = {"eq": sizes.equal, "ne": _not_equal}
 _COMPARISONS |= {name: getattr(operator, name) for name in ("lt", "le", "gt", "ge")}
-_ARITHMETIC = {name: getattr(operator, name) for name in ("add", "sub", "mul", "floordiv", "mod", "truediv")}
+_ARITHMETIC = {name: getattr(operator, name) for name in ("add", "sub", "mul")}
+_ARITHMETIC |= {name: _checking_divisor(getattr(operator, name)) for name in ("floordiv", "mod", "truediv")}
 _NODE_METHODS: dict[str, Callable[..., Any]] = {
     **_COMPARISONS,
     **_ARITHMETIC,
-    "int_floordiv": operator.floordiv,
-    "int_truediv": operator.truediv,
-    "float_truediv": operator.truediv,
+    "int_floordiv": _ARITHMETIC["floordiv"],
+    "int_truediv": _ARITHMETIC["truediv"],
+    "float_truediv": _ARITHMETIC["truediv"],
+    "pow": lambda base, exponent: sizes.apply(math.pow, base, exponent, is_float=True),
     "sym_and": operator.and_,
     "sym_or": operator.or_,
     "sym_not": operator.not_,
@@ -120,6 +127,9 @@ class _Symbolic:
     def __divmod__(self, other: Any) -> Any:
         return self // other, self % other
 
+    def __rdivmod__(self, other: Any) -> Any:
+        return other // self, other % self
+
     def __bool__(self) -> bool:
         return _not_equal(self.node.number, 0)
 
@@ -136,7 +146,8 @@ def _binary(function: Callable[..., Any], *, reflected: bool = False) -> Callabl
     def method(self: Any, other: Any) -> Any:
         if other is None or isinstance(other, Tensor):
             return NotImplemented
-        if type(other) in (int, float, Size, FloatSize):
+        # Guards compare a difference with 0, which infinities would spoil.
+        if type(other) in (int, Size, FloatSize) or (type(other) is float and math.isfinite(other)):
             one, two = self.node.number, as_number(other)
         else:
             one, two = self.node.fixed(), other

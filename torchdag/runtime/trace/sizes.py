@@ -81,12 +81,10 @@ class Expr:
         return divmod(other, self)[1]
 
     def __divmod__(self, other: Number) -> tuple[Number, Number]:
-        quotient = _floor_divide(self, other)
-        return quotient, self - quotient * other
+        return _divide(self, other)
 
     def __rdivmod__(self, other: Number) -> tuple[Number, Number]:
-        quotient = _floor_divide(other, self)
-        return quotient, other - quotient * self
+        return _divide(other, self)
 
     def __truediv__(self, other: Number) -> Number:
         return apply(operator.truediv, self, other, is_float=True)
@@ -194,6 +192,13 @@ def _multiply(one: Expr, two: Number) -> Number:
 
 
 _order = operator.attrgetter("order")
+
+
+def _divide(dividend: Number, divisor: Number) -> tuple[Number, Number]:
+    quotient = _floor_divide(dividend, divisor)
+    if _is_float(quotient):
+        return quotient, apply(operator.mod, dividend, divisor, is_float=True)
+    return quotient, dividend - quotient * divisor
 
 
 def _floor_divide(dividend: Number, divisor: Number) -> Number:

@@ -1,5 +1,6 @@
 """A user's replayable layer gives what its code gives in plain torch, for every shape, whatever it does with sizes."""
 
+import copy
 import functools
 import json
 import math
@@ -30,6 +31,14 @@ def reshaped_in_place(x):
     return top * 2
 
 
+def with_other_data(x):
+    top, table = x.clone(), torch.zeros(2)
+    top.data = x.double().mT * 3
+    top.data.add_(1)
+    table.data = TABLE[0, 0, :3]
+    return top.float() + table.unsqueeze_(0).sum(1) + torch.arange(3.0).unsqueeze_(0).sum(1)
+
+
 def as_image(function):
     return lambda x: function(torch.stack([x, x.sin()], 1).repeat(1, 1, 4, 1))
 
@@ -47,6 +56,8 @@ SHARED = {
     "views": lambda x: x.permute(2, 0, 1).reshape(x.shape[2], -1).t().unflatten(0, x.shape[:2]).expand(2, -1, -1, -1),
     "written through views": written_through_views,
     "reshaped in place": reshaped_in_place,
+    "other data": with_other_data,
+    "copies": lambda x: copy.deepcopy(x).add_(1) + torch.Tensor(x),
     "statistics": lambda x: x.var(-1) + x.std(2) + x.norm(dim=-1) + x.logsumexp(2) + torch.var_mean(x, 2)[1],
     "extremes": lambda x: x.max(2).values + x.argmin(2) + x.topk(2).values.sum(2) + x.sort().values[..., 1],
     "running": lambda x: x.cumsum(0) + x.logcumsumexp(2) + x.flip(0) + x.roll(1, 2),

@@ -35,6 +35,12 @@ class KnownValues:
             if type(result) is Placeholder:
                 self._values[result] = value
 
+    def replace(self, tensor: Tensor, other: Tensor) -> None:
+        """The placeholder has taken the other's view."""
+        self._values.pop(tensor, None)
+        if other in self._values:
+            self._values[tensor] = self._values[other]
+
     def outlive_recording(self) -> None:
         for tensor, value in list(self._values.items()):
             if self._is_known(tensor):

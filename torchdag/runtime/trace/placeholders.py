@@ -251,8 +251,19 @@ class Placeholder(Tensor):
         tensor.view_in_trace, tensor.recorder = view, recorder
         return tensor
 
-    def __init__(self, view: View, recorder: object) -> None:
+    def __init__(self, *_: Any) -> None:
         pass
+
+    def __deepcopy__(self, memo: Any) -> Tensor:
+        return self.clone()
+
+    @property
+    def data(self) -> Tensor:
+        return self.detach()
+
+    @data.setter
+    def data(self, other: Tensor) -> None:
+        torch.ops.aten.set_.source_Tensor(self, other)  # which the recorder takes as a new view for this placeholder
 
     @classmethod
     def __torch_dispatch__(cls, *_: Any, **__: Any) -> Any:

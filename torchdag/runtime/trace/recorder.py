@@ -150,7 +150,7 @@ class Recorder(TorchDispatchMode):
         self, op: OpOverload, types: Any, args: Sequence[Any] = (), kwargs: Mapping[str, Any] | None = None
     ) -> Any:
         op, args = plainest(op, args)
-        if op in _IN_PLACE_VIEWS:
+        if op in _IN_PLACE_VIEWS or (op is aten.set_.source_Tensor and type(args[0]) is Placeholder):
             return self._reshape_in_place(op, args)
         require_replayable(op)
         info = describe_op(op)
@@ -180,9 +180,12 @@ class Recorder(TorchDispatchMode):
     def _reshape_in_place(self, op: OpOverload, args: Sequence[Any]) -> Tensor:
         if type(tensor := args[0]) is not Placeholder:
             return op(*args)
-        reshaped = self.__torch_dispatch__(_IN_PLACE_VIEWS[op], (), args)
+        view_op, args = (_IN_PLACE_VIEWS[op], args) if op in _IN_PLACE_VIEWS else (aten.alias.default, args[1:])
+        reshaped = self.__torch_dispatch__(view_op, (), args)
         with _DisableTorchDispatch():
-            tensor.data, tensor.view_in_trace = reshaped, reshaped.view_in_trace
+            Tensor.data.__set__(tensor, reshaped)  # type: ignore[attr-defined]
+        tensor.view_in_trace, tensor.known = reshaped.view_in_trace, reshaped.known
+        self._known_values.replace(tensor, reshaped)
         return tensor
 
     def _placeholders(self, call: Call, results: Any) -> tuple[Any, list[View | None]]:

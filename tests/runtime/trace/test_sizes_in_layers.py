@@ -172,3 +172,13 @@ def test_a_kept_tensor_that_depends_on_a_bottom_is_refused():
     net.predict(scope, {"x": torch.ones(SHAPES[0])})
     with pytest.raises(td.Error, match="has no values"):
         net.forward(scope, {"x": torch.ones(SHAPES[0])})
+
+
+def test_masked_fill_in_place_refuses_a_later_shape_whose_mask_does_not_fit():
+    def function(x):
+        return x.clone().masked_fill_(x.transpose(0, 1) > 0, 1)
+
+    net, scope, x = net_of(function), td.Scope(), torch.arange(-64.0, 64).view(4, 4, 8) / 64
+    assert_close(net.predict(scope, {"x": x})["y"], weighted_sum(function(x)), rtol=1e-4, atol=1e-3)
+    with pytest.raises(td.Error, match="must match"):
+        net.predict(scope, {"x": torch.ones(6, 4, 8)})

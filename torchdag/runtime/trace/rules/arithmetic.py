@@ -32,7 +32,7 @@ def broadcast_shape(views: Sequence[View]) -> list[Number] | None:
 
 def fits_in_place(call: Call) -> bool:
     """Whether a call that writes into its arguments is known to leave their shapes as they are."""
-    if torch.Tag.pointwise in call.op.tags or call.op is aten.copy_.default:
+    if torch.Tag.pointwise in call.op.tags or call.op.overloadpacket in (aten.copy_, aten.masked_fill_):
         targets = [view for view in call.updated if call.op is aten.copy_.default]
         shape = broadcast_shape([*call.reads, *targets]) if call.reads else None
         return shape is not None and all(same_shape(view.shape, shape) for view in call.updated)

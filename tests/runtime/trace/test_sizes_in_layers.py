@@ -5,6 +5,7 @@ import functools
 import json
 import math
 import operator
+import pickle
 
 import numpy as np
 import pytest
@@ -159,6 +160,17 @@ def test_a_layer_may_keep_a_table_that_grows(make):
 
     assert_right_for_each_shape(function, lambda x: x + make(x))
     assert kept[0].tolist() == make(torch.ones(SHAPES[0])).tolist()
+
+
+def test_sizes_that_a_layer_has_kept_are_numbers_afterwards():
+    kept = []
+    net = net_of(lambda x: kept.append((x.shape, x.shape[0] / 4)) or x)
+    net.predict(td.Scope(), {"x": torch.ones(6, 4, 10)})
+    ((shape, ratio),) = kept
+    assert (torch.ones(2) * shape[0] + ratio).tolist() == [7.5, 7.5]
+    assert torch.zeros(shape).view(shape[1], -1).shape == (4, 60)
+    assert pickle.loads(pickle.dumps([*shape, ratio])) == [6, 4, 10, 1.5]
+    assert_right_for_each_shape(lambda x: x * shape[0] + torch.ones(shape[1]).sum(), lambda x: x * 6 + 4)
 
 
 def test_a_kept_tensor_that_depends_on_a_bottom_is_refused():

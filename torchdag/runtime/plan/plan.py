@@ -28,6 +28,7 @@ from torchdag.runtime.state import ScopeState
 from torchdag.runtime.trace.compiled import compile_guards
 from torchdag.runtime.trace.host import HOST
 from torchdag.runtime.trace.ir import NO_ORIGIN, Trace, View, all_calls
+from torchdag.runtime.trace.placeholders import planning
 from torchdag.runtime.trace.recorder import Recorder
 from torchdag.runtime.trace.sizes import Assumptions, symbol
 
@@ -59,7 +60,7 @@ class Plan:
         self._show = plan_listener.get() or (lambda stage, what: None)
         self.request, self.executor = request, find_executor(net.executor)
         assumptions = Assumptions(passed.sizes)
-        with assumptions.active(), plain_tensors():
+        with planning(assumptions), plain_tensors():
             settle = assumptions.axis if "symbolic_sizes" in setting.optimizations else assumptions.fixed
             symbols = [symbol(index) for index in range(len(passed.sizes))]
             for size in symbols:

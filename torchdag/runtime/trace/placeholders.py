@@ -9,7 +9,8 @@ from __future__ import annotations
 import math
 import operator
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
 
@@ -147,7 +148,7 @@ def _binary(function: Callable[..., Any], *, reflected: bool = False) -> Callabl
         if other is None or isinstance(other, Tensor):
             return NotImplemented
         # Guards compare a difference with 0, which infinities would spoil.
-        if type(other) in (int, Size, FloatSize) or (type(other) is float and math.isfinite(other)):
+        if type(other) in (int, Size, FloatSize, _Outlived) or (type(other) is float and math.isfinite(other)):
             one, two = self.node.number, as_number(other)
         else:
             one, two = self.node.fixed(), other
@@ -197,6 +198,34 @@ class FloatSize(_Symbolic, torch.SymFloat):
     __class__ = float  # type: ignore[assignment]
 
 
+class _Outlived(_Symbolic):
+    """A size that a layer has kept beyond planning. torch's kernels would misread a SymInt, so they get the number."""
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        return type(self.node.number)
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return self.__class__, (self.node.number,)
+
+    @classmethod
+    def __torch_function__(cls, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        args, kwargs = map_numbers(lambda it: it.node.number if type(it) is cls else it, (args, kwargs or {}))
+        return func(*args, **kwargs)
+
+
+@contextmanager
+def planning(assumptions: sizes.Assumptions) -> Iterator[None]:
+    """Makes the assumptions active. Afterwards, the sizes that were handed out act as plain numbers."""
+    try:
+        with assumptions.active():
+            yield
+    finally:
+        for size in assumptions.wrapped.values():
+            vars(object)["__class__"].__set__(size, _Outlived)
+        assumptions.wrapped.clear()
+
+
 def as_size(number: Number) -> Any:
     """An expression as recorded code sees it."""
     if type(number) is not Expr:
@@ -209,7 +238,7 @@ def as_size(number: Number) -> Any:
 
 def as_number(size: Any) -> Number:
     """A size as a trace holds it."""
-    return size.node.number if isinstance(size, torch.SymInt | torch.SymFloat | torch.SymBool) else size
+    return size.node.number if isinstance(size, _Symbolic | torch.SymInt | torch.SymFloat | torch.SymBool) else size
 
 
 def apply(function: Callable[..., int], *arguments: Any) -> Any:

@@ -149,6 +149,25 @@ def test_a_layer_may_cache_tables_by_their_size():
     assert_right_for_each_shape(lambda x: x + cached(x.shape[0]), lambda x: x + positions(len(x)))
 
 
+@pytest.mark.parametrize("rows", [(6, 1), (1, 6)])
+def test_a_cached_table_has_torchs_bits_whichever_shape_came_first(rows):
+    @functools.cache
+    def table():
+        return (torch.arange(500.0) / 70).exp().tanh() / 3 + (torch.arange(500.0) / -9).exp()
+
+    class Scaled(td.Layer):
+        replayable = True
+
+        def forward(self, ctx, x):
+            return x * table()
+
+    b = td.Builder()
+    b.add(Scaled(), b.input("x", (6, 500)), name="y")
+    net, scope = b.build(), td.Scope()
+    for count in rows:
+        assert torch.equal(net.predict(scope, {"x": torch.ones(count, 500)})["y"][0], table.__wrapped__())
+
+
 @pytest.mark.parametrize("make", [lambda x: positions(x.shape[0]), lambda x: x.new_ones(x.shape[0], 1, 1).cumsum(0)])
 def test_a_layer_may_keep_a_table_that_grows(make):
     kept = []

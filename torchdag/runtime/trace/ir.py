@@ -24,6 +24,7 @@ class Buffer:
     device: torch.device
     given: bool = False  # it comes from outside the run: a feed, a parameter, an earlier run's value
     assembled: bool = False  # it is filled part by part, each part once and before it is read
+    table: bool = False  # a user's layer made it from constants and sizes alone, and may have cached torch's result
     exposed: bool = False  # a user's layer has seen it, and may count on its strides in a later plan
 
 

@@ -2,6 +2,7 @@
 
 A table of positions is the usual case. While the layer is recorded it is a placeholder like any other, so the plan
 makes it anew for each shape. If the layer has kept it, it afterwards acts as the tensor that it would have been.
+Later plans then read that tensor, so torch's kernels make a table in the first plan too, and give the same bits.
 """
 
 from collections.abc import Callable, Mapping
@@ -23,17 +24,21 @@ class KnownValues:
     def __init__(self) -> None:
         self._values = WeakTensorKeyDictionary()  # by placeholder
         self._spoiled: set[Buffer] = set()  # something unknown was written into these
+        self._computed: set[Buffer] = set()  # known values other than a fill were written into these
 
     def follow(self, call: Call, passed: Mapping[str, Any], results: Any) -> None:
         """Make a recorded call for real, if the values that it reads are known."""
         placeholders = [value for value in tree_leaves(passed) if type(value) is Placeholder]
-        if describe_op(call.op).name not in FACTORIES and not all(map(self._is_known, placeholders)):
+        is_factory = describe_op(call.op).name in FACTORIES
+        if not is_factory and not all(map(self._is_known, placeholders)):
             self._spoiled.update(view.buffer for view in call.updated)
             return
         values = call.op(**tree_map(self._real, passed))
         for result, value in zip(tree_leaves(results), tree_leaves(values), strict=True):
             if type(result) is Placeholder:
                 self._values[result] = value
+                if not is_factory and not call.op.is_view:
+                    self._computed.add(result.view_in_trace.buffer)
 
     def replace(self, tensor: Tensor, other: Tensor) -> None:
         """The placeholder has taken the other's view."""
@@ -42,6 +47,8 @@ class KnownValues:
             self._values[tensor] = self._values[other]
 
     def outlive_recording(self) -> None:
+        for buffer in self._computed - self._spoiled:
+            buffer.table = True
         for tensor, value in list(self._values.items()):
             if self._is_known(tensor):
                 tensor.__class__, tensor.__dict__ = _Kept, {"value": value}

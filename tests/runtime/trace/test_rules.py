@@ -32,9 +32,16 @@ FUNCTIONS = {
     "joins": lambda x, y: torch.cat([x, y], 1).sum() + torch.stack([x, y], 2).sum() + x.repeat(2, *[1] * x.dim()),
     "padding": lambda x, y: F.pad(x, (1, 2, 0, 1)).flip(1).roll(1, 2),
     "picking": lambda x, y: x.gather(1, y.argmax(1, True)) + y.index_select(1, torch.tensor([0])) + x.topk(1, 1).values,
+    "indexing": lambda x, y: x.detach().contiguous()[:, torch.tensor([[0, 0]]), torch.tensor([[0], [0]])] + y.sum(),
+    "losses": lambda x, y: (
+        F.mse_loss(x, y) + F.smooth_l1_loss(x, y, reduction="none") + F.cross_entropy(x, y.argmax(1))
+    ),
+    "attention": lambda x, y: x.dim() == 4 and F.scaled_dot_product_attention(x, y, y),
     "products": lambda x, y: (x @ y.mT).sum() + x.flatten(1) @ y.flatten(1)[0],
     "views": lambda x, y: x[:, ::3].unsqueeze(1).expand(-1, 2, *x[:, ::3].shape[1:]).movedim(0, -1).squeeze().flatten(),
-    "parts": lambda x, y: x.split(3, 1)[0].unbind(0)[-1].unfold(0, 1, 2).sum() + y.reshape(-1, 2).t()[1:],
+    "parts": lambda x, y: (
+        x.split(3, 1)[0].unbind(0)[-1].unfold(0, 1, 2).sum() + x.diagonal().sum() + y.reshape(-1, 2).t()[1:]
+    ),
     "factories": lambda x, y: torch.ones_like(x) + x.new_full(x.shape, 2) + y.double() + torch.eye(1),
 }
 

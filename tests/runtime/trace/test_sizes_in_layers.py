@@ -69,6 +69,19 @@ SHARED = {
     "norms": lambda x: F.layer_norm(x, x.shape[-1:]) + F.normalize(x, dim=2),
     "group norm": as_image(lambda x: F.group_norm(x, 2)),
     "convolution": as_image(lambda x: F.conv2d(x, TABLE[:3, :2, :9].reshape(3, 2, 3, 3), stride=2, padding=1)),
+    "doubled": as_image(lambda x: F.interpolate(x, scale_factor=2) + F.adaptive_avg_pool2d(x, 2).sum()),
+    "scaled": as_image(lambda x: F.interpolate(x, scale_factor=(1.7, 0.6), mode="bilinear")),
+    "resized": as_image(lambda x: F.interpolate(x, (x.shape[3], 5), mode="bicubic", align_corners=True)),
+    "indexed": lambda x: x[torch.arange(x.shape[0]), :, x[:, 0].argmax(1)] + x.mT[:, [0, 2]].sum(1).sum(1, True),
+    "looked up": lambda x: TABLE.mT[:, x.argmax(2) % 10, x.argmin(2)],
+    "steps": lambda x: x[..., ::3] * torch.arange(0, x.shape[2], 3) + torch.arange(x.shape[0], 0, -1).view(-1, 1, 1),
+    "diagonal": lambda x: (x @ x.mT).diagonal(dim1=1, dim2=2),
+    "distances": lambda x: F.mse_loss(x, x.sin()) + F.huber_loss(x, -x, "none") + F.smooth_l1_loss(x, x.cos()),
+    "entropies": lambda x: F.cross_entropy(x, x.argmax(1)) + F.binary_cross_entropy_with_logits(x, x.sigmoid()),
+    "attention": lambda x: F.scaled_dot_product_attention(x, x.sin(), x.cos()),
+    "heads": lambda x: F.scaled_dot_product_attention(
+        *[torch.stack([x, x.sin()], 2).transpose(1, 2)] * 3, is_causal=True
+    ),
     "poolings": as_image(lambda x: F.max_pool2d(x, 2) + F.avg_pool2d(x, 2) + F.adaptive_max_pool2d(x, 1)),
 }
 # These need a size as a number, or take a branch, so some shapes are recorded again.
@@ -86,7 +99,7 @@ RECORDED_AGAIN = {
     "dict": lambda x: x * {6: 2, 7: 3}.get(x.shape[0], 5) * x.shape.numel(),
     "type": lambda x: x * isinstance(x.shape[0], int) + min(x.shape[0], 7) + round(x.shape[1] / 2),
     "no rule": lambda x: torch.fft.rfft(x).abs().sum(2) + x.median(2).values,
-    "resampled": as_image(lambda x: F.interpolate(x, scale_factor=1.5, mode="bilinear")),
+    "resampled": as_image(lambda x: F.interpolate(x, scale_factor=1.5, mode="bilinear", recompute_scale_factor=True)),
 }
 
 

@@ -30,7 +30,7 @@ from torchdag.runtime.trace.rules.factories import COPIES, EMPTY, FILLED, FILLED
 from torchdag.runtime.trace.rules.trial import trial_run, view_of
 from torchdag.runtime.trace.schemas import aten, describe_op, schema_of, written_arguments
 from torchdag.runtime.trace.sizes import assumptions
-from torchdag.runtime.trace.synonyms import plainest
+from torchdag.runtime.trace.synonyms import OpenInterpolation, plainest
 
 _IN_PLACE_VIEWS = {
     getattr(getattr(aten, f"{name}_"), overload): getattr(getattr(aten, name), overload)
@@ -85,7 +85,7 @@ class Recorder(TorchDispatchMode):
         guarded, made_before = buffers - self._read_only, len(self.made)
         self._read_only |= guarded
         self._in_users_code = True
-        with HostReadGuard():
+        with HostReadGuard(), OpenInterpolation():
             yield
         self._in_users_code = False
         self._read_only -= guarded

@@ -13,6 +13,7 @@ from torchdag.errors import RunError
 from torchdag.runtime.trace.schemas import aten
 
 NOT_REPLAYABLE = "which a replay would not repeat. Compute it with tensors, or set `replayable = False`."
+_ATTENTION_WITHOUT_DROPOUT = "_scaled_dot_product_flash_attention_for_cpu"  # torch tags it as random all the same
 
 
 @cache
@@ -26,7 +27,7 @@ def require_replayable(op: OpOverload) -> None:
         raise RunError(f"It makes a shape that depends on values ({name}), {NOT_REPLAYABLE}")
     if torch.Tag.inplace_view in op.tags:
         raise RunError(f"It changes a tensor's shape or memory in place ({name}), {NOT_REPLAYABLE}")
-    if torch.Tag.nondeterministic_seeded in op.tags:
+    if torch.Tag.nondeterministic_seeded in op.tags and name != _ATTENTION_WITHOUT_DROPOUT:
         raise RunError(f"It draws from torch's global generator ({name}). Set `random = True` and use ctx.uniform.")
 
 

@@ -1,10 +1,14 @@
 """Ops that are recorded as others, so that rules and passes need to know only one of each kind."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
+from torch import Tensor
 from torch._ops import OpOverload
+from torch.nn import functional as F
+from torch.overrides import TorchFunctionMode
 
+from torchdag.runtime.trace.placeholders import apply
 from torchdag.runtime.trace.schemas import aten
 
 
@@ -23,3 +27,33 @@ def plainest(op: OpOverload, args: Sequence[Any]) -> tuple[OpOverload, Sequence[
 def _one_window(shape: Sequence[int]) -> tuple[Any, ...]:
     """The kernel, stride, pad, dilation and ceil_mode that cover the whole plane."""
     return list(shape[2:]), [1, 1], [0, 0], [1, 1], False
+
+
+class OpenInterpolation(TorchFunctionMode):
+    """Takes `F.interpolate` straight to its kernel. On its own way there, torch reads every size as a plain number."""
+
+    def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        top = _interpolate(*args, **kwargs) if func is F.interpolate else None
+        return func(*args, **(kwargs or {})) if top is None else top
+
+
+def _interpolate(
+    images: Tensor, *, size: Any, scale_factor: Any, mode: str, align_corners: bool | None, **others: Any
+) -> Tensor | None:
+    """None leaves all but the usual cases to torch."""
+    if images.dim() != 4 or any(others.values()) or (size is None) == (scale_factor is None):
+        return None
+    plane, scales = ([*it] if isinstance(it, list | tuple) else [it, it] for it in (size, scale_factor))
+    if len(scales) != 2 or not all(isinstance(it, int | float) for it in (scales if size is None else plane)):
+        return None
+    if size is None:
+        plane = [_scaled(length, float(scale)) for length, scale in zip(images.shape[2:], scales, strict=True)]
+    if mode == "nearest" and align_corners is None:
+        return aten.upsample_nearest2d.default(images, plane, *scales)
+    if mode in ("bilinear", "bicubic"):
+        return getattr(aten, f"upsample_{mode}2d").default(images, plane, bool(align_corners), *scales)
+    return None
+
+
+def _scaled(length: int, scale: float) -> int:
+    return length * int(scale) if scale.is_integer() else apply(int, length * scale)

@@ -64,8 +64,8 @@ def _softmax_backward(op: OpOverload, diff: View, top: View, *rest: Any) -> list
 
 @rule(
     "sum sum.dim_IntList mean mean.dim amax amin max min max.dim min.dim argmax argmin prod prod.dim_int logsumexp "
-    "any any.dim all all.dim linalg_vector_norm nansum var.correction std.correction var_mean.correction "
-    "std_mean.correction"
+    "any any.dim all all.dim linalg_vector_norm nansum var.correction std.correction "
+    "var_mean.correction std_mean.correction"
 )
 def _reduction(op: OpOverload, view: View, *rest: Any) -> list[View] | None:
     args = {parameter.name: value for parameter, value in zip(schema_of(op).arguments[1:], rest, strict=True)}
@@ -92,14 +92,27 @@ def _product(op: OpOverload, *args: Any) -> View | None:
     return result if shape is not None and same_shape(shape, result.shape) else None
 
 
-@rule("nll_loss_forward")
+@rule("mse_loss smooth_l1_loss huber_loss binary_cross_entropy binary_cross_entropy_with_logits")
+def _loss(op: OpOverload, *args: Any) -> list[View] | None:
+    reduction = next(value for value in args if type(value) is int)
+    losses = elementwise(op, *args)
+    return [new_result((), losses[0])] if losses and reduction else losses
+
+
+@rule("mse_loss_backward smooth_l1_loss_backward huber_loss_backward")
+def _loss_backward(op: OpOverload, diff: View, bottom: View, *rest: Any) -> list[View] | None:
+    diffs = elementwise(op, diff, bottom, *rest)
+    return diffs and [new_result(diffs[0].shape, diffs[0])]
+
+
+@rule("nll_loss_forward nll_loss2d_forward")
 def _nll_loss(op: OpOverload, scores: View, labels: View, weight: Any, reduction: int, _: Any) -> list[View] | None:
-    if len(scores.shape) != 2 or not same_shape(labels.shape, scores.shape[:1]):
+    if len(scores.shape) < 2 or not same_shape(labels.shape, (scores.shape[0], *scores.shape[2:])):
         return None
     return [new_result(() if reduction else labels.shape, scores), new_result((), scores)]
 
 
-@rule("nll_loss_backward")
+@rule("nll_loss_backward nll_loss2d_backward")
 def _nll_loss_backward(op: OpOverload, diff: View, scores: View, *_: Any) -> View:
     return new_result(scores.shape, scores)
 

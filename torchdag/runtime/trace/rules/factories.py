@@ -62,13 +62,13 @@ def factory(op: OpOverload, args: dict[str, Any]) -> View | None:
     return view
 
 
-@rule("arange arange.start")
+@rule("arange arange.start arange.start_step")
 def _arange(op: OpOverload, *args: Any) -> View | None:
-    *ends, dtype, _, device, _ = args
-    start, end = [0, *ends][-2:]
-    if any(type(assumptions().value(number)) is not int for number in ends):
+    *numbers, dtype, _, device, _ = args
+    start, end, step = [0, *numbers, 1] if len(numbers) == 1 else [*numbers, 1][:3]
+    if any(type(assumptions().value(number)) is not int for number in numbers) or not step:
         return None
-    return new_result([end - start], _target(None, dtype or torch.int64, device))
+    return new_result([-((start - end) // step)], _target(None, dtype or torch.int64, device))
 
 
 @rule("eye eye.m")

@@ -3,9 +3,11 @@
 from collections.abc import Sequence
 from typing import Any
 
+import torch
 from torch._ops import OpOverload
 
 from torchdag.runtime.trace.ir import View
+from torchdag.runtime.trace.rules.arithmetic import broadcast_shape
 from torchdag.runtime.trace.rules.table import (
     Shape,
     elementwise_order,
@@ -88,6 +90,19 @@ def _repeat(op: OpOverload, view: View, counts: Sequence[Number]) -> View | None
 @rule("index_select")
 def _index_select(op: OpOverload, view: View, dim: int, index: View) -> View | None:
     return new_result(_with_size(view.shape, dim, index.shape[0]), view) if len(index.shape) == 1 else None
+
+
+@rule("index.Tensor")
+def _index(op: OpOverload, view: View, indices: Sequence[View | None]) -> View | None:
+    """The indices' shape takes the place of their axes if those are neighbours, and else comes first."""
+    used = {axis: index for axis, index in enumerate(indices) if index is not None}
+    if len(indices) > len(view.shape) or any(index.dtype not in (torch.int32, torch.int64) for index in used.values()):
+        return None
+    if (picked := broadcast_shape([*used.values()])) is None:
+        return None
+    rest = [size for axis, size in enumerate(view.shape) if axis not in used]
+    place = min(used) if max(used) - min(used) < len(used) else 0
+    return new_result([*rest[:place], *picked, *rest[place:]], view)
 
 
 @rule("gather")

@@ -135,6 +135,14 @@ def _unfold(view: View, dim: int, size: Number, step: Number) -> View | None:
     return _with_axes(view, [*axes, (size, stride)])
 
 
+def _diagonal(view: View, offset: int, first: int, second: int) -> View | None:
+    axes, dims = _axes(view), [axis_of(dim, len(view.shape)) for dim in (first, second)]
+    if offset or dims[0] == dims[1]:
+        return None
+    lengths, strides = zip(*(axes[dim] for dim in dims), strict=True)
+    return _with_axes(view, [*(axis for dim, axis in enumerate(axes) if dim not in dims), (min(lengths), sum(strides))])
+
+
 def _split_with_sizes(view: View, sizes: Sequence[Number], dim: int) -> list[View] | None:
     dim, start, parts = axis_of(dim, len(view.shape)), 0, []
     if any(size < 0 for size in sizes) or not equal(sum(sizes), view.shape[dim]):
@@ -169,6 +177,7 @@ VIEW_RULES: dict[Any, Callable[..., Any]] = {
     aten.select.int: _select,
     aten.slice.Tensor: _slice,
     aten.unsqueeze.default: unsqueezed,
+    aten.diagonal.default: _diagonal,
     aten.unfold.default: _unfold,
     aten.split_with_sizes.default: _split_with_sizes,
     aten.unbind.int: _unbind,

@@ -8,7 +8,15 @@ from torch import Tensor
 from torch._ops import OpOverload
 
 from torchdag.runtime.trace.ir import View, views_in
-from torchdag.runtime.trace.rules.table import Shape, new_result, rule, same_shape, samples_of, suggested_order
+from torchdag.runtime.trace.rules.table import (
+    Shape,
+    elementwise_order,
+    new_result,
+    rule,
+    same_shape,
+    samples_of,
+    suggested_order,
+)
 from torchdag.runtime.trace.sizes import Number, equal
 from torchdag.runtime.trace.views import is_contiguous, per_axis
 
@@ -93,9 +101,18 @@ def _avg_pool_backward(op: OpOverload, diff: View, bottom: View, *_: Any) -> Vie
     return new_result(bottom.shape, bottom, suggested_order(bottom))
 
 
-@rule("upsample_bilinear2d upsample_nearest2d")
-def _upsample(op: OpOverload, bottom: View, plane: Shape, *_: Any) -> View:
-    return new_result([*bottom.shape[:2], *plane], bottom, suggested_order(bottom))
+@rule("upsample_bilinear2d upsample_bicubic2d upsample_nearest2d _adaptive_avg_pool2d")
+def _resample(op: OpOverload, bottom: View, plane: Shape, *_: Any) -> View:
+    return new_result([*bottom.shape[:-2], *plane], bottom, suggested_order(bottom))
+
+
+@rule("_scaled_dot_product_flash_attention_for_cpu")
+def _attention(op: OpOverload, query: View, key: View, value: View, *rest: Any) -> list[View]:
+    top, sums = samples_of(op, query, key, value, *rest)
+    return [
+        new_result(query.shape, top, elementwise_order(query.shape, [query])),
+        new_result(query.shape[:3], sums, [0, 2, 1]),
+    ]
 
 
 @rule("upsample_bilinear2d_backward upsample_nearest2d_backward")

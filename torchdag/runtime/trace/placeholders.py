@@ -9,7 +9,8 @@ from __future__ import annotations
 import math
 import operator
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
 
@@ -82,15 +83,22 @@ def _not_equal(one: Number, two: Number) -> bool:
     return not sizes.equal(one, two)
 
 
+def _checking_divisor(divide: Callable[..., Any]) -> Callable[..., Any]:
+    """The guard makes a shape with a divisor of 0 be recorded anew, so that the error names the layer."""
+    return lambda dividend, divisor: divide(dividend, divisor if _not_equal(divisor, 0) else 0)
+
+
 _COMPARISONS: dict[str, Callable[..., Any]] = {"eq": sizes.equal, "ne": _not_equal}
 _COMPARISONS |= {name: getattr(operator, name) for name in ("lt", "le", "gt", "ge")}
-_ARITHMETIC = {name: getattr(operator, name) for name in ("add", "sub", "mul", "floordiv", "mod", "truediv")}
+_ARITHMETIC = {name: getattr(operator, name) for name in ("add", "sub", "mul")}
+_ARITHMETIC |= {name: _checking_divisor(getattr(operator, name)) for name in ("floordiv", "mod", "truediv")}
 _NODE_METHODS: dict[str, Callable[..., Any]] = {
     **_COMPARISONS,
     **_ARITHMETIC,
-    "int_floordiv": operator.floordiv,
-    "int_truediv": operator.truediv,
-    "float_truediv": operator.truediv,
+    "int_floordiv": _ARITHMETIC["floordiv"],
+    "int_truediv": _ARITHMETIC["truediv"],
+    "float_truediv": _ARITHMETIC["truediv"],
+    "pow": lambda base, exponent: sizes.apply(math.pow, base, exponent, is_float=True),
     "sym_and": operator.and_,
     "sym_or": operator.or_,
     "sym_not": operator.not_,
@@ -120,6 +128,9 @@ class _Symbolic:
     def __divmod__(self, other: Any) -> Any:
         return self // other, self % other
 
+    def __rdivmod__(self, other: Any) -> Any:
+        return other // self, other % self
+
     def __bool__(self) -> bool:
         return _not_equal(self.node.number, 0)
 
@@ -136,7 +147,8 @@ def _binary(function: Callable[..., Any], *, reflected: bool = False) -> Callabl
     def method(self: Any, other: Any) -> Any:
         if other is None or isinstance(other, Tensor):
             return NotImplemented
-        if type(other) in (int, float, Size, FloatSize):
+        # Guards compare a difference with 0, which infinities would spoil.
+        if type(other) in (int, Size, FloatSize, _Outlived) or (type(other) is float and math.isfinite(other)):
             one, two = self.node.number, as_number(other)
         else:
             one, two = self.node.fixed(), other
@@ -186,6 +198,34 @@ class FloatSize(_Symbolic, torch.SymFloat):
     __class__ = float  # type: ignore[assignment]
 
 
+class _Outlived(_Symbolic):
+    """A size that a layer has kept beyond planning. torch's kernels would misread a SymInt, so they get the number."""
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        return type(self.node.number)
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return self.__class__, (self.node.number,)
+
+    @classmethod
+    def __torch_function__(cls, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        args, kwargs = map_numbers(lambda it: it.node.number if type(it) is cls else it, (args, kwargs or {}))
+        return func(*args, **kwargs)
+
+
+@contextmanager
+def planning(assumptions: sizes.Assumptions) -> Iterator[None]:
+    """Makes the assumptions active. Afterwards, the sizes that were handed out act as plain numbers."""
+    try:
+        with assumptions.active():
+            yield
+    finally:
+        for size in assumptions.wrapped.values():
+            vars(object)["__class__"].__set__(size, _Outlived)
+        assumptions.wrapped.clear()
+
+
 def as_size(number: Number) -> Any:
     """An expression as recorded code sees it."""
     if type(number) is not Expr:
@@ -198,7 +238,7 @@ def as_size(number: Number) -> Any:
 
 def as_number(size: Any) -> Number:
     """A size as a trace holds it."""
-    return size.node.number if isinstance(size, torch.SymInt | torch.SymFloat | torch.SymBool) else size
+    return size.node.number if isinstance(size, _Symbolic | torch.SymInt | torch.SymFloat | torch.SymBool) else size
 
 
 def apply(function: Callable[..., int], *arguments: Any) -> Any:
@@ -240,8 +280,19 @@ class Placeholder(Tensor):
         tensor.view_in_trace, tensor.recorder = view, recorder
         return tensor
 
-    def __init__(self, view: View, recorder: object) -> None:
+    def __init__(self, *_: Any) -> None:
         pass
+
+    def __deepcopy__(self, memo: Any) -> Tensor:
+        return self.clone()
+
+    @property
+    def data(self) -> Tensor:
+        return self.detach()
+
+    @data.setter
+    def data(self, other: Tensor) -> None:
+        torch.ops.aten.set_.source_Tensor(self, other)  # which the recorder takes as a new view for this placeholder
 
     @classmethod
     def __torch_dispatch__(cls, *_: Any, **__: Any) -> Any:

@@ -12,7 +12,7 @@ import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
-from typing import Any
+from typing import Any, NoReturn
 
 import numpy as np
 import torch
@@ -322,6 +322,9 @@ class Placeholder(Tensor):
     @property
     def nbytes(self) -> Any:  # type: ignore[override]
         return self.numel() * self.dtype.itemsize
+
+    def untyped_storage(self) -> NoReturn:
+        raise RunError("It uses a tensor's storage, which a recorded tensor lacks. Set `replayable = False`.")
 
     def __repr__(self) -> str:  # type: ignore[override]
         return f"tensor(<recorded, without values>, size={tuple(self.shape)}, dtype={self.dtype})"

@@ -3,6 +3,7 @@
 
 #include <c10/util/SmallVector.h>
 
+#include <algorithm>
 #include <optional>
 #include <string>
 
@@ -19,6 +20,15 @@ struct UpdateCall {
   SharedSettings shared;
 };
 
+// Counts one of AdamW's updates of a parameter, and folds the bias corrections into that parameter's settings.
+inline void count_step(Parameter& parameter, double& steps, double momentum, double momentum2) {
+  steps += 1;
+  const double correction = 1 - std::pow(momentum, steps), root_correction2 = std::sqrt(1 - std::pow(momentum2, steps));
+  parameter.decay *= parameter.rate;
+  parameter.rate *= root_correction2 / correction;
+  parameter.delta *= root_correction2;
+}
+
 // The op itself, given the function that does the work on one kind of device.
 template <void (*kApply)(const UpdateCall&)>
 void update(const std::string& rule, at::TensorList data, at::TensorList diffs, at::TensorList history,
@@ -30,8 +40,12 @@ void update(const std::string& rule, at::TensorList data, at::TensorList diffs, 
   const size_t count = data.size();
   TORCH_CHECK(diffs.size() == count && lr_mults.size() == count && decays.size() == count,
               "update: data, diffs, lr_mults and decays differ in length");
-  TORCH_CHECK(history.size() == slots * count, "update: ", rule, " needs ", slots * count, " history tensors, got ",
-              history.size());
+  const bool counts_steps = rule == "AdamW";  // in one more history tensor for each parameter
+  const size_t needed = (slots + counts_steps) * count;
+  TORCH_CHECK(history.size() == needed, "update: ", rule, " needs ", needed, " history tensors, got ", history.size());
+  for (const at::Tensor& steps : history.slice(slots * count)) {
+    check_single("update: a count of steps", steps, at::kDouble, at::kCPU);
+  }
   check_single("update: rate", rate, at::kDouble, at::kCPU);
   if (count == 0) return;
 
@@ -47,16 +61,21 @@ void update(const std::string& rule, at::TensorList data, at::TensorList diffs, 
     check_type("update: data", values, dtype, device);
     TORCH_CHECK(values.is_contiguous(), "update: data must be contiguous");
     check_contiguous("update: a diff", diffs[index], dtype, values);
-    Parameter parameter{values.mutable_data_ptr(), diffs[index].mutable_data_ptr(), {},
-                        values.numel(),            base_rate * lr_mults[index],     decays[index]};
+    Parameter parameter{values.mutable_data_ptr(),   diffs[index].mutable_data_ptr(), {},   values.numel(),
+                        base_rate * lr_mults[index], decays[index],                   delta};
     for (size_t slot = 0; slot < slots; ++slot) {
       const at::Tensor& past = history[slot * count + index];
       check_contiguous("update: a history tensor", past, math_dtype(dtype), values);
       parameter.history[slot] = past.mutable_data_ptr();
     }
-    if (parameter.size > 0) parameters.push_back(parameter);
+    parameters.push_back(parameter);
   }
-  const SharedSettings shared{diff_scale ? diff_scale->const_data_ptr() : nullptr, momentum, momentum2, delta, l1};
+  for (size_t index = 0; counts_steps && index < count; ++index) {  // only now, so that a refused call changes nothing
+    count_step(parameters[index], *history[slots * count + index].mutable_data_ptr<double>(), momentum, momentum2);
+  }
+  const auto is_empty = [](const Parameter& parameter) { return parameter.size == 0; };
+  parameters.erase(std::remove_if(parameters.begin(), parameters.end(), is_empty), parameters.end());
+  const SharedSettings shared{diff_scale ? diff_scale->const_data_ptr() : nullptr, momentum, momentum2, l1};
   kApply({rule, dtype, device, parameters, shared});
 }
 

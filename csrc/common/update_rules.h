@@ -1,10 +1,11 @@
-// Caffe's update rules, written once over a number type V: SIMD lanes on the CPU, one number on CUDA.
+// The update rules, written once over a number type V: SIMD lanes on the CPU, one number on CUDA.
 // To add a rule, add a struct here, name it in with_rule, and give it a twin in torchdag/kernels/twins.py.
 #pragma once
 
 #include <cmath>
 #include <cstdint>
 #include <string_view>
+#include <type_traits>
 
 #include "portable.h"
 
@@ -20,12 +21,13 @@ struct Parameter {
   int64_t size;
   double rate;
   double decay;
+  double delta;
 };
 
 // What all the parameters of one call share.
 struct SharedSettings {
   const void* diff_scale;  // Null, or one number of the history's type on the data's device.
-  double momentum, momentum2, delta;
+  double momentum, momentum2;
   bool l1;  // The decay pulls by the data's sign instead of by the data.
 };
 
@@ -43,7 +45,7 @@ struct Settings {
         momentum2(Math(shared.momentum2)),
         one_minus_momentum(Math(1 - shared.momentum)),
         one_minus_momentum2(Math(1 - shared.momentum2)),
-        delta(Math(shared.delta)),
+        delta(Math(parameter.delta)),
         l1(shared.l1) {}
 };
 
@@ -119,6 +121,9 @@ struct Adam {
   }
 };
 
+// Adam's step, with the decay beside it and not in the gradient. count_step in update.h prepares its settings.
+struct AdamW : Adam {};
+
 // SIMD lanes bring their own.
 template <typename Number>
 TORCHDAG_FORMULA Number sign(Number value) {
@@ -127,8 +132,13 @@ TORCHDAG_FORMULA Number sign(Number value) {
 
 template <typename Rule, typename Math, typename V>
 TORCHDAG_FORMULA V updated(const V& data, const V& diff, V* history, const Settings<Math, V>& settings) {
-  const V gradient = diff * settings.diff_scale + settings.decay * (settings.l1 ? sign(data) : data);
-  return data - Rule::step(gradient, history, settings);
+  if constexpr (std::is_same_v<Rule, AdamW>) {
+    const V decayed = data - settings.decay * (settings.l1 ? sign(data) : data);
+    return decayed - Rule::step(diff * settings.diff_scale, history, settings);
+  } else {
+    const V gradient = diff * settings.diff_scale + settings.decay * (settings.l1 ? sign(data) : data);
+    return data - Rule::step(gradient, history, settings);
+  }
 }
 
 // Calls `body` with the rule of that name, if there is one.
@@ -140,6 +150,7 @@ void with_rule(std::string_view name, const Body& body) {
   if (name == "RMSProp") body(RMSProp{});
   if (name == "AdaDelta") body(AdaDelta{});
   if (name == "Adam") body(Adam{});
+  if (name == "AdamW") body(AdamW{});
 }
 
 }  // namespace torchdag

@@ -4,7 +4,7 @@
 namespace torchdag::cuda {
 namespace {
 
-constexpr int kParametersPerLaunch = 64;
+constexpr int kParametersPerLaunch = 56;
 constexpr int kElementsPerThread = 4;
 constexpr int kElementsPerBlock = kThreads * kElementsPerThread;
 

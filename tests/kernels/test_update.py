@@ -91,6 +91,39 @@ def test_the_rate_and_scale_are_read_at_each_call(ops, randn, rule):
             diff += randn(*diff.shape)
 
 
+@pytest.mark.parametrize("sizes", [range(70), [5, 70_001, 0, 40_000]], ids=["many", "threaded"])
+def test_adamw_is_torchs_with_a_count_of_steps_for_each_parameter(ops, randn, dtype, sizes):
+    arguments = make_arguments(randn, "Adam", sizes, dtype, scale=0.5)
+    steps = [torch.tensor(index % 5, dtype=torch.float64) for index in range(len(sizes))]
+    expected = []
+    for index, (data, diff) in enumerate(zip(arguments["data"], arguments["diffs"], strict=True)):
+        twin = torch.from_numpy(to_numpy(data))
+        twin.grad = torch.from_numpy(to_numpy(diff)) * 0.5
+        lr, decay = 0.3 * arguments["lr_mults"][index], arguments["decays"][index]
+        optimizer = torch.optim.AdamW([twin], lr=lr, eps=1e-3, weight_decay=decay)
+        mean, square = (torch.from_numpy(to_numpy(slot)) for slot in arguments["history"][index :: len(sizes)])
+        optimizer.state[twin] = {"step": steps[index].clone(), "exp_avg": mean, "exp_avg_sq": square}
+        optimizer.step()
+        expected.append(twin)
+    ops.update(*(arguments | {"rule": "AdamW", "history": arguments["history"] + steps}).values())
+    for actual, wanted in zip(arguments["data"], expected, strict=True):
+        np.testing.assert_allclose(to_numpy(actual), wanted, rtol=TOLERANCES[dtype], atol=min(TOLERANCES[dtype], 2e-6))
+    assert [step.item() for step in steps] == [index % 5 + 1 for index in range(len(sizes))]
+
+
+def test_a_refused_adamw_counts_no_step(ops, randn):
+    arguments, steps = make_arguments(randn, "Adam", [8, 6]) | {"rule": "AdamW"}, torch.zeros(2, dtype=torch.float64)
+    history = arguments["history"]
+    for changes, message in (
+        ({}, "needs 6 history tensors, got 4"),
+        ({"history": [*history, steps[0], torch.zeros(1)]}, "a count of steps has dtype"),
+        ({"history": [*history, *steps], "diffs": with_last(strided)(arguments["diffs"])}, "must be contiguous"),
+    ):
+        with pytest.raises(RuntimeError, match=message):
+            ops.update(*(arguments | changes).values())
+    assert not steps.any()
+
+
 def test_writes_nothing_beyond_its_tensors(ops, randn, dtype):
     for size in 1, 15, 17, 33, 1025:
         arguments = make_arguments(randn, "Adam", [size + 40], dtype)

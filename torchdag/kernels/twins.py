@@ -6,6 +6,7 @@ A twin takes the arguments of its op. Those that only the planner calls do not c
 from __future__ import annotations
 
 import itertools
+import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
@@ -105,6 +106,15 @@ def _adam_step(gradient: Tensor, history: Sequence[Tensor], settings: _Settings)
     return settings.rate * mean / (mean_square.sqrt() + settings.delta)
 
 
+def _count_step(steps: Tensor, settings: _Settings) -> _Settings:
+    """Counts one of AdamW's updates of a parameter, and folds the bias corrections into its settings."""
+    step = steps.add_(1).item()
+    correction, root_correction2 = 1 - settings.momentum**step, math.sqrt(1 - settings.momentum2**step)
+    return settings._replace(
+        rate=settings.rate * root_correction2 / correction, delta=settings.delta * root_correction2
+    )
+
+
 # For each rule: its history tensors per parameter, and the function that advances them and gives the step.
 _RULES: dict[str, tuple[int, Callable[[Tensor, Sequence[Tensor], _Settings], Tensor]]] = {
     "SGD": (1, _sgd_step),
@@ -113,6 +123,7 @@ _RULES: dict[str, tuple[int, Callable[[Tensor, Sequence[Tensor], _Settings], Ten
     "RMSProp": (1, _rmsprop_step),
     "AdaDelta": (2, _adadelta_step),
     "Adam": (2, _adam_step),
+    "AdamW": (2, _adam_step),
 }
 
 
@@ -130,11 +141,12 @@ def update(
     delta: float,
     l1: bool = False,
 ) -> None:
-    """Applies one of Caffe's update rules to every parameter, then zeroes its diff.
+    """Applies one of the update rules to every parameter, then zeroes its diff.
 
     ``history`` holds every parameter's first slot, then every second slot, in float32 for the half types.
     ``rate`` is a float64 CPU tensor, so that a replayed call sees the current one; for Adam it includes the bias
-    correction. RMSProp takes its ``rms_decay`` as ``momentum2``.
+    correction. RMSProp takes its ``rms_decay`` as ``momentum2``. AdamW has a third slot, a float64 CPU number that
+    counts the parameter's updates, and makes its own corrections from that.
     """
     _require(rule in _RULES, f'update: unknown rule "{rule}"')
     slots, step = _RULES[rule]
@@ -142,7 +154,11 @@ def update(
     _require(
         len(diffs) == len(lr_mults) == len(decays) == count, "update: data, diffs, lr_mults and decays differ in length"
     )
-    _require(len(history) == slots * count, f"update: {rule} needs {slots * count} history tensors, got {len(history)}")
+    needed = (slots + (rule == "AdamW")) * count
+    _require(len(history) == needed, f"update: {rule} needs {needed} history tensors, got {len(history)}")
+    history, step_counts = history[: slots * count], history[slots * count :]
+    for steps in step_counts:
+        _check("update: a count of steps", steps, torch.float64, torch.device("cpu"))
     _check("update: rate", rate, torch.float64, torch.device("cpu"))
     if not data:
         return
@@ -161,10 +177,14 @@ def update(
         gradient = diff.to(math_dtype)  # May be the diff itself, which is about to be zeroed anyway.
         if diff_scale is not None:
             gradient *= diff_scale.reshape(())
-        if decays[index]:
-            gradient.add_(values.sign() if l1 else values, alpha=decays[index])
+        start, pull = values.to(math_dtype), values.sign() if l1 else values
         settings = _Settings(base_rate * lr_mults[index], momentum, momentum2, delta)
-        values.copy_(values.to(math_dtype) - step(gradient, history[index::count], settings))
+        if rule == "AdamW":
+            start = start.sub(pull, alpha=settings.rate * decays[index])
+            settings = _count_step(step_counts[index], settings)
+        elif decays[index]:
+            gradient.add_(pull, alpha=decays[index])
+        values.copy_(start - step(gradient, history[index::count], settings))
         diff.zero_()
 
 

@@ -21,7 +21,7 @@ from torchdag.program import Program
 from torchdag.recurrent import unroll
 from torchdag.runtime.replay.executors import register_executor
 from torchdag.scope import Scope
-from torchdag.solvers import SGD, AdaDelta, AdaGrad, Adam, Nesterov, RMSProp, Solver, schedules
+from torchdag.solvers import SGD, AdaDelta, AdaGrad, Adam, AdamW, Nesterov, RMSProp, Solver, schedules
 from torchdag.version import __version__ as __version__
 
 sys.modules["torchdag.interop.python_layer"] = python_layer  # where nets that 0.1 pickled look for its class
@@ -31,6 +31,7 @@ __all__ = [
     "AdaDelta",
     "AdaGrad",
     "Adam",
+    "AdamW",
     "Blob",
     "Builder",
     "Error",

@@ -8,12 +8,12 @@ from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property
 from types import MappingProxyType
-from typing import Any, TypedDict
+from typing import TYPE_CHECKING, Any, TypedDict
 
 from torch import Tensor
 from typing_extensions import Unpack
 
-from torchdag import limits, weights
+from torchdag import limits, state_dicts, torch_habits, weights
 from torchdag.blobs import Blob
 from torchdag.dense import plain_tensors
 from torchdag.dot import picture_of, render
@@ -136,6 +136,14 @@ class Net:
     def __reduce__(self) -> tuple[Any, ...]:
         return Net, (self._definition,)
 
+    if not TYPE_CHECKING:  # a type checker should go on refusing these
+
+        def __getattr__(self, name: str) -> Any:
+            raise torch_habits.no_such_attribute(self, name)
+
+        def __call__(self, *inputs: Any, **named: Any) -> Any:
+            raise RunError(torch_habits.CALLING_A_NET)
+
     def init(self, scope: Scope, seed: int = 0) -> None:
         """Create and fill the parameters that the scope cannot already see. The first call also seeds the scope."""
         create_params(self._graph, state_of(scope), seed)
@@ -149,7 +157,7 @@ class Net:
     def load_weights(
         self, scope: Scope, path: Path | Sequence[Path], strict: bool = True, *, seed: int = 0
     ) -> list[str]:
-        """Read a caffemodel, HDF5 or safetensors file, or several, of which the later override the earlier.
+        """Read a caffemodel, HDF5, safetensors or torch file, or several, of which the later override the earlier.
 
         With `strict=False`, the layers that they do not fit are filled anew and returned.
         """
@@ -157,8 +165,33 @@ class Net:
         return weights.load_weights(self._graph, state_of(scope), paths, strict, seed)
 
     def save_weights(self, scope: Scope, path: Path) -> None:
-        """Write HDF5 for `.h5` or `.hdf5`, safetensors for `.safetensors`, and otherwise a caffemodel."""
+        """The suffix picks HDF5 (`.h5`, `.hdf5`), `.safetensors`, torch's (`.pt`, `.pth`), or else a caffemodel."""
         weights.save_weights(self._graph, state_of(scope), path)
+
+    def state_dict(self, scope: Scope) -> dict[str, Tensor]:
+        """Copies of the parameters and statistics, under the keys that `as_module` gives them."""
+        return state_dicts.read_state(self._phases, self._entries, state_of(scope))
+
+    def load_state_dict(
+        self, scope: Scope, state: Mapping[str, Any], strict: bool = True
+    ) -> state_dicts.IncompatibleKeys:
+        """Copy a state dict into the scope, creating the parameters that it cannot see yet. An error changes nothing.
+
+        With `strict=False`, keys may be missing or unexpected, and both kinds are returned.
+        """
+        return state_dicts.write_state(self._phases, self._entries, state_of(scope), state, strict)
+
+    @cached_property
+    def _phases(self) -> list[Graph]:
+        """This net's graph, and the other phase's if that may have other layers."""
+        if any(layer.include or layer.exclude for layer in self._definition.layers):
+            with suppress(Error):  # its data may be missing, say
+                return [self._graph, graph_of(self.with_state(phase="test" if self.phase == "train" else "train"))]
+        return [self._graph]
+
+    @cached_property
+    def _entries(self) -> dict[str, state_dicts.Entry]:
+        return state_dicts.entries_of(*self._phases)
 
     def forward(
         self,

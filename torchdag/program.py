@@ -26,8 +26,9 @@ from torchdag.runtime.results import Carried, Result, Run
 from torchdag.runtime.state import ScopeState
 from torchdag.runtime.trace.ir import Kind, Origin
 from torchdag.scope import Scope, state_of
-from torchdag.solvers.optimizers import Optimizer, history_size, step_size
-from torchdag.solvers.update import SolverState, update_ops
+from torchdag.solvers.optimizers import Optimizer, counts_steps, step_size
+from torchdag.solvers.reach import with_gradient
+from torchdag.solvers.update import SolverState, history_refs, update_ops
 
 
 class ProgramOp(NamedTuple):
@@ -57,12 +58,15 @@ class Program(Sequence[ProgramOp]):
         self._ops = [*feed_ops(graph, graph.required_inputs.values(), copy=True), *forward_ops(graph, cut, saving=True)]
         self._ops += [loss_op(cut.loss_weights), *backward_ops(graph, cut, default_parameters(graph))]
         if optimizer is not None:
-            self._ops += update_ops(optimizer, [item for item in graph.parameters if item.lr_mult], 1, None)
+            reached = with_gradient(graph, cut) if counts_steps(optimizer) and cut.loss_weights else graph.parameters
+            learned = [item for item in graph.parameters if item.lr_mult and item in reached]
+            self._ops += update_ops(optimizer, learned, 1, None)
 
         self._owners: dict[Ref, Ref] = {}  # all that the scope holds, each with the parameter that it belongs to
         for parameter in graph.parameters:
-            slot, count = parameter.slot, history_size(optimizer) if optimizer and parameter.lr_mult else 0
-            held = [refs.param(slot), refs.param_diff(slot), *(refs.history(slot, index) for index in range(count))]
+            slot = parameter.slot
+            history = history_refs(optimizer, [parameter]) if optimizer and parameter.lr_mult else ()
+            held = [refs.param(slot), refs.param_diff(slot), *history]
             self._owners |= dict.fromkeys(held, refs.param(slot))
         self._provided = {*self._owners, *(refs.fed(refs.blob(value)) for value in graph.inputs.values())}
         if optimizer is not None:

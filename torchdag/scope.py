@@ -9,6 +9,8 @@ from torch import Tensor
 
 from torchdag.blobs import Blob
 from torchdag.errors import RunError, suggest
+from torchdag.runtime import pickling
+from torchdag.runtime.blending import blend
 from torchdag.runtime.debug import DebugInfo
 from torchdag.runtime.params import copy_params
 from torchdag.runtime.results import Run
@@ -19,6 +21,7 @@ class Scope:
     """Parameters, and the values of the nets that ran here, on one device and in one dtype."""
 
     __slots__ = ("__weakref__", "_parent", "_state")
+    __module__ = "torchdag"  # what pickles name, so that this file may move
 
     def __init__(self, device: torch.device | str = "cpu", dtype: torch.dtype = torch.float32) -> None:
         self._parent: Scope | None = None
@@ -55,6 +58,13 @@ class Scope:
         state_of(twin).shared.random.follow(self._state.shared.random)
         return twin
 
+    def copy_from(self, source: Scope, tau: float = 1.0) -> None:
+        """Set each parameter that this scope sees to `(1 - tau) * its own + tau * the source's`, in place.
+
+        Statistics, such as BatchNorm's, are always copied whole.
+        """
+        blend(self._state, state_of(source), tau)
+
     def freeze(self, layer: str, index: int | None = None) -> None:
         """Keep a layer's parameters, or the one at `index`, from being trained in this scope and its descendants.
 
@@ -85,6 +95,19 @@ class Scope:
 
     def __repr__(self) -> str:
         return f"Scope(device={str(self.device)!r}, dtype={self.dtype})"
+
+    def __getstate__(self) -> dict[str, Any]:
+        return pickling.pack(self._state) | {"parent": self._parent}
+
+    def __setstate__(self, packed: dict[str, Any]) -> None:
+        self._parent = parent = packed["parent"]
+        self._state = pickling.unpack(packed, None if parent is None else state_of(parent))
+
+    def __copy__(self) -> Scope:
+        """A shallow copy shares all of its state with this one."""
+        twin = object.__new__(type(self))
+        twin._parent, twin._state = self._parent, self._state
+        return twin
 
 
 def state_of(scope: Scope) -> ScopeState:

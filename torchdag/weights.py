@@ -4,20 +4,23 @@ from __future__ import annotations
 
 import warnings
 from collections.abc import Sequence
+from pathlib import Path
 
 import torch
 from torch import Tensor
 
 from torchdag.dense import plain_tensors
 from torchdag.errors import FileError
+from torchdag.formats.checkpoints import SUFFIXES, is_checkpoint, read_checkpoint, write_checkpoint
 from torchdag.formats.files import FilePath
-from torchdag.formats.stored import LayerWeights
+from torchdag.formats.stored import LayerWeights, Stored
 from torchdag.formats.weights import fits, read_weights, write_weights
 from torchdag.graph.graph import Graph
 from torchdag.graph.parameters import Parameter, Slot, Use
 from torchdag.layers import BatchNorm
 from torchdag.runtime.params import Binding, create_params, draw
 from torchdag.runtime.state import ScopeState
+from torchdag.state_dicts import entries_of, read_state, some_keys
 
 _ABSENT = "not in the file"
 FINE_TUNING_HINT = "To fine-tune, pass strict=False, which fills those layers as init would."
@@ -65,10 +68,10 @@ def _gather(graph: Graph, paths: Sequence[FilePath]) -> tuple[dict[Parameter, Te
     taken: list[tuple[Slot, Tensor]] = []
     misfits: dict[str, str] = {}
     for path in paths:
-        stored = read_weights(path)
+        stored, strays = _read_checkpoint(graph, path) if is_checkpoint(path) else (read_weights(path), {})
         for layer in filter(stored.__contains__, graph.holders):
             blobs, uses = stored[layer], graph.holders[layer][1]
-            if _fit(graph, blobs, uses):
+            if layer not in strays and _fit(graph, blobs, uses):
                 taken += [(uses[index].slot, blob) for index, blob in blobs.items()]
                 misfits.pop(layer, None)
             else:
@@ -79,6 +82,7 @@ def _gather(graph: Graph, paths: Sequence[FilePath]) -> tuple[dict[Parameter, Te
                 wanted = [use.param.shape for use in uses]
                 misfits[layer] = (
                     f"{path if len(paths) > 1 else 'the file'} has the shapes {found}, the net needs {wanted}"
+                    + (f"; the layer has no place for {some_keys(strays[layer])}" if layer in strays else "")
                 )
     values = {graph.slots[slot]: blob for slot, blob in taken}
     # A layer that the files lack is still filled when it shares all of its parameters with others.
@@ -87,6 +91,23 @@ def _gather(graph: Graph, paths: Sequence[FilePath]) -> tuple[dict[Parameter, Te
         for layer, (_, uses) in graph.holders.items()
         if layer in misfits or any(graph.slots[use.slot] not in values for use in uses)
     }
+
+
+def _read_checkpoint(graph: Graph, path: FilePath) -> tuple[Stored, dict[str, list[str]]]:
+    """A torch file's tensors by layer; and the keys that a layer has there but not here, such as a bias."""
+    entries = entries_of(graph)
+    state = read_checkpoint(path, entries) if entries else {}
+    layers = {key.rpartition(".")[0]: entry.slot[0] for key, entry in entries.items() if "." in key}
+    stored: Stored = {}
+    strays: dict[str, list[str]] = {}
+    for key, tensor in state.items():
+        if key in entries:
+            layer, index = entries[key].slot
+            stored.setdefault(layer, {})[index] = tensor
+        elif (module := key.rpartition(".")[0]) in layers:
+            stored.setdefault(layers[module], {})
+            strays.setdefault(layers[module], []).append(key)
+    return stored, strays
 
 
 def _fit(graph: Graph, blobs: dict[int, Tensor], uses: Sequence[Use]) -> bool:
@@ -115,6 +136,9 @@ def _warn_of_unscaled_statistics(graph: Graph, values: dict[Parameter, Tensor]) 
 
 
 def save_weights(graph: Graph, scope: ScopeState, path: FilePath, *, hdf5: bool = False) -> None:
+    if not hdf5 and Path(path).suffix.lower() in SUFFIXES:
+        write_checkpoint(path, read_state([graph], entries_of(graph), scope, idle=True))
+        return
     with scope.shared.lock, plain_tensors():
         layers = [
             LayerWeights(name, graph.holders[name][0].layer.type, [blob.data for blob in blobs])

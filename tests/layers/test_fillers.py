@@ -71,3 +71,24 @@ def test_any_shape_is_filled_from_the_generator_alone(kind, shape):
     assert values.shape == shape
     assert torch.equal(values, draw(Filler(kind), shape))
     assert torch.equal(torch.get_rng_state(), global_state)
+
+
+@pytest.mark.parametrize("shape", [(5, 5), (3, 8), (8, 3), (4, 2, 3, 3), (1, 1)])
+def test_orthogonal_is_torchs(shape):
+    found = Filler("orthogonal", gain=1.5).draw(shape, torch.Generator().manual_seed(3))
+    wanted = torch.nn.init.orthogonal_(torch.empty(shape), 1.5, torch.Generator().manual_seed(3))
+    torch.testing.assert_close(found, wanted)
+
+
+def test_a_parameter_layer_has_a_filler_in_a_prototxt_too():
+    def made(shape):
+        b = td.Builder()
+        b.add(td.layers.Parameter(shape=shape, filler=Filler("orthogonal", gain=2)), name="p")
+        net = td.Net.parse(b.build().to_prototxt())
+        net.init(scope := td.Scope())
+        return net.predict(scope)["p"]
+
+    rows = made((3, 5))
+    torch.testing.assert_close(rows @ rows.T, 4 * torch.eye(3))
+    with pytest.raises(td.Error, match=r'"p".*2 or more axes'):
+        made((3,))

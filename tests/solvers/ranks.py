@@ -1,5 +1,6 @@
 """What each of two processes does for test_distributed.py. It saves what it finds under its rank."""
 
+import copy
 import sys
 
 import torch
@@ -64,6 +65,14 @@ def main(rank, folder):
     group, found = dist.group.WORLD, {}
     for executor in "simple", "dag":
         found[executor] = train(new_solver(group, rank, executor, iter_size=2, clip_gradients=0.5), half)
+    net = residual_net()
+    adamw = td.Solver(net, td.Scope(dtype=torch.float64), td.AdamW(), clip_gradients=0.5, group=group)
+    alone = td.Solver(net, adamw.scope.copy(), td.AdamW(), clip_gradients=0.5)
+    for feeds in batch(8, 1), batch(8, 2):
+        adamw.step(half(feeds))
+        alone.step(feeds)
+    found["adamw"] = [(solver.gradient_norm, net.state_dict(solver.scope)) for solver in (adamw, alone)]
+    found["copied"] = error_of(lambda: copy.deepcopy(adamw))
     found["events"] = order_of_sums_and_backward(group)
 
     uneven, reports = new_solver(group, tests=[(residual_net(), [batch()])], snapshot_prefix=f"rank{rank}/run"), []

@@ -55,6 +55,8 @@ def test_two_ranks(tmp_path):
     for found in root, other:
         torch.testing.assert_close(*found["resumed"][:2], rtol=0, atol=0)
         assert found["resumed"][2] == 6
+        torch.testing.assert_close(*found["adamw"])
+        assert "one of several ranks" in found["copied"]
         assert "gone: cannot be read" in found["errors"][0]
         assert "The ranks differ" in found["errors"][1]
         assert found["steered"][1] == 0.1 / 16

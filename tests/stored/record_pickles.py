@@ -1,4 +1,4 @@
-"""Writes a folder of pickled nets and modules, with the numbers that they give."""
+"""Writes a folder of pickled nets, modules, scopes and solvers, with the numbers that they give."""
 
 import pickle
 import sys
@@ -42,6 +42,40 @@ def data_net():
     return b.build()
 
 
+def solver():
+    """In a child scope, with data layers, random draws, statistics, a test net, and a weight that started late."""
+    b, shared = td.Builder("training"), td.ParamSpec(name="tied")
+    noise = td.data.DummyData(shape=((4, 3), (4, 3)), data_filler=(layers.Filler("gaussian"),))
+    top, target = b.add(noise, name="noise", tops=["x", "target"])
+    for name in "first", "second":
+        top = b.add(layers.InnerProduct(num_output=3, bias_term=False), top, name=name, params=shared)
+        top = b.add(layers.Dropout(dropout_ratio=0.2), b.add(layers.BatchNorm(), top, name=f"{name} norm"))
+    b.add(layers.EuclideanLoss(), b.add(layers.InnerProduct(num_output=3), top, name="y"), target, name="loss")
+    net, root = b.build(), td.Scope()
+    net.init(root, seed=2)
+    optimizer = td.AdamW(lr=0.1, schedule=td.schedules.Warmup(2, td.schedules.Cosine(10), start_factor=0.5))
+    made = td.Solver(net, root.child(), optimizer, clip_gradients=1, tests=[(net.with_state(phase="test"), 2)])
+    made.scope.freeze("y")
+    made.solve(max_iter=3, progress=False)
+    made.scope.unfreeze("y", 0)
+    net.forward(made.scope)
+    net.backward(made.scope)
+    return made
+
+
+def training_results(scope, solver):
+    """The scope's diffs after one more backward; and the solver's losses, weights and test after three more steps."""
+    net = solver.net
+    net.forward(scope)
+    net.backward(scope)
+    return {
+        "diffs": {name: [blob.diff.clone() for blob in blobs] for name, blobs in net.params(scope).items()},
+        "steps": [solver.step() for _ in range(3)],
+        "weights": net.state_dict(solver.scope),
+        "test": solver.test(),
+    }
+
+
 def results(net, module):
     """The net's output, and the module's output, gradients and state after a step."""
     x = torch.arange(torch.Size(net.shapes["x"]).numel()).sin().view(net.shapes["x"])
@@ -70,6 +104,10 @@ def record(folder):
         (folder / f"{name}.net.pickle").write_bytes(pickle.dumps(net))
         torch.save(module, folder / f"{name}.module.pt")
         expected[name] = results(net, module)
+    trained = solver()
+    (folder / "scope.pickle").write_bytes(pickle.dumps(trained.scope))
+    (folder / "solver.pickle").write_bytes(pickle.dumps(trained))
+    expected["training"] = training_results(solver().scope, trained)
     torch.save(expected, folder / "expected.pt")
 
 

@@ -10,7 +10,8 @@ import torch
 import torchdag as td
 
 HERE = Path(__file__).parent
-each_version = pytest.mark.parametrize("folder", sorted(HERE.glob("*-pickles")), ids=lambda path: path.name)
+FOLDERS = sorted(path.name for path in HERE.glob("*-pickles"))
+each_version = pytest.mark.parametrize("folder", [HERE / name for name in FOLDERS], ids=FOLDERS)
 
 
 @each_version
@@ -21,6 +22,17 @@ def test_a_pickled_net_and_module_give_what_they_gave(folder, name, monkeypatch)
     module = torch.load(folder / f"{name}.module.pt", weights_only=False)
     found = runpy.run_path(str(HERE / "record_pickles.py"))["results"](net, module)
     torch.testing.assert_close(found, torch.load(folder / "expected.pt")[name], rtol=1e-4, atol=1e-4)
+
+
+@pytest.mark.parametrize("version", [*(name for name in FOLDERS if name != "0.1-pickles"), "unreleased"])
+def test_a_pickled_scope_and_solver_train_on_as_they_did(version, monkeypatch, tmp_path):
+    monkeypatch.syspath_prepend(HERE)
+    script, folder = runpy.run_path(str(HERE / "record_pickles.py")), HERE / version
+    if version == "unreleased":
+        script["record"](folder := tmp_path)
+    scope, solver = (pickle.loads((folder / f"{name}.pickle").read_bytes()) for name in ("scope", "solver"))
+    expected = torch.load(folder / "expected.pt")["training"]
+    torch.testing.assert_close(script["training_results"](scope, solver), expected, rtol=1e-4, atol=1e-4)
 
 
 @each_version

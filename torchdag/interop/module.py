@@ -16,12 +16,13 @@ from torchdag.blobs import ParamBlob
 from torchdag.dense import plain_tensors
 from torchdag.errors import RunError, suggest
 from torchdag.graph.parameters import Slot
-from torchdag.interop.module_layout import Phase, lay_out, layer_keys, upgraded
+from torchdag.interop.module_layout import Phase, lay_out, upgraded
 from torchdag.interop.module_requests import ModuleScope, Route
 from torchdag.net import Net, graph_of
 from torchdag.runtime.feeds import name_list
 from torchdag.runtime.state import RandomStream, ScopeState, Shared
 from torchdag.scope import Scope, state_of
+from torchdag.state_dicts import layer_keys
 
 
 def as_module(net: Net, scope: Scope, outputs: Iterable[str] | None = None) -> NetModule:

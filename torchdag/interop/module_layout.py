@@ -2,19 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Container, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from torchdag.errors import Error, RunError
-from torchdag.graph.cut import cut_graph
 from torchdag.graph.graph import Graph
-from torchdag.graph.node import Node
 from torchdag.graph.parameters import Parameter, Slot
-from torchdag.layers import LSTM, RNN, BatchNorm, Bias, LayerNorm, Scale, Shape
+from torchdag.layers import Shape
 from torchdag.net import Net, engine_of, graph_of
 from torchdag.runtime import refs
-from torchdag.runtime.trace.recorder import is_built_in
 from torchdag.scope import Scope, state_of
+from torchdag.state_dicts import needed_parameters, param_names
 
 
 class Entry(NamedTuple):
@@ -77,7 +75,7 @@ def lay_out(net: Net, scope: Scope, outputs: Sequence[str]) -> Layout:
             )
             continue
         positions, frozen = {}, frozenset(ref.subject for ref in binding.frozen)
-        for parameter in _needed(graph, present):
+        for parameter in needed_parameters(graph, present):
             positions[parameter.slot] = places.setdefault(binding.blobs[parameter].place, len(entries))
             if positions[parameter.slot] == len(entries):
                 entries.append(_entry(graph, parameter, frozen=parameter.slot in frozen))
@@ -102,38 +100,8 @@ def upgraded(layout: Layout) -> Layout:
     return layout._replace(phases=phases)
 
 
-def _needed(graph: Graph, outputs: Sequence[str]) -> list[Parameter]:
-    nodes = cut_graph(graph, graph.inputs.values(), outputs).nodes
-    return list(dict.fromkeys(graph.slots[use.slot] for node in nodes for use in graph.uses[node.name]))
-
-
 def _entry(graph: Graph, parameter: Parameter, *, frozen: bool) -> Entry:
     layer, index = parameter.slot
     node, uses = graph.holders[layer]
-    name, trains = _param_names(node, len(uses))[index], bool(parameter.lr_mult) and not frozen
+    name, trains = param_names(node, len(uses))[index], bool(parameter.lr_mult) and not frozen
     return Entry(parameter.slot, name, parameter.shape, parameter.learned, trains, parameter.uses[0].device is None)
-
-
-def _param_names(node: Node, count: int) -> Sequence[str]:
-    layer = node.layer
-    if isinstance(layer, BatchNorm):
-        return "mean_sum", "variance_sum", "count"
-    if isinstance(layer, LSTM | RNN):
-        head = ("weight_output", "bias_output") if isinstance(layer, RNN) else ()
-        return "weight_x", "bias", *["weight_static"] * (count - len(head) - 3), "weight_h", *head
-    if isinstance(layer, Bias) or (isinstance(layer, Scale | LayerNorm) and layer.bias_term and count == 1):
-        return ("bias",)
-    if is_built_in(layer) and not layer.imports_code and count <= 2:
-        return "weight", "bias"
-    return [f"param{index}" for index in range(count)]
-
-
-def layer_keys(layers: Sequence[str], reserved: Container[str]) -> dict[str, str]:
-    """The name of each layer's submodule. torch allows no dot in it, nor an attribute's name."""
-    keys = {layer: layer for layer in layers if "." not in layer and layer not in reserved}
-    for layer in sorted(set(layers) - keys.keys()):
-        key = layer.replace(".", "_")
-        while key in reserved or key in keys.values():
-            key += "_"
-        keys[layer] = key
-    return keys

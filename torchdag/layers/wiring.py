@@ -8,6 +8,7 @@ from torch import Tensor
 
 from torchdag import kernels
 from torchdag.layers.base import Context, Layer, Param, Shape, require
+from torchdag.layers.fillers import Filler, check_fillers
 from torchdag.layers.options import as_tuple, check_repeated_ints, whole_number
 from torchdag.layers.registry import register_layer
 
@@ -40,20 +41,22 @@ class Input(Layer):
 
 @register_layer
 class Parameter(Layer):
-    """Offers a learned blob as its top. It starts as zeros."""
+    """Offers a learned blob as its top."""
 
     shape: Shape = ()
+    filler: Filler = Filler()
 
     bottom_count = (0, 0)
 
     def __post_init__(self) -> None:
         check_repeated_ints(self, "shape", least=0)
+        check_fillers(self, "filler")
 
     def top_shapes(self, bottoms: Sequence[Shape], tops: int) -> Sequence[Shape]:
         return [self.shape]
 
     def params(self, bottoms: Sequence[Shape]) -> Sequence[Param]:
-        return [Param(self.shape)]
+        return [Param(self.shape, self.filler)]
 
     def forward(self, ctx: Context) -> Tensor:
         return ctx.params[0].clone()  # the top stays as it is when an update follows

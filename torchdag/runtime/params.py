@@ -15,7 +15,7 @@ from torchdag.blobs import ParamBlob, ParamBlock
 from torchdag.dense import plain_tensors
 from torchdag.errors import DefinitionError, RunError
 from torchdag.graph.graph import Graph
-from torchdag.graph.parameters import Parameter
+from torchdag.graph.parameters import Parameter, Slot
 from torchdag.runtime import refs
 from torchdag.runtime.refs import Ref
 from torchdag.runtime.state import ScopeState, resolve_device, whole_seed
@@ -40,6 +40,11 @@ def find_param(parameter: Parameter, scope: ScopeState) -> ParamBlob | None:
             )
         found = found or blob.shaped(parameter.shape)
     return found
+
+
+def seen_params(scope: ScopeState) -> dict[Slot, ParamBlob]:
+    """The scope's own parameters, and those of its ancestors that they do not hide."""
+    return {slot: blob for owner in reversed(list(scope.lineage())) for slot, blob in owner.params.items()}
 
 
 def draw(parameter: Parameter, seed: int) -> Tensor:
@@ -78,7 +83,7 @@ def create_params(graph: Graph, scope: ScopeState, seed: int, unfilled: Collecti
 def copy_params(source: ScopeState, target: ScopeState) -> None:
     """Give a new root scope copies of the parameters that the source sees, their diffs, and what is frozen."""
     with source.shared.lock, plain_tensors():
-        seen = {slot: blob for scope in reversed(list(source.lineage())) for slot, blob in scope.params.items()}
+        seen = seen_params(source)
         copies = {}  # by place, so that layers which share a parameter go on sharing it
         for block in dict.fromkeys(blob.block for blob in seen.values()):
             olds = {blob.offset: blob for blob in seen.values() if blob.block is block}.values()

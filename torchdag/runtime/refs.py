@@ -22,7 +22,7 @@ class Ref(NamedTuple):
     @property
     def is_stored(self) -> bool:
         """Whether the value outlasts runs, in a scope or a solver."""
-        return self.kind in ("param", "param_diff", "history", "rate", "iteration")
+        return self.kind in ("param", "param_diff", "history", "rate", "iteration", "gradient_norm")
 
 
 LOSS = Ref("loss")
@@ -32,6 +32,7 @@ LOG = Ref("log")  # where debug_info collects magnitudes
 AMBIENT = (RANDOM_KEY, SESSION, LOG)  # each run makes these anew
 RATE = Ref("rate")  # a tensor, since a number would freeze into the plan
 ITERATION = Ref("iteration")
+GRADIENT_NORM = Ref("gradient_norm")
 
 
 def blob(value: str) -> Ref:

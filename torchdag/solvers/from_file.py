@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import warnings
+from collections.abc import Callable
 from dataclasses import fields
 from pathlib import Path
 from typing import Any
@@ -14,10 +15,12 @@ from torchdag.errors import DefinitionError, suggest
 from torchdag.formats.files import FilePath
 from torchdag.formats.solvers import SolverDef
 from torchdag.solvers import schedules
-from torchdag.solvers.optimizers import OPTIMIZERS, Optimizer
+from torchdag.solvers.optimizers import OPTIMIZERS, AdamW, Optimizer
 from torchdag.solvers.settings import Settings
 
-_POLICIES: dict[str, Any] = {"fixed": None} | {name.lower(): getattr(schedules, name) for name in schedules.__all__}
+_POLICIES: dict[str, Any] = {"fixed": None} | {
+    name.lower(): getattr(schedules, name) for name in schedules.__all__ if name != "Warmup"
+}
 
 
 def optimizer_of(solver: SolverDef) -> Optimizer:
@@ -32,12 +35,36 @@ def optimizer_of(solver: SolverDef) -> Optimizer:
             raise DefinitionError(f"{problem}; use one of {', '.join(known)}.{suggest(choice, known)}")
     if "base_lr" not in solver.given:
         raise DefinitionError("it has no base_lr, so it would learn nothing. Add one, such as base_lr: 0.01.")
-    optimizer, policy = OPTIMIZERS[name], _POLICIES[values["lr_policy"]]
+    optimizer = OPTIMIZERS[name]
+    if optimizer is AdamW:
+        return _adamw_of(solver)
     if values["momentum"] and "momentum" not in _taken(optimizer, solver):
         raise DefinitionError(f"{name} has no momentum, but it is set to {values['momentum']}. Remove it.")
-    return optimizer(
-        lr=values["base_lr"], schedule=policy and policy(**_taken(policy, solver)), **_taken(optimizer, solver)
+    return optimizer(lr=values["base_lr"], schedule=_schedule_of(solver), **_taken(optimizer, solver))
+
+
+def _adamw_of(solver: SolverDef) -> AdamW:
+    """A file has Adam's names for the settings. What it leaves out is as in torch."""
+    given = {name: solver.fields[name] for name in solver.given & solver.fields.keys()}
+    return AdamW(
+        lr=given["base_lr"],
+        betas=(given.get("momentum", AdamW.betas[0]), given.get("momentum2", AdamW.betas[1])),
+        eps=given.get("delta", AdamW.eps),
+        weight_decay=given.get("weight_decay", AdamW.weight_decay),
+        regularization_type=solver.fields["regularization_type"],
+        schedule=_schedule_of(solver),
     )
+
+
+def _schedule_of(solver: SolverDef) -> Callable[[int], float] | None:
+    policy, warmup_iter = _POLICIES[solver.fields["lr_policy"]], solver.fields["warmup_iter"]
+    options = _taken(policy, solver) if policy else {}
+    if warmup_iter and "max_iter" in options:  # the policy starts after the warm-up, and is to end with the run
+        if options["max_iter"] <= warmup_iter:
+            raise DefinitionError(f"its max_iter, {options['max_iter']}, must be above its warmup_iter, {warmup_iter}.")
+        options["max_iter"] -= warmup_iter
+    schedule = policy and policy(**options)
+    return schedules.Warmup(warmup_iter, schedule, solver.fields["start_factor"]) if warmup_iter else schedule
 
 
 def settings_of(solver: SolverDef, path: FilePath) -> dict[str, Any]:

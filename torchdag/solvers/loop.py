@@ -128,7 +128,7 @@ class TrainingLoop:
             raise RunError("snapshot needs a prefix, which starts the paths of its files.")
         if not self.ranks.is_root:
             return snapshots.paths(prefix, self.step.iteration, hdf5)[1]
-        return snapshots.save(self.step, self.losses, self._nets(), prefix, hdf5)
+        return snapshots.save(self.step, self.losses, self.nets(), prefix, hdf5)
 
     def restore(self, path: FilePath | None, prefix: FilePath | None) -> str | None:
         """Go on from a state's file, or else from the last one under the prefix. Returns its path, if there is one."""
@@ -137,14 +137,14 @@ class TrainingLoop:
             found = snapshots.last(prefix) if path is None else path
             if found is None:
                 return None
-            snapshots.restore(self.step, self.losses, self._nets(), found)
+            snapshots.restore(self.step, self.losses, self.nets(), found)
             return os.fspath(found)
 
         found = self.ranks.from_root(read)
         self.ranks.follow_root()
         return found
 
-    def _nets(self) -> snapshots.Nets:
+    def nets(self) -> snapshots.Nets:
         trained = [(graph, self.step.scope) for graph in self.step.graphs]
         return trained + [(graph_of(test.net), state_of(test.scope)) for test in self.tests]
 

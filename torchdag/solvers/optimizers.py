@@ -1,15 +1,18 @@
-"""Optimizers, with Caffe's formulas and Caffe's names for their settings."""
+"""Optimizers. AdamW has torch's formula and names for its settings, and the others have Caffe's."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
-from dataclasses import KW_ONLY, dataclass, fields
+from collections.abc import Callable, Sequence
+from dataclasses import KW_ONLY, dataclass, field, fields
 from numbers import Real
-from typing import Literal
+from typing import Any, Literal
+
+from typing_extensions import Self
 
 from torchdag.errors import DefinitionError, RunError
 from torchdag.layers.options import check_choice
+from torchdag.torch_habits import check_optimizer_arguments
 
 Regularization = Literal["L2", "L1"]
 
@@ -27,8 +30,12 @@ class Optimizer:
     regularization_type: Regularization = "L2"
     schedule: Callable[[int], float] | None = None
 
+    def __new__(cls, *values: Any, **named: Any) -> Self:
+        check_optimizer_arguments(cls.__name__, [item.name for item in fields(cls)], values, named)
+        return super().__new__(cls)
+
     def __post_init__(self) -> None:
-        numbers = [field.name for field in fields(self) if field.type == "float"]
+        numbers = [item.name for item in fields(self) if item.type == "float"]
         for name in numbers:
             value, limit = getattr(self, name), 1 if name.startswith(("momentum", "rms")) else math.inf
             if not (isinstance(value, Real) and 0 <= float(value) < limit):
@@ -90,12 +97,34 @@ class Adam(Optimizer):
     delta: float = 1e-8
 
 
-OPTIMIZERS = {optimizer.__name__: optimizer for optimizer in (SGD, Nesterov, AdaGrad, RMSProp, AdaDelta, Adam)}
+@dataclass(frozen=True)
+class AdamW(Optimizer):
+    """`torch.optim.AdamW`. The decay is no part of `g`: it subtracts `rate * weight_decay * decay_mult * w`."""
+
+    lr: float = 1e-3
+    betas: tuple[float, float] = (0.9, 0.999)
+    eps: float = 1e-8
+    weight_decay: float = field(default=0.01, kw_only=True)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        is_pair = isinstance(self.betas, Sequence) and len(self.betas) == 2
+        if not (is_pair and all(isinstance(beta, Real) and 0 <= float(beta) < 1 for beta in self.betas)):
+            raise DefinitionError(f"AdamW: betas must be two numbers from 0 to below 1, not {self.betas!r}.")
+        object.__setattr__(self, "betas", tuple(map(float, self.betas)))
+
+
+OPTIMIZERS = {kind.__name__: kind for kind in (SGD, Nesterov, AdaGrad, RMSProp, AdaDelta, Adam, AdamW)}
 
 
 def history_size(optimizer: Optimizer) -> int:
-    """How many tensors the optimizer keeps for each parameter."""
-    return 2 if isinstance(optimizer, AdaDelta | Adam) else 1
+    """How many tensors of a parameter's shape the optimizer keeps for it."""
+    return 2 if isinstance(optimizer, AdaDelta | Adam | AdamW) else 1
+
+
+def counts_steps(optimizer: Optimizer | None) -> bool:
+    """Whether, like torch's, it skips a parameter without a gradient, and so counts each parameter's updates."""
+    return isinstance(optimizer, AdamW)
 
 
 def scheduled_rate(optimizer: Optimizer, iteration: int) -> float:
@@ -117,5 +146,7 @@ def step_size(optimizer: Optimizer, iteration: int) -> float:
 
 def coefficients(optimizer: Optimizer) -> tuple[float, ...]:
     """The kernel's momentum, momentum2 and delta."""
+    if isinstance(optimizer, AdamW):
+        return *optimizer.betas, float(optimizer.eps)
     momentum2 = getattr(optimizer, "momentum2", getattr(optimizer, "rms_decay", 0))
     return float(getattr(optimizer, "momentum", 0)), float(momentum2), float(getattr(optimizer, "delta", 0))

@@ -1,16 +1,16 @@
-"""Caffe's learning-rate policies. Each maps the iteration to a factor for `lr`, as any function of your own may."""
+"""Learning-rate policies. Each maps the iteration to a factor for `lr`, as any function of your own may."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, fields
 from numbers import Real
 
 from torchdag.errors import DefinitionError
 from torchdag.layers.options import whole_number
 
-__all__ = ["Exp", "Inv", "MultiStep", "Poly", "Sigmoid", "Step"]
+__all__ = ["Cosine", "Exp", "Inv", "MultiStep", "Poly", "Sigmoid", "Step", "Warmup"]
 
 
 @dataclass(frozen=True)
@@ -20,12 +20,15 @@ class _Policy:
             name, value = f"{type(self).__name__}: {field.name}", getattr(self, field.name)
             if field.type == "int":
                 whole_number(name, value, least=1)
+            elif field.name == "then":
+                if not (value is None or callable(value)):
+                    raise DefinitionError(f"{name} must be a schedule, such as Cosine(max_iter=1000), not {value!r}.")
             elif field.type != "float":
                 steps = value if isinstance(value, Sequence) else [value]
                 object.__setattr__(self, field.name, tuple(whole_number(name, step, least=0) for step in steps))
             elif not (isinstance(value, Real) and math.isfinite(value)):
                 raise DefinitionError(f"{name} must be a number, not {value!r}.")
-            elif field.name == "gamma" and float(value) < 0 and not isinstance(self, Sigmoid):
+            elif field.name != "power" and float(value) < 0 and not isinstance(self, Sigmoid):
                 raise DefinitionError(f"{name} must be 0 or more, not {value!r}.")
 
 
@@ -91,3 +94,29 @@ class Sigmoid(_Policy):
     def __call__(self, iteration: int) -> float:
         exponent = -self.gamma * (iteration - self.stepsize)
         return 1 / (1 + math.exp(min(exponent, 700)))  # more would overflow
+
+
+@dataclass(frozen=True)
+class Cosine(_Policy):
+    """Half a cosine from 1 down to `end_factor`, where it stays from `max_iter` on."""
+
+    max_iter: int
+    end_factor: float = 0.0
+
+    def __call__(self, iteration: int) -> float:
+        height = (1 + math.cos(math.pi * min(iteration / self.max_iter, 1))) / 2
+        return self.end_factor + (1 - self.end_factor) * height
+
+
+@dataclass(frozen=True)
+class Warmup(_Policy):
+    """A straight line from `start_factor` up to 1 at `warmup_iter`, where the schedule `then` starts at its own 0."""
+
+    warmup_iter: int
+    then: Callable[[int], float] | None = None
+    start_factor: float = 0.0
+
+    def __call__(self, iteration: int) -> float:
+        if iteration < self.warmup_iter:
+            return self.start_factor + (1 - self.start_factor) * iteration / self.warmup_iter
+        return 1.0 if self.then is None else self.then(iteration - self.warmup_iter)

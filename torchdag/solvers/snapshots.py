@@ -58,15 +58,21 @@ def save(step: TrainingStep, losses: deque[float], nets: Nets, prefix: FilePath,
         ]
     steps = getattr(step.optimizer.schedule, "steps", None)
     current_step = steps(step.iteration - 1) if steps and step.iteration else 0
-    progress = {
+    progress = json.dumps(progress_of(step, losses, nets)).encode()
+    state = SavedState(step.iteration, model, current_step, arrays, progress)
+    write_state(path, state, lambda: weights.save_weights(_all_holders(step), step.scope, model))
+    return path
+
+
+def progress_of(step: TrainingStep, losses: deque[float], nets: Nets) -> dict[str, Any]:
+    """What a run needs to go on, besides its weights, history and iteration, in plain lists and numbers."""
+    return {
         "version": 1,
         "draws": step.scope.shared.random.position,
         "losses": list(losses),
         "nets": [_place(graph, scope) for graph, scope in nets],
+        "steps": step.state.steps.tolist(),
     }
-    state = SavedState(step.iteration, model, current_step, arrays, json.dumps(progress).encode())
-    write_state(path, state, lambda: weights.save_weights(_all_holders(step), step.scope, model))
-    return path
 
 
 def make_folder(prefix: FilePath) -> None:
@@ -96,7 +102,7 @@ def restore(step: TrainingStep, losses: deque[float], nets: Nets, path: FilePath
                 f"{parameter.shape}. Resume with the net that wrote it, or start from its weights alone."
             )
     try:
-        go_on = _read_progress(json.loads(state.progress), step, losses, nets) if state.progress else None
+        go_on = read_progress(json.loads(state.progress), step, losses, nets) if state.progress else None
     except (ValueError, TypeError, KeyError, AttributeError, RuntimeError, OverflowError) as error:
         raise FileError(f"{path}: its data position is damaged ({error!r}). Use an earlier snapshot.") from None
     if state.learned_net:
@@ -106,6 +112,7 @@ def restore(step: TrainingStep, losses: deque[float], nets: Nets, path: FilePath
             if tensor is not None:
                 tensor.copy_(torch.from_numpy(np.require(array, requirements="W")).reshape(parameter.shape))
     step.iteration = state.iteration
+    step.state.steps[:] = state.iteration  # unless the progress has counted them
     losses.clear()
     if go_on:
         go_on()
@@ -151,12 +158,14 @@ def _place(graph: Graph, scope: ScopeState) -> dict[str, Any]:
     }
 
 
-def _read_progress(
-    progress: dict[str, Any], step: TrainingStep, losses: deque[float], nets: Nets
-) -> Callable[[], None]:
+def read_progress(progress: dict[str, Any], step: TrainingStep, losses: deque[float], nets: Nets) -> Callable[[], None]:
     if progress["version"] != 1:
         raise ValueError(f"version {progress['version']} needs a newer torchdag")
     seed, key = map(int, progress["draws"])
+    steps = np.array(progress.get("steps", []), np.float64)
+    has_steps = bool(steps.size and step.state.steps.size)
+    if has_steps and not (steps.shape == step.state.steps.shape and (steps >= 0).all()):
+        raise ValueError(f"its counts of steps do not fit the {step.state.steps.size} parameters that are trained")
     stored_losses, calls, states = [float(loss) for loss in progress["losses"]], [], []
     for (graph, scope), place in zip(nets, progress["nets"], strict=False):  # test nets may have been added or dropped
         for name, cursor in scope.cursors_of(graph).items():
@@ -173,6 +182,8 @@ def _read_progress(
     def go_on() -> None:
         step.scope.shared.random.position = seed, key
         losses.extend(stored_losses)
+        if has_steps:
+            step.state.steps[:] = steps
         for cursor, count in calls:
             cursor.calls = count
         for scope, step_graph, tensors in states:

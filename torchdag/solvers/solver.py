@@ -11,19 +11,21 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from torchdag.dense import plain_tensors
 from torchdag.errors import DefinitionError, FileError
 from torchdag.formats.files import FilePath
 from torchdag.formats.solvers import locate, read_solver
 from torchdag.net import Net, NetOptions, graph_of
 from torchdag.runtime.feeds import name_list
 from torchdag.scope import Scope, state_of
-from torchdag.solvers import from_file
+from torchdag.solvers import from_file, pickling
 from torchdag.solvers.distributed import DataParallel
 from torchdag.solvers.evaluation import Evaluator
 from torchdag.solvers.loop import TrainingLoop
 from torchdag.solvers.optimizers import Optimizer
 from torchdag.solvers.settings import Settings, SnapshotFormat
 from torchdag.solvers.step import Batch, TrainingStep
+from torchdag.torch_habits import check_solver_arguments
 
 
 class Solver:
@@ -33,6 +35,8 @@ class Solver:
     Each of `tests` is a net with its batches, or with how many to take from its data layers. `settings` steer `solve`.
     With a torch.distributed `group`, its ranks average their diffs, and rank 0 alone reports, tests and snapshots.
     """
+
+    __module__ = "torchdag"  # what pickles name, so that this file may move
 
     def __init__(
         self,
@@ -46,6 +50,7 @@ class Solver:
         group: Any = None,
         **settings: Any,
     ) -> None:
+        check_solver_arguments(net, scope, optimizer)
         self.settings = Settings().changed(settings)
         self._scope, self._step = scope, TrainingStep(net, scope, optimizer, iter_size, clip_gradients)
         self._loop = TrainingLoop(self._step, [Evaluator(test, scope) for test in tests])
@@ -129,6 +134,14 @@ class Solver:
         """The learning rate of the next iteration: `lr` times the schedule's factor."""
         return self._loop.rate
 
+    @property
+    def gradient_norm(self) -> Tensor | None:
+        """The norm that the last update compared with `clip_gradients`, or None without that. It waits for no GPU."""
+        if self._step.clip_gradients is None:
+            return None
+        with plain_tensors():
+            return self._step.state.gradient_norm.clone()
+
     def step(self, *batches: Batch, outputs: Iterable[str] | None = None) -> dict[str, Tensor]:
         """One iteration from zero diffs: forward and backward for each batch, then the update.
 
@@ -168,6 +181,19 @@ class Solver:
         Without a path it takes the last one under `snapshot_prefix`, and returns None if there is none yet.
         """
         return self._loop.restore(path, self.settings.snapshot_prefix)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return pickling.pack(self._loop, self._scope, self.settings)
+
+    def __setstate__(self, packed: dict[str, Any]) -> None:
+        self._loop, self._scope, self.settings = pickling.unpack(packed)
+        self._step = self._loop.step
+
+    def __copy__(self) -> Solver:
+        """A shallow copy shares all of its state with this one."""
+        twin = object.__new__(type(self))
+        vars(twin).update(vars(self))
+        return twin
 
 
 def join_group(solver: Solver, group: Any) -> None:

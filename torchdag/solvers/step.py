@@ -1,7 +1,8 @@
 """Single training iterations, for a net or for several in one scope."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -10,6 +11,7 @@ from torch import Tensor
 from torchdag import limits
 from torchdag.dense import plain_tensors
 from torchdag.errors import DefinitionError, RunError
+from torchdag.graph.cut import whole
 from torchdag.graph.parameters import Parameter
 from torchdag.net import Net, engine_of, graph_of
 from torchdag.runtime import refs
@@ -23,8 +25,9 @@ from torchdag.runtime.refs import Ref
 from torchdag.runtime.requests.forward import forward_job
 from torchdag.scope import Scope, state_of
 from torchdag.solvers.buckets import Reducer
-from torchdag.solvers.optimizers import Optimizer, coefficients, step_size
+from torchdag.solvers.optimizers import Optimizer, coefficients, counts_steps, step_size
 from torchdag.solvers.process_group import ProcessGroup
+from torchdag.solvers.reach import with_gradient
 from torchdag.solvers.update import SolverState, update_ops, zero_op
 
 Batch = Feeds | Sequence[Any]
@@ -38,7 +41,8 @@ class Update:
     trained: tuple[Parameter, ...]
     zeroed: tuple[Parameter, ...]
     reducer: Reducer | None  # with several ranks
-    ops: list[Op] = field(compare=False)
+    skips: bool  # a step leaves alone the parameters that get no gradient
+    ops_for: Callable[[Sequence[Parameter]], list[Op]] = field(compare=False)
 
     def __hash__(self) -> int:
         return hash(self.settings)
@@ -46,8 +50,10 @@ class Update:
     def job(self, inputs: Inputs) -> Job:
         return Job(self.after([]))
 
-    def after(self, ops: list[Op]) -> list[Op]:
-        return (ops if self.reducer is None else self.reducer.woven_into(ops)) + self.ops
+    def after(self, ops: list[Op], reached: Collection[Parameter] | None = None) -> list[Op]:
+        updated = self.trained if reached is None else [item for item in self.trained if item in reached]
+        ops = (ops if self.reducer is None else self.reducer.woven_into(ops)) + self.ops_for(updated)
+        return [*ops, zero_op(self.zeroed)] if self.zeroed else ops
 
 
 class TrainBatch(NamedTuple):
@@ -66,7 +72,13 @@ class TrainBatch(NamedTuple):
         if self.is_first:
             ops.append(zero_op(self.update.trained))
         ops += backward_ops(inputs.graph, cut, set(self.update.trained))
-        return job._replace(ops=self.update.after(ops) if self.is_last else ops, keep={refs.LOSS}, leaves="blobs")
+        if self.is_last:
+            reached = None
+            if self.update.skips:
+                is_alone = self.is_first and self.update.reducer is None  # other batches may be fed at other blobs
+                reached = with_gradient(inputs.graph, cut if is_alone else whole(inputs.graph))
+            ops = self.update.after(ops, reached)
+        return job._replace(ops=ops, keep={refs.LOSS}, leaves="blobs")
 
 
 class TrainingStep:
@@ -152,17 +164,15 @@ class TrainingStep:
         state, ranks = self.state, self.group.size if self.group else 1
         unfrozen = state.unfrozen(state.parameters)
         trained = [parameter for parameter in state.parameters if parameter.lr_mult and parameter in unfrozen]
-        # The ranks' diffs come summed, and it is their mean that is clipped.
-        clip = None if self.clip_gradients is None else self.clip_gradients * ranks
-        ops = update_ops(self.optimizer, trained, self.iter_size * ranks, clip)
+        optimizer, clip = replace(self.optimizer, schedule=None), self.clip_gradients  # plans outlive the solver
+        ops_for = partial(update_ops, optimizer, iter_size=self.iter_size, clip=clip, ranks=ranks)
         zeroed = []
         if any(graph.force_backward for graph in self.graphs):  # which gives diffs even to those with lr_mult 0
             zeroed = [item for item in state.parameters if item.learned and not item.lr_mult]
-            ops.append(zero_op(zeroed))
-        optimizer = self.optimizer
         rule = type(optimizer).__name__, coefficients(optimizer), optimizer.weight_decay, optimizer.regularization_type
         reducer = Reducer(self.group, trained, state.binding) if self.group else None
-        return Update(repr((rule, self.iter_size, clip)), tuple(trained), tuple(zeroed), reducer, ops)
+        settings = repr((rule, self.iter_size, clip))
+        return Update(settings, tuple(trained), tuple(zeroed), reducer, counts_steps(optimizer), ops_for)
 
 
 def as_feeds(net: Net, batch: Batch) -> Feeds:

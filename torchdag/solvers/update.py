@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from dataclasses import replace
 
@@ -18,7 +19,7 @@ from torchdag.runtime.ops.op import Op, Setting
 from torchdag.runtime.params import Binding, Stored
 from torchdag.runtime.refs import Ref
 from torchdag.runtime.state import ScopeState
-from torchdag.solvers.optimizers import Optimizer, coefficients, history_size
+from torchdag.solvers.optimizers import Optimizer, coefficients, counts_steps, history_size
 
 DIFF_SCALE = Ref("diff_scale")
 
@@ -39,7 +40,12 @@ class SolverState(Stored):
                 self.history[refs.history(parameter.slot, index)] = blob.data
         with plain_tensors():
             scalars = {ref: torch.zeros(1, dtype=torch.float64, device="cpu") for ref in (refs.RATE, refs.ITERATION)}
-        self._own = self.history | scalars
+            self.gradient_norm = torch.zeros((), dtype=wide_dtype(scope.dtype), device=scope.device)
+            counted = learned if counts_steps(optimizer) else []
+            counts = torch.zeros(len(counted), dtype=torch.float64, device="cpu")
+            steps = {refs.history(item.slot, count): counts[index] for index, item in enumerate(counted)}
+        self.steps = counts.numpy()  # how often each parameter has been updated, if the optimizer counts that
+        self._own = self.history | scalars | steps | {refs.GRADIENT_NORM: self.gradient_norm}
         self.rate = scalars[refs.RATE].numpy()  # quicker to set than a tensor
 
     def __getitem__(self, ref: Ref) -> Tensor:
@@ -76,6 +82,12 @@ def diff_refs(parameters: Sequence[Parameter]) -> tuple[Ref, ...]:
     return tuple(refs.param_diff(parameter.slot) for parameter in parameters)
 
 
+def history_refs(optimizer: Optimizer, parameters: Sequence[Parameter]) -> tuple[Ref, ...]:
+    """In the kernel's order: each parameter's first tensor, then each one's second, and last any counts of steps."""
+    count = history_size(optimizer) + counts_steps(optimizer)
+    return tuple(refs.history(parameter.slot, index) for index in range(count) for parameter in parameters)
+
+
 def zero_op(parameters: Sequence[Parameter]) -> Op:
     def zero(setting: Setting, *diffs: Tensor) -> list[Tensor]:
         for diff in diffs:
@@ -85,17 +97,24 @@ def zero_op(parameters: Sequence[Parameter]) -> Op:
     return Op("update", "zero_diffs", "Zero", zero, updates=diff_refs(parameters))
 
 
-def update_ops(optimizer: Optimizer, learned: Sequence[Parameter], iter_size: int, clip: float | None) -> list[Op]:
+def update_ops(
+    optimizer: Optimizer, learned: Sequence[Parameter], iter_size: int, clip: float | None, ranks: int = 1
+) -> list[Op]:
     """As in Caffe: clip the summed diffs, divide them by `iter_size`, decay, apply. The diffs end as zeros."""
-    count, scaled = len(learned), clip is not None or iter_size > 1
+    # The ranks' diffs come summed, and it is their mean that is clipped.
+    batches, limit = iter_size * ranks, math.inf if clip is None else clip * ranks
+    count, scaled = len(learned), clip is not None or batches > 1
     optimizer = replace(optimizer, schedule=None)  # plans outlive the solver, and a user's function may hold anything
 
-    def scale(setting: Setting, *diffs: Tensor) -> list[Tensor]:
-        dtype = wide_dtype(setting.dtype)
-        if clip is None:
-            return [torch.full((1,), 1 / iter_size, dtype=dtype, device=setting.device)]
-        norms = torch.stack([torch.linalg.vector_norm(diff, dtype=dtype).to(setting.device) for diff in diffs])
-        return [(clip / iter_size / torch.linalg.vector_norm(norms).clamp(min=clip)).reshape(1)]
+    def average(setting: Setting) -> list[Tensor]:
+        return [torch.full((1,), 1 / batches, dtype=wide_dtype(setting.dtype), device=setting.device)]
+
+    def clip_and_average(setting: Setting, *tensors: Tensor) -> list[Tensor]:
+        *diffs, gradient_norm = tensors
+        norms = [torch.linalg.vector_norm(diff, dtype=gradient_norm.dtype).to(setting.device) for diff in diffs]
+        norm = torch.linalg.vector_norm(torch.stack(norms))
+        gradient_norm.copy_(norm if ranks == 1 else norm / ranks)
+        return average(setting) if limit == math.inf else [(limit / batches / norm.clamp(min=limit)).reshape(1)]
 
     def apply(setting: Setting, rate: Tensor, *rest: Tensor) -> list[Tensor]:
         diff_scale, state = (rest[0], rest[1:]) if scaled else (None, rest)
@@ -122,10 +141,13 @@ def update_ops(optimizer: Optimizer, learned: Sequence[Parameter], iter_size: in
     state = (
         *(refs.param(parameter.slot) for parameter in learned),
         *diff_refs(learned),
-        *(refs.history(parameter.slot, index) for index in range(history_size(optimizer)) for parameter in learned),
+        *history_refs(optimizer, learned),
     )
     reads = (refs.RATE, DIFF_SCALE) if scaled else (refs.RATE,)
     update = Op("update", "update", type(optimizer).__name__, apply, reads, updates=state)
     if not scaled:
         return [update]
-    return [Op("update", "scale_diffs", "Clip", scale, diff_refs(learned) if clip else (), (DIFF_SCALE,)), update]
+    if clip is None:
+        return [Op("update", "scale_diffs", "Clip", average, writes=(DIFF_SCALE,)), update]
+    diffs, norm = diff_refs(learned), (refs.GRADIENT_NORM,)
+    return [Op("update", "scale_diffs", "Clip", clip_and_average, diffs, (DIFF_SCALE,), norm), update]

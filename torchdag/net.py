@@ -136,13 +136,10 @@ class Net:
     def __reduce__(self) -> tuple[Any, ...]:
         return Net, (self._definition,)
 
-    if not TYPE_CHECKING:  # a type checker should go on refusing these
+    if not TYPE_CHECKING:  # a type checker should go on refusing unknown attributes
 
         def __getattr__(self, name: str) -> Any:
             raise torch_habits.no_such_attribute(self, name)
-
-        def __call__(self, *inputs: Any, **named: Any) -> Any:
-            raise RunError(torch_habits.CALLING_A_NET)
 
     def init(self, scope: Scope, seed: int = 0) -> None:
         """Create and fill the parameters that the scope cannot already see. The first call also seeds the scope."""

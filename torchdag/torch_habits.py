@@ -9,11 +9,6 @@ import torch
 
 from torchdag.errors import DefinitionError
 
-CALLING_A_NET = (
-    'A Net is not called, since its weights are in a scope. Use net.predict(scope, {"x": x}), or net.forward if '
-    "backward is to follow. For a torch module, use torchdag.as_module(net, scope)."
-)
-
 _MOVE = "Its scope has the device and the dtype: use torchdag.Scope(device, dtype), or scope.copy(device, dtype)."
 _PARAMETERS = "Use net.params(scope) or net.state_dict(scope). A Solver finds them by itself."
 _MODULE_METHODS = {

@@ -21,7 +21,6 @@ NET, MODEL = td.Net.parse('input: "x" input_shape { dim: 1 }'), torch.nn.Linear(
         (lambda: td.AdamW(params=MODEL.parameters()), "Solver finds them"),
         (lambda: td.Solver(NET, td.Scope(), torch.optim.Adam(MODEL.parameters())), "torchdag.AdamW.*torch's Adam"),
         (lambda: td.Solver(MODEL, td.Scope(), td.Adam()), "from_torch"),
-        (lambda: NET(torch.ones(1)), "net.predict"),
     ],
 )
 def test_calls(mistake, remedy):

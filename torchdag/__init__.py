@@ -21,7 +21,7 @@ from torchdag.program import Program
 from torchdag.recurrent import unroll
 from torchdag.runtime.replay.executors import register_executor
 from torchdag.scope import Scope
-from torchdag.solvers import SGD, AdaDelta, AdaGrad, Adam, Nesterov, RMSProp, Solver, schedules
+from torchdag.solvers import SGD, AdaDelta, AdaGrad, Adam, AdamW, Nesterov, RMSProp, Solver, schedules
 from torchdag.traced.importing import from_torch
 from torchdag.traced.scan import scan
 from torchdag.version import __version__ as __version__
@@ -33,6 +33,7 @@ __all__ = [
     "AdaDelta",
     "AdaGrad",
     "Adam",
+    "AdamW",
     "Blob",
     "Builder",
     "Error",

@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import itertools
 from collections import Counter
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from numbers import Real
 from typing import Any, TypedDict, overload
 
 import torch
+from torch.utils._pytree import tree_leaves
 from typing_extensions import Unpack
 
 from torchdag.errors import DefinitionError, suggest
@@ -22,16 +23,11 @@ from torchdag.layers.definition import LayerDef, NetDef, ParamSpec, Rule, State
 from torchdag.layers.options import as_tuple
 from torchdag.net import Net, NetOptions, engine_of, graph_of
 from torchdag.renaming import relocated, with_named_params, with_own_params
+from torchdag.tops import Top
+from torchdag.traced.applying import applied
+from torchdag.traced.code import Code, tensors_held
 
 _unnamed = itertools.count(1)
-
-
-@dataclass(frozen=True)
-class Top:
-    """A blob that a Builder has defined."""
-
-    name: str
-    shape: Shape
 
 
 class LayerOptions(TypedDict, total=False):
@@ -60,6 +56,7 @@ class Builder:
         self._taken: set[str] = set()
         self._weighted: set[str] = set()  # the names that parameters go by
         self._counts: Counter[str] = Counter()
+        self._applied: dict[torch.Tensor, tuple[str, int]] = {}  # the slots of the parameters of applied modules
 
     @classmethod
     def from_net(cls, net: Net, upto: str | Sequence[str] | None = None) -> Builder:
@@ -81,7 +78,7 @@ class Builder:
             for value in node.tops:
                 name, shape = graph.blob_names.get(value, ""), graph.shapes[value]
                 if node.name in kept and name in tops:
-                    builder._tops[name] = Top(name, shape)
+                    builder._tops[name] = builder._top(name, shape)
                 elif node.is_input:
                     builder._dropped_inputs[name] = shape
         return builder
@@ -119,6 +116,11 @@ class Builder:
 
         With `tops`, a count or a list of names, it returns a tuple.
         """
+        if isinstance(layer, torch.nn.Module):
+            raise DefinitionError(
+                f"add takes one of torchdag's layers, but {type(layer).__name__} is a torch module. "
+                "Use b.apply(module, bottom), or td.from_torch(model, *examples) for a whole model."
+            )
         if not isinstance(layer, Layer):
             raise DefinitionError(f"add takes a layer such as ReLU() and then its bottoms, not {layer!r}.")
         known = [*LayerOptions.__annotations__, "top", "tops"]
@@ -152,12 +154,49 @@ class Builder:
         taken = [top for top in top_names if top in self._tops and top not in definition.bottoms]
         if taken and not (definition.include or definition.exclude):
             raise DefinitionError(f'{node} writes the top "{taken[0]}", which exists already. Give it another name.')
-        results = tuple(map(Top, top_names, shapes))
+        results = tuple(map(self._top, top_names, shapes))
         self._layers.append(definition)
         self._weighted.update(use.slot[0] for use in uses)
         self._taken.update((name, *top_names))
         self._tops.update((result.name, result) for result in results)
         return results[0] if tops is None and results else results
+
+    def apply(
+        self,
+        function: Callable[..., Any],
+        *args: Any,
+        kwargs: Mapping[str, Any] = {},
+        top: str | None = None,
+        tops: Sequence[str] | None = None,
+        **options: Unpack[LayerOptions],
+    ) -> Any:
+        """Add a layer that computes `function(*args, **kwargs)` in torch, where each top stands for its tensor.
+
+        It returns a top, or a tuple if the function gives several tensors. A module's parameters become the layer's, and
+        the layers that apply the same module share them.
+        """
+        if not callable(function) or isinstance(function, type):
+            raise DefinitionError(f"apply takes a torch function or module and then its arguments, not {function!r}.")
+        leaves = tree_leaves((args, dict(kwargs)))
+        if any(isinstance(leaf, torch.nn.Parameter) for leaf in leaves):
+            raise DefinitionError("A Parameter given as an argument would not be trained. Use it inside a module.")
+        bottoms = [self._source(leaf) for leaf in leaves if isinstance(leaf, Top)]
+        kind = getattr(function, "__name__", type(function).__name__).strip("_")
+        name = options.setdefault("name", self._automatic_name(kind if kind.isidentifier() else "apply"))
+
+        code = Code(function, args, kwargs, "", Top)
+        for index, (weight, tensor) in enumerate(zip(code.weights, tensors_held(function), strict=True)):
+            slot = self._applied.setdefault(tensor, (f"{name}.{weight.layer}".rstrip("."), weight.index))
+            code.weights[index] = weight._replace(layer=slot[0], index=slot[1], keys=weight.keys and (weight.key_in(slot[0]),))
+        options.setdefault("params", [ParamSpec(lr_mult=None if weight.trains else 0) for weight in code.weights])
+        layer, results = applied(code, [it.shape for it in bottoms], [it.dtype for it in bottoms])
+        names = tops or ([top or name] if len(results) == 1 else len(results))
+        added = [
+            it if result.dtype.is_floating_point else replace(it, dtype=result.dtype)
+            for it, result in zip(self.add(layer, *bottoms, tops=names, **options), results, strict=True)
+        ]
+        self._tops.update((it.name, it) for it in added)
+        return added[0] if len(added) == 1 and tops is None else tuple(added)
 
     def embed(
         self,
@@ -209,12 +248,15 @@ class Builder:
         self._weighted |= weighted
         self._taken.update((space, *(taken for layer in layers for taken in (layer.name, *layer.tops))))
         tops = {blob: f"{space}/{blob}" for blob in graph.blobs if f"{space}/{blob}" in joined.shapes}
-        self._tops.update((top, Top(top, joined.shapes[top])) for top in tops.values())
+        self._tops.update((top, self._top(top, joined.shapes[top])) for top in tops.values())
         return {blob: self._tops[top] for blob, top in tops.items()}
 
     def build(self, **options: Unpack[NetOptions]) -> Net:
         """The net so far, in the train phase unless another is given. The builder can go on."""
         return Net(replace(self._net, layers=tuple(self._layers)), **options)
+
+    def _top(self, name: str, shape: Shape) -> Top:
+        return Top(name, shape, apply=self.apply)
 
     def _source(self, bottom: Top | str) -> Top:
         if isinstance(bottom, str):

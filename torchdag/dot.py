@@ -12,7 +12,7 @@ from torchdag.errors import Error
 from torchdag.graph.backward import default_parameters
 from torchdag.graph.cut import whole
 from torchdag.graph.graph import Graph
-from torchdag.graph.node import Node, Step
+from torchdag.graph.node import Inside, Node, Step
 from torchdag.graph.ranges import is_inserted
 from torchdag.optional import need
 from torchdag.runtime.ops.from_graph import backward_ops
@@ -65,7 +65,9 @@ class _Sketch:
                 for top in node.tops:
                     sources[top] = self.blob(canvas, _name(graph, top), _shape(graph, top), roles.get(top, ""))
                 continue
-            if node.step is None:
+            if node.inside is not None and node.inside.outline.operators:
+                heads, tails = self._inside(canvas, node, node.inside, node.name in running)
+            elif node.step is None:
                 box = self._box(canvas, graph, node, _BACKWARD if node.name in running else _FORWARD_ONLY)
                 heads, tails = [box] * len(node.bottoms), [box] * len(node.tops)
             else:
@@ -88,6 +90,14 @@ class _Sketch:
             label = _text(node.name, node.layer.type, f"{count:,} parameters" if count else "")
             canvas.node(number, label, fillcolor=color)
         return number
+
+    def _inside(self, canvas: Any, node: Node, inside: Inside, runs_backward: bool) -> tuple[list[str], list[str]]:
+        """As `_loop`, for the ops of torch code."""
+        with canvas.subgraph(name=f"cluster{next(self._numbers)}") as frame:
+            frame.attr(label=_text(f"{node.name} ({node.layer.type})"), labeljust="l", style="rounded", color="#777777")
+            sources = self.layers(frame, inside.graph, dict.fromkeys(inside.learning() if runs_backward else ()), {})
+            tails = [sources.get(result) or self.blob(frame, "parameter") for result in inside.outline.results]
+        return [sources[value] for value in inside.graph.inputs.values()], tails
 
     def _loop(self, canvas: Any, node: Node, step: Step, running: Running) -> tuple[list[str], list[str]]:
         """Draws a loop's step, and returns where the layer's bottoms end, and where its tops start."""

@@ -26,6 +26,8 @@
   X(sqrt, std::sqrt(a))                       \
   X(rsqrt, 1 / std::sqrt(a))                  \
   X(exp, exponential(a))                      \
+  X(log1p, log_of_one_plus(a))                \
+  X(erf, error_function(a))                   \
   X(sigmoid, 1 / (1 + exponential(-a)))       \
   X(tanh, hyperbolic_tangent(a))              \
   X(sigmoid_backward, a*(1 - b) * b)          \
@@ -80,6 +82,33 @@ TORCHDAG_FORMULA float hyperbolic_tangent(float x) {
   return std::copysign(less_one / (less_one + 2), x);
 }
 
+// 1 + x = 2^power * m with m near 1, and log(m) = 2 atanh(s) for s = (m - 1) / (m + 1), whose series is short.
+TORCHDAG_FORMULA float log_of_one_plus(float x) {
+  constexpr int32_t kRootOfHalf = 0x3f3504f3;
+  const float sum = 1 + x, size = std::fabs(sum);
+  int32_t bits;
+  memcpy(&bits, &size, 4);
+  const int32_t power = (bits - kRootOfHalf) >> 23;
+  bits -= power * (1 << 23);
+  float m;
+  memcpy(&m, &bits, 4);
+  const float s = (m - 1) / (m + 1), t = s * s, lost = (x - (sum - 1)) / sum;  // what rounding took from the sum
+  const float tail = s * t * (2.f / 3 + t * (2.f / 5 + t * (2.f / 7 + t * (2.f / 9))));
+  const float result = power * 0.69314718f + (2 * s + (tail + lost));
+  return sum > 0 ? (sum == INFINITY || x == 0 ? x : result) : (sum == 0 ? -INFINITY : NAN);
+}
+
+// Taylor's series below 1, and from there on formula 7.1.26 of Abramowitz and Stegun.
+TORCHDAG_FORMULA float error_function(float x) {
+  const float size = std::fabs(x), u = -x * x, t = 1 / (1 + 0.3275911f * size);
+  const float high = 1.f / 1320 + u * (1.f / 9360 + u * (1.f / 75600 + u * (1.f / 685440 + u * (1.f / 6894720))));
+  const float series = 1 + u * (1.f / 3 + u * (1.f / 10 + u * (1.f / 42 + u * (1.f / 216 + u * high))));
+  const float rest = t * (0.254829592f + t * (-0.284496736f + t * (1.421413741f + t * (-1.453152027f + t * 1.061405429f))));
+  return std::copysign(size < 1 ? 1.12837917f * size * series : 1 - rest * exponential(u), x);
+}
+
+TORCHDAG_FORMULA double log_of_one_plus(double x) { return std::log1p(x); }
+TORCHDAG_FORMULA double error_function(double x) { return std::erf(x); }
 TORCHDAG_FORMULA double exponential(double x) { return std::exp(x); }
 TORCHDAG_FORMULA double hyperbolic_tangent(double x) { return std::tanh(x); }
 

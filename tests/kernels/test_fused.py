@@ -76,7 +76,7 @@ def test_each_formula_on_all_kinds_of_numbers(ops, name, dtype, device):
     assert_close(out, REFERENCES[name](*inputs).to(dtype), equal_nan=True)
 
 
-@pytest.mark.parametrize("name", ["exp", "sigmoid", "tanh"])
+@pytest.mark.parametrize("name", ["exp", "sigmoid", "tanh", "log1p", "erf"])
 def test_float32_functions_are_good_to_a_few_units_in_the_last_place(ops, name, device):
     sizes = torch.logspace(-44, 38, 50_000, dtype=torch.float64).float()
     x = torch.cat([sizes, -sizes, torch.linspace(-110, 95, 200_000), torch.linspace(-2, 2, 200_000)])[None]
@@ -86,7 +86,7 @@ def test_float32_functions_are_good_to_a_few_units_in_the_last_place(ops, name, 
     exact[exact.float().isinf()] = math.inf
     # A sigmoid is 0 once exp(-x) overflows, but exp and tanh reach the subnormal numbers.
     floor = limits.tiny if name == "sigmoid" else limits.tiny * limits.eps
-    assert_close(out.cpu().double(), exact, rtol=3 * limits.eps, atol=floor)
+    assert_close(out.cpu().double(), exact, rtol=3 * limits.eps, atol=floor, equal_nan=True)
 
 
 @pytest.mark.parametrize("shape", SHAPES, ids=str)

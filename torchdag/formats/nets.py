@@ -12,6 +12,7 @@ from torchdag.formats.legacy import upgrade
 from torchdag.formats.options import NESTED, Nested, get, put, read_layer, write_layer
 from torchdag.formats.schema import Message
 from torchdag.formats.unknown import describe_unknown
+from torchdag.layers.composite import Composite
 from torchdag.layers.definition import LayerDef, NetDef, ParamSpec, Phase, Rule, State
 from torchdag.layers.losses import InfogainLoss
 from torchdag.layers.registry import layer_types
@@ -82,6 +83,11 @@ def _read_layer(message: Message, allow_python: bool) -> LayerDef:
 
 
 def _write_layer(definition: LayerDef, message: Message) -> None:
+    if isinstance(definition.layer, Composite):
+        raise DefinitionError(
+            "it is torch code, which a prototxt cannot hold. Keep the code, and save the weights with "
+            "net.save_weights; or pickle the net."
+        )
     cls = type(definition.layer)
     registered = layer_types().get(cls.type)
     if registered is not cls:

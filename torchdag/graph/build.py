@@ -74,7 +74,7 @@ class Assembler:
             with explaining(node, bottoms):
                 inside = self._inside(node, node.layer, bottoms)
             uses = collect_uses(node, node.layer.params(bottoms))
-            uses = [use._replace(slot=slot) for use, slot in zip(uses, node.layer.slots(), strict=True)]
+            uses = [use._replace(slot=it.slot) for use, it in zip(uses, node.layer.holdings(), strict=True)]
             return replace(node, inside=inside), inside.outline.top_shapes, uses
         tops, params = node_shapes(node, bottoms)
         return node, tops, collect_uses(node, params)

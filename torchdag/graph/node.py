@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import TYPE_CHECKING, Literal, NamedTuple
 
-from torchdag.layers import Input
+from torchdag.layers import Input, Split
 from torchdag.layers.base import Layer
 from torchdag.layers.composite import Outline
 from torchdag.layers.definition import ParamSpec
@@ -50,6 +50,12 @@ class Inside:
 
     graph: Graph  # its inputs are the layer's bottoms, in order
     outline: Outline
+
+    def learning(self) -> set[str]:
+        """The layers inside that run backward when the net trains."""
+        splits = [node for node in self.graph.nodes if isinstance(node.layer, Split)]
+        names = {node.name for node in splits if node.bottoms[0] in self.outline.learning}
+        return names | {node.name for node in self.graph.nodes if not self.outline.learning.isdisjoint(node.tops)}
 
 
 @dataclass(frozen=True, eq=False)

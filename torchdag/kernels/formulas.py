@@ -30,6 +30,8 @@ FORMULAS: dict[str, Callable[[Tensor, Tensor, Tensor], Tensor]] = {
     "sqrt": lambda a, b, c: a.sqrt(),
     "rsqrt": lambda a, b, c: a.rsqrt(),
     "exp": lambda a, b, c: a.exp(),
+    "log1p": lambda a, b, c: a.log1p(),
+    "erf": lambda a, b, c: a.erf(),
     "sigmoid": lambda a, b, c: a.sigmoid(),
     "tanh": lambda a, b, c: a.tanh(),
     "sigmoid_backward": lambda a, b, c: a * (1 - b) * b,

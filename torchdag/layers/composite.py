@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 
 from torchdag.layers.base import Context, Layer, Param, Shape
@@ -39,6 +40,15 @@ class Outline(NamedTuple):
     learning: frozenset[str]  # the blobs inside whose diffs a parameter needs
 
 
+class Holding(NamedTuple):
+    """One of a composite layer's parameters, as the torch model has it."""
+
+    slot: tuple[str, int]  # the name of the layer that it goes by, and its position there
+    name: str  # within its module
+    keys: tuple[str, ...]  # in a state dict
+    dtype: torch.dtype | None  # if it is not a floating-point one
+
+
 class Composite(Layer):
     """A layer with no forward or backward of its own."""
 
@@ -50,12 +60,11 @@ class Composite(Layer):
         """Inside it, the bottoms go by these names."""
         raise NotImplementedError
 
-    def slots(self) -> Sequence[tuple[str, int]]:
-        """For each parameter, the name of the layer that it goes by, and its position there."""
+    def holdings(self) -> Sequence[Holding]:
         raise NotImplementedError
 
     def with_prefix(self, prefix: str) -> Composite:
-        """The layer with a prefix before those names."""
+        """The layer with a prefix before the names of its parameters."""
         raise NotImplementedError
 
     def restricted(self, bottoms: Sequence[bool], tops: Sequence[bool]) -> Composite:

@@ -31,6 +31,9 @@ class Weight(NamedTuple):
     learned: bool
     trains: bool
 
+    def key_in(self, layer: str) -> str:
+        return f"{layer}.{self.name.rpartition('.')[2]}"
+
 
 class _Function:
     """A function with copies of what it reads: its defaults, its closure, and the global variables that it names."""
@@ -112,14 +115,18 @@ def _joined(*parts: str) -> str:
     return ".".join(filter(None, parts))
 
 
-class Code:
-    """A callable and its arguments. Tensors among those are the inputs; all else is fixed."""
+class _Input:
+    """Marks an input's place among the arguments."""
 
-    def __init__(self, function: Any, args: Sequence[Any], kwargs: Mapping[str, Any], name: str) -> None:
-        """Weights that belong to no submodule go by `name`."""
+
+class Code:
+    """A callable and its arguments. Some of those are the inputs; all else is fixed."""
+
+    def __init__(self, function: Any, args: Sequence[Any], kwargs: Mapping[str, Any], name: str, kind: type) -> None:
+        """The inputs are the arguments of this `kind`. Weights that belong to no submodule go by `name`."""
         leaves, self._structure = tree_flatten((tuple(args), dict(kwargs)))
-        self._leaves = [... if isinstance(leaf, Tensor) else _copied(leaf, {}) for leaf in leaves]
-        self._function = _copied(_Function(function) if type(function) is FunctionType else function, {})
+        self._leaves = [_Input if isinstance(leaf, kind) else _copied(leaf, {}) for leaf in leaves]
+        self._function = _copied(_wrapped(function), {})
         self.weights = _weights(self._function, name)
         modules = [root for _, root in _roots("", self._function) if isinstance(root, nn.Module)]
         self.training = modules[0].training if modules else True
@@ -142,7 +149,8 @@ class Code:
     def call(self, training: bool, tensors: Sequence[Tensor], module_names: dict[int, str]) -> dict[str, Tensor]:
         """Run a copy on the inputs and the weights. Gives its results by name, and enters its modules' names."""
         rest = iter(tensors)
-        args, kwargs = tree_unflatten([next(rest) if it is ... else it for it in self._leaves], self._structure)
+        leaves = [next(rest) if it is _Input else it for it in self._leaves]
+        args, kwargs = tree_unflatten(leaves, self._structure)
         stand_ins = {id(weight.values): tensor for weight, tensor in zip(self.weights, rest, strict=True)}
         with _disable_current_modes():
             function = _copied(self._function, dict(stand_ins))
@@ -175,28 +183,42 @@ def _take_over(buffer: Tensor, assigned: Any, name: str, results: Mapping[str, T
         refuse(f"It assigns a tensor of another shape to the buffer {name}. Pass such a state in and out instead.")
 
 
-def _weights(function: Any, own_name: str) -> list[Weight]:
-    found: dict[int, Weight] = {}
-    counts: Counter[str] = Counter()
+def _wrapped(function: Any) -> Any:
+    return _Function(function) if type(function) is FunctionType else function
+
+
+def _named_tensors(function: Any) -> Iterator[tuple[str, Tensor, bool]]:
+    """The parameters and buffers under each of their names, and whether a state dict has that."""
     for start, root in _roots("", function):
         if isinstance(root, nn.Parameter):
-            tensors, saved = [(start, root)], {start}
-        else:
-            _refuse_backward_hooks(root)
-            tensors = [*root.named_parameters(start, remove_duplicate=False), *root.named_buffers(start, True, False)]
-            saved = set(root.state_dict(prefix=start and f"{start}."))
-        for name, tensor in tensors:
-            if nn.parameter.is_lazy(tensor):
-                raise DefinitionError(f'"{name}" has no shape yet. Run the model once before you pass it.')
-            if id(tensor) not in found:
-                layer = name.rpartition(".")[0] or own_name
-                learned = isinstance(tensor, nn.Parameter) and tensor.is_floating_point()
-                found[id(tensor)] = Weight(name, layer, counts[layer], (), tensor, learned, tensor.requires_grad)
-                tensor.grad, counts[layer] = None, counts[layer] + 1
-            if name in saved:
-                found[id(tensor)] = found[id(tensor)]._replace(keys=(*found[id(tensor)].keys, name))
-    for weight in found.values():
-        weight.values.requires_grad_(False)
+            yield start, root, True
+            continue
+        _refuse_backward_hooks(root)
+        saved = root.state_dict(prefix=start and f"{start}.", keep_vars=True)
+        for name, tensor in (*root.named_parameters(start, True, False), *root.named_buffers(start, True, False)):
+            yield name, tensor, name in saved
+
+
+def tensors_held(function: Any) -> list[Tensor]:
+    """The callable's own parameters and buffers, in the order of its Code's weights."""
+    return list(dict.fromkeys(tensor for _, tensor, _ in _named_tensors(_wrapped(function))))
+
+
+def _weights(function: Any, own_name: str) -> list[Weight]:
+    found: dict[Tensor, Weight] = {}
+    counts: Counter[str] = Counter()
+    for name, tensor, is_saved in _named_tensors(function):
+        if nn.parameter.is_lazy(tensor):
+            raise DefinitionError(f'"{name}" has no shape yet. Run the model once before you pass it.')
+        if tensor not in found:
+            layer = name.rpartition(".")[0] or own_name
+            learned = isinstance(tensor, nn.Parameter) and tensor.is_floating_point()
+            found[tensor] = Weight(name, layer, counts[layer], (), tensor, learned, tensor.requires_grad)
+            counts[layer] += 1
+        if is_saved:
+            found[tensor] = found[tensor]._replace(keys=(*found[tensor].keys, name))
+    for tensor in found:
+        tensor.requires_grad_(False).grad = None
     return list(found.values())
 
 

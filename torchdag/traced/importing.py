@@ -33,7 +33,7 @@ def from_torch(model: Callable[..., Any], /, *examples: Any, **named_examples: A
     if any(isinstance(it, nn.utils.rnn.PackedSequence) for it in (*examples, *named_examples.values())):
         refuse_packing()
     name = _name_of(model)
-    code = Code(model, examples, named_examples, name)
+    code = Code(model, examples, named_examples, name, Tensor)
     inputs = _inputs(model, examples, named_examples)
     weights = [weight.values for weight in code.weights]
     dtype, device = _placement(weights, [*inputs.values()])

@@ -13,7 +13,7 @@ from torch import Tensor
 from torchdag.dense import plain_tensors
 from torchdag.errors import DefinitionError, Error, RunError
 from torchdag.layers.base import Context, Param, Shape
-from torchdag.layers.composite import Composite, Outline
+from torchdag.layers.composite import Composite, Holding, Outline
 from torchdag.runtime.trace.sizes import Assumptions
 from torchdag.runtime.tracer.body import make_body, spelling
 from torchdag.runtime.tracer.capture import Blank, Captured, capture
@@ -62,8 +62,16 @@ class Traced(Composite):
     def params(self, bottoms: Sequence[Shape]) -> Sequence[Param]:
         return [Param(tuple(it.values.shape), _AsImported(it.values), it.learned) for it in self.code.weights]  # type: ignore[arg-type]
 
-    def slots(self) -> Sequence[tuple[str, int]]:
-        return [(self.prefix + weight.layer, weight.index) for weight in self.code.weights]
+    def holdings(self) -> list[Holding]:
+        return [
+            Holding(
+                (self.prefix + weight.layer, weight.index),
+                weight.name.rpartition(".")[2],
+                tuple(self.prefix + key for key in weight.keys),
+                None if weight.values.is_floating_point() else weight.values.dtype,
+            )
+            for weight in self.code.weights
+        ]
 
     def with_prefix(self, prefix: str) -> Traced:
         return replace(self, prefix=prefix + self.prefix)

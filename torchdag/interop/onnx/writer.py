@@ -15,6 +15,7 @@ from torchdag.graph.parameters import Parameter
 from torchdag.interop.onnx.model import Array, Body, Op
 from torchdag.interop.onnx.sizes import Dim, Sizes, Varying
 from torchdag.layers import Shape
+from torchdag.layers.composite import Composite
 from torchdag.layers.base import Layer
 
 Converter = TypeVar("Converter", bound=Callable[..., Any])
@@ -118,6 +119,10 @@ class Writer:
 
 def _refuse(layer: Layer, ctx: NodeContext, *bottoms: Blob) -> None:
     cls = type(layer)
+    if isinstance(layer, Composite):
+        raise DefinitionError(
+            "it is torch code. Call model.load_state_dict(net.state_dict(scope)), and then torch.onnx.export."
+        )
     if layer.is_loss:
         raise DefinitionError("it is a loss.")
     if not cls.__module__.startswith("torchdag.") or layer.imports_code:

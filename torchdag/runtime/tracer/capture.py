@@ -9,7 +9,6 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 from torch._C import DispatchKey, DispatchKeySet, _ExcludeDispatchKeyGuard
-from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import _disable_current_modes
 
 from torchdag import limits
@@ -17,6 +16,7 @@ from torchdag.errors import DefinitionError, Error
 from torchdag.layers import Shape
 from torchdag.runtime.trace.placeholders import Placeholder, as_number, map_numbers
 from torchdag.runtime.trace.recorder import Recorder
+from torchdag.runtime.trace.synonyms import OpenInterpolation
 from torchdag.runtime.trace.views import new_view
 from torchdag.runtime.tracer import autograd
 from torchdag.runtime.tracer.body import Body, Value, make_body
@@ -37,7 +37,7 @@ _REFUSED = {
 }
 
 
-class _AboveTheDispatcher(TorchFunctionMode):
+class _AboveTheDispatcher(OpenInterpolation):
     """Catches the calls that never become ops. While it is on, torch's modules also keep off their fused paths."""
 
     def __init__(self, tracer: Tracer) -> None:
@@ -52,7 +52,7 @@ class _AboveTheDispatcher(TorchFunctionMode):
             args = map_numbers(lambda it: numbers(it, func.__name__) if isinstance(it, Tensor) else it, args)
             with _disable_current_modes():
                 return func(*map_numbers(lambda it: it.clone() if isinstance(it, Tensor) else it, args), **kwargs or {})
-        return func(*args, **(kwargs or {}))
+        return super().__torch_function__(func, types, args, kwargs)
 
 
 def _lists_tensor(value: Any) -> bool:

@@ -102,6 +102,13 @@ def has_whole_rule(op: Any) -> bool:
     return not tensors or (op in RULES and all(name in RULES[op] for name in tensors))
 
 
+@cache
+def index_arguments(op: OpOverload) -> list[int]:
+    """Where the op takes indices. Placeholders would let any dtype pass there."""
+    names = ("index", "indices", "target") if "nll_loss" in op.name() else ("index", "indices")
+    return [place for place, arg in enumerate(schema_of(op).arguments) if arg.name in names and "Tensor" in str(arg.type)]
+
+
 def plain_view(op: OpOverload, args: Sequence[Any], returned: Any) -> tuple[Any, ...]:
     """A view op and its other arguments, in terms of a few ops that take any strides."""
     tensor: Tensor = args[0]

@@ -220,6 +220,10 @@ class Tracer(TorchDispatchMode):
 
     def _compute(self, op: OpOverload, args: tuple[Any, ...]) -> Any:
         args = self._argument(args)
+        for place in kinds.index_arguments(op):
+            for index in values_in([args[place]]):
+                if index.dtype not in (torch.int64, torch.int32):
+                    refuse(f"{type_of(op)} takes indices in int64, but gets {index.dtype}. Convert them with .long().")
         returned = kinds.run(op, map_values(self.examples.__getitem__, args))
         examples = as_results(returned)
         for example, value in zip(examples, self.add(op, args, examples, torch.is_grad_enabled()), strict=True):

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from functools import cache, reduce
-from math import prod
+from math import pi, prod, sqrt
 from typing import Any, NamedTuple
 
 import torch
@@ -63,6 +63,19 @@ def _elu(self: Expression, alpha: float = 1, scale: float = 1, input_scale: floa
     return _times(("where", ("gt", self, 0), self, _times(below, alpha)), scale)
 
 
+def _softplus(self: Expression, beta: float = 1, threshold: float = 20) -> Expression:
+    scaled = _times(self, beta)
+    return ("where", ("gt", scaled, threshold), self, _times(("log1p", ("exp", scaled)), 1 / beta)) if beta else None
+
+
+def _gelu(self: Expression, approximate: str = "none") -> Expression:
+    if approximate == "tanh":
+        bend = ("tanh", ("mul", ("mul_add", ("mul", ("mul", self, self), self), 0.044715, self), sqrt(2 / pi)))
+    else:
+        bend = ("erf", ("mul", self, sqrt(0.5)))
+    return ("mul", ("mul_add", bend, 0.5, 0.5), self)
+
+
 def _same(name: str) -> Callable[..., Expression]:
     return lambda **args: (name, *args.values())
 
@@ -76,7 +89,7 @@ _COMPARISONS: dict[str, Callable[..., Expression]] = {
 }
 _ARITHMETIC: dict[str, Callable[..., Expression]] = {
     **{name: _same(name) for name in ("mul", "div", "maximum", "minimum", "where", "relu", "abs", "sqrt", "rsqrt")},
-    **{name: _same(name) for name in ("exp", "sigmoid", "tanh", "sigmoid_backward", "tanh_backward")},
+    **{name: _same(name) for name in ("exp", "log1p", "erf", "sigmoid", "tanh", "sigmoid_backward", "tanh_backward")},
     **dict.fromkeys(("clamp", "clamp_min", "clamp_max"), _clamp),
     "threshold_backward": _same("threshold_backward"),
     "add": _add,
@@ -91,6 +104,8 @@ _ARITHMETIC: dict[str, Callable[..., Expression]] = {
     "leaky_relu_backward": lambda grad_output, self, negative_slope, **_: _leaky(grad_output, self, negative_slope),
     "silu": lambda self: ("mul", self, ("sigmoid", self)),
     "elu": _elu,
+    "softplus": _softplus,
+    "gelu": _gelu,
     "sign": lambda self: ("sub", ("gt", self, 0), ("gt", 0, self)),
     "copy": lambda src, **_: src,
     "fill": lambda self, value: value,

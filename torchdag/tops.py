@@ -1,0 +1,71 @@
+"""A Builder's handle to a blob, which takes a tensor's operators and methods."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils._pytree import tree_leaves
+
+from torchdag.errors import DefinitionError
+from torchdag.layers import Shape
+
+
+@dataclass(frozen=True)
+class _Method:
+    __name__: str
+
+    def __call__(self, tensor: Tensor, /, *args: Any, **kwargs: Any) -> Any:
+        found = getattr(tensor, self.__name__)
+        return found(*args, **kwargs) if callable(found) else found
+
+
+def _operator(function: Callable[..., Any], *, reflected: bool = False) -> Callable[..., Any]:
+    if reflected:
+        return lambda self, other: self.apply(function, other, self)
+    return lambda self, *others: self.apply(function, self, *others)
+
+
+@dataclass(frozen=True)
+class Top:
+    """A blob that a Builder has defined. Each operator, tensor method or torch function on it adds a layer."""
+
+    name: str
+    shape: Shape
+    dtype: torch.dtype | None = field(default=None, compare=False, repr=False)  # if it is known not to be a float's
+    apply: Any = field(default=None, compare=False, repr=False)  # its builder's
+
+    __add__, __radd__ = _operator(operator.add), _operator(operator.add, reflected=True)
+    __sub__, __rsub__ = _operator(operator.sub), _operator(operator.sub, reflected=True)
+    __mul__, __rmul__ = _operator(operator.mul), _operator(operator.mul, reflected=True)
+    __truediv__, __rtruediv__ = _operator(operator.truediv), _operator(operator.truediv, reflected=True)
+    __matmul__, __rmatmul__ = _operator(operator.matmul), _operator(operator.matmul, reflected=True)
+    __pow__, __rpow__ = _operator(operator.pow), _operator(operator.pow, reflected=True)
+    __floordiv__, __mod__ = _operator(operator.floordiv), _operator(operator.mod)
+    __neg__, __abs__, __getitem__ = _operator(operator.neg), _operator(operator.abs), _operator(operator.getitem)
+    __and__, __or__, __invert__ = _operator(operator.and_), _operator(operator.or_), _operator(operator.invert)
+    __lt__, __le__ = _operator(operator.lt), _operator(operator.le)
+    __gt__, __ge__ = _operator(operator.gt), _operator(operator.ge)
+    __iter__ = None  # or Python would iterate by indexing, and add a layer for each row
+
+    def __getattr__(self, name: str) -> Any:
+        if name in ("T", "mT"):
+            return self.apply(_Method(name), self)
+        if name.startswith("_") or not callable(getattr(Tensor, name, None)):
+            raise AttributeError(f'A top has no attribute "{name}". It has a name, a shape, and the methods of a tensor.')
+        if name.endswith("_"):
+            raise AttributeError(f"A top cannot be changed in place. Use what {name[:-1]} returns.")
+        if name in ("size", "numel"):
+            raise AttributeError("Sizes change with the feeds. Read them inside the function that you give to b.apply.")
+        return lambda *args, **kwargs: self.apply(_Method(name), self, *args, kwargs=kwargs)
+
+    @classmethod
+    def __torch_function__(cls, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        leaves = tree_leaves((args, kwargs))
+        if any(isinstance(leaf, torch.nn.Parameter) for leaf in leaves):
+            raise DefinitionError("A module's parameters would not be trained this way. Use b.apply(module, top).")
+        return next(leaf for leaf in leaves if isinstance(leaf, Top)).apply(func, *args, kwargs=kwargs or {})

@@ -132,6 +132,12 @@ void Tape::add_loop(int64_t length, int64_t count, bool reverse, Indices views, 
   instructions_.push_back({std::nullopt, {}, {}, {}, std::move(loop)});
 }
 
+void Tape::set_side_by_side() {
+  const auto lock = claim(false);
+  TORCH_CHECK(!instructions_.empty() && instructions_.back().loop, "a loop is malformed");
+  instructions_.back().loop->side_by_side = true;
+}
+
 void Tape::set_ends(int64_t given, Indices pooled, Indices returned) {
   const auto lock = claim(false);
   TORCH_CHECK(loop_ends_.empty() || loop_ends_.front() <= instructions_.size(), "the tape ends inside a loop");
@@ -325,6 +331,10 @@ size_t Tape::run(size_t index, Worker& worker) {
 
   const Loop& loop = *instruction.loop;
   const size_t end = index + 1 + loop.length;
+  if (loop.side_by_side) {
+    run_side_by_side(index + 1, end, worker);
+    return end;
+  }
   if (loop.reverse) move_views(loop, loop.count - 1);
   for (int64_t frame = 0; frame < loop.count; ++frame) {
     if (frame > 0) move_views(loop, loop.reverse ? -1 : 1);
@@ -332,6 +342,15 @@ size_t Tape::run(size_t index, Worker& worker) {
   }
   if (!loop.reverse) move_views(loop, 1 - loop.count);
   return end;
+}
+
+void Tape::run_side_by_side(size_t first, size_t end, Worker& worker) {
+  std::vector<size_t> loops;
+  for (size_t index = first; index < end; index += 1 + instructions_[index].loop.value().length) loops.push_back(index);
+  at::parallel_for(0, loops.size(), 1, [&](int64_t from, int64_t to) {
+    Worker own{worker.index + from};
+    for (int64_t part = from; part < to; ++part) run(loops[part], own);
+  });
 }
 
 void Tape::open(std::vector<at::Tensor> given) {
@@ -397,6 +416,7 @@ TORCH_LIBRARY_FRAGMENT(torchdag, library) {
       .def("add_call", &Tape::add_call)
       .def("add_release", &Tape::add_release)
       .def("add_loop", &Tape::add_loop)
+      .def("set_side_by_side", &Tape::set_side_by_side)
       .def("set_ends", &Tape::set_ends)
       .def("set_schedule", &Tape::set_schedule)
       .def("resize", &Tape::resize)

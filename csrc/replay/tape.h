@@ -53,6 +53,8 @@ class Tape : public torch::CustomClassHolder {
   void add_release(Indices bases);
   // The next `length` instructions run `count` times, and each time the `views` lie one of their `strides` further on.
   void add_loop(int64_t length, int64_t count, bool reverse, Indices views, Indices strides);
+  // The loop that was just added holds only loops, which may run on a thread each. They are trusted to keep apart.
+  void set_side_by_side();
   // Completes the tape: it takes no more instructions, and can run.
   void set_ends(int64_t given, Indices pooled, Indices returned);
   // The schedule is trusted to keep apart the tasks that touch the same memory.
@@ -96,6 +98,7 @@ class Tape : public torch::CustomClassHolder {
     int64_t length, count;
     bool reverse;
     Indices views, strides;
+    bool side_by_side = false;
   };
   struct Instruction {
     std::optional<c10::OperatorHandle> op;
@@ -116,6 +119,7 @@ class Tape : public torch::CustomClassHolder {
   c10::IValue argument(const c10::IValue& value, const c10::TypePtr& type, Indices& used) const;
   std::vector<at::Tensor> replay_with(const Given& given, c10::function_ref<void(Worker&)> run_tasks);
   size_t run(size_t instruction, Worker& worker);
+  void run_side_by_side(size_t first, size_t end, Worker& worker);
   void call(const Instruction& instruction, torch::jit::Stack& stack);
   bool is_small(const Instruction& instruction) const;
   void time_call(size_t instruction, Worker& worker);

@@ -77,6 +77,8 @@ class Shadow:
             self.check_races(real.after)
 
     def play(self, step, twin, frames):
+        if isinstance(step, Repeat) and step.side_by_side:
+            self.check_apart(*step.body)
         if isinstance(step, Repeat):
             for frame in range(step.clock.count)[:: -1 if step.reverse else 1]:
                 for steps in zip(step.body, twin.body, strict=True):
@@ -103,6 +105,14 @@ class Shadow:
                 for is_write, group in ((False, reads), (True, writes)):
                     for view, _ in group:
                         self.touched[view.buffer][self.task, view, is_write] = self.bytes_of(in_all_frames(view), {})
+
+    def check_apart(self, *loops):
+        """No loop touches what another writes, in any frame."""
+        for one, other in itertools.permutations(loops):
+            written = [self.bytes_of(in_all_frames(view), {}) for call in one.body for view in call.writes]
+            for view in (view for call in other.body for view in (*call.reads, *call.writes)):
+                touched = self.bytes_of(in_all_frames(view), {})
+                assert not any(np.shares_memory(touched, it) for it in written), "loops side by side overlap"
 
     def holds(self, view, twin, frames):
         return (self.bytes_of(view, frames) == value_of(twin)).all()

@@ -82,6 +82,7 @@ CASES = {
     "fold_sums": (lambda x: x @ WEIGHT + x, (2, 4), "mm add copy_", "addmm copy_"),
     "elide_copies": (lambda x: x.sin().clone(), (2,), "sin copy_ copy_", "sin"),
     "direct_gemm": (lambda x: x @ WEIGHT, (2, 4), "mm", "gemm"),
+    "skip_zeroing": (lambda x: torch.zeros(2, 4).addmm_(x, WEIGHT), (2, 4), "fill_ gemm", "gemm"),
     "join_in_place": (lambda x: torch.cat([x.exp(), x.tanh()]), (2,), "exp tanh cat", "exp tanh copy_ copy_"),
     "fuse_elementwise": (lambda x: (x * x + x).tanh(), (2,), "mul add tanh", "fused mul_add tanh"),
 }
@@ -101,6 +102,23 @@ def test_hoist_from_loops():
     assert calls(after) == "fill_ copy_ exp for add copy_ copy_"
 
 
+@pytest.mark.parametrize(
+    ("mixes_rows", "expected"), [(False, "side for gemm fused tanh for gemm fused tanh"), (True, "")]
+)
+def test_split_rows(mixes_rows, expected):
+    class Cell(td.Layer):
+        replayable, bottom_count = True, (2, 2)
+
+        def forward(self, ctx, x, h):
+            return torch.addmm(x, h.t() if mixes_rows else h, torch.eye(8)).tanh()
+
+    b = td.Builder()
+    b.add(Cell(), b.input("x", (8, 8)), b.input("h_prev", (8, 8)), name="h")
+    before, after = before_and_after("split_rows", td.unroll(b.build(), {"h_prev": "h"}), (5, 8, 8))
+    assert "for gemm fused tanh" in calls(before)
+    assert calls(after) == calls(before).replace("for gemm fused tanh", expected or "for gemm fused tanh")
+
+
 def test_channels_last():
     shape = 1, 2, 4, 5
     before, after = before_and_after("channels_last", net_of(lambda x: F.conv2d(x, FILTERS).relu(), shape), shape)
@@ -109,4 +127,4 @@ def test_channels_last():
 
 
 def test_every_pass_has_a_case():
-    assert {*CASES, "hoist_from_loops", "channels_last"} == set(PASSES)
+    assert {*CASES, "hoist_from_loops", "split_rows", "channels_last"} == set(PASSES)

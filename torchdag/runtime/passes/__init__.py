@@ -23,6 +23,8 @@ from torchdag.runtime.passes.lowering.convolution import direct_convolution
 from torchdag.runtime.passes.lowering.layer_norm import direct_layer_norm
 from torchdag.runtime.passes.lowering.layout import channels_last
 from torchdag.runtime.passes.lowering.pooling import direct_pooling
+from torchdag.runtime.passes.rows import split_rows
+from torchdag.runtime.passes.zeroing import skip_zeroing
 from torchdag.runtime.trace.ir import Trace
 
 TRACE_PASSES = (
@@ -37,8 +39,10 @@ TRACE_PASSES = (
     fold_sums,
     elide_copies,
     direct_gemm,
+    skip_zeroing,
     join_in_place,
     fuse_elementwise,
+    split_rows,
 )
 REQUIRED_PASSES = (accurate_batch_norm,)
 _SWITCHES = [function.__name__ for function in TRACE_PASSES if function not in REQUIRED_PASSES]

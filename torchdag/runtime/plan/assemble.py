@@ -99,7 +99,7 @@ class Assembly:
         for item in items:
             if isinstance(item, Loop):
                 body = [instruction for instruction, _ in self._instructions(item.calls)]
-                result.append((Repeat(item.clock, item.reverse, body), item))
+                result.append((Repeat(item.clock, item.reverse, body, item.side_by_side), item))
             else:
                 result.append((_in_out_form(item.with_views(self.locate)), item))
             result += [(Release([base]), None) for base in self._dying.get(self._position, ())]

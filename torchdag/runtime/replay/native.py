@@ -75,11 +75,13 @@ class NativePlayer:
         if isinstance(instruction, Release):
             self._native.add_release(instruction.bases)
         elif isinstance(instruction, Repeat):
-            clock, reverse, body = instruction
+            clock, reverse, body, side_by_side = instruction
             views = [view for call in calls_in(body) for view in views_of(call)]
             moving = {self._index(view): stride for view in views for own, stride in view.moves if own is clock}
             length = len(list(all_instructions(body)))
             self._native.add_loop(length, value(clock.count), reverse, list(moving), [*map(value, moving.values())])
+            if side_by_side:
+                self._native.set_side_by_side()
             self._varying.loops.extend((number, clock.count, *moving.values()))
         else:
             results = [-1 if view is None else self._index(view) for view in instruction.results]

@@ -14,7 +14,7 @@ def format_tape(tape: Tape) -> str:
     def lines(instructions: Sequence[Instruction]) -> Iterator[Line]:
         for instruction in instructions:
             if isinstance(instruction, Repeat):
-                yield loop_header(instruction.clock.count, instruction.reverse)
+                yield loop_header(instruction.clock.count, instruction.reverse, instruction.side_by_side)
                 yield from indented(lines(instruction.body))
             elif isinstance(instruction, Release):
                 yield "", f"release {', '.join(names[base] for base in instruction.bases)}"

@@ -26,6 +26,7 @@ class Repeat(NamedTuple):
     clock: Clock
     reverse: bool
     body: list["Instruction"]
+    side_by_side: bool = False  # as for a Loop
 
 
 Instruction = Call | Release | Repeat
@@ -61,7 +62,9 @@ def with_sizes(tape: Tape, sizes: Sizes) -> Tape:
 
     def convert(instruction: Instruction) -> Instruction:
         if isinstance(instruction, Repeat):
-            return Repeat(substitution.clock(instruction.clock), instruction.reverse, [*map(convert, instruction.body)])
+            return instruction._replace(
+                clock=substitution.clock(instruction.clock), body=[*map(convert, instruction.body)]
+            )
         return substitution.call(instruction) if isinstance(instruction, Call) else instruction
 
     bases = [(sizes.value(size), device) for size, device in tape.bases]

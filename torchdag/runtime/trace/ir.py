@@ -118,6 +118,7 @@ class Loop:
     reverse: bool
     calls: list[Call | Loop]
     batchable: bool = False  # work may be moved out and done for all frames at once
+    side_by_side: bool = False  # it has one frame, and its items are loops that may each run on a thread of their own
 
     @cached_property
     def reads(self) -> list[View]:

@@ -33,7 +33,9 @@ def indented(lines: Iterator[Line]) -> Iterator[Line]:
     return ((origin, f"    {code}") for origin, code in lines)
 
 
-def loop_header(count: int, reverse: bool) -> Line:
+def loop_header(count: int, reverse: bool, side_by_side: bool) -> Line:
+    if side_by_side:
+        return "", "side by side:"
     return "", f"for each of {count} frames{', backwards' if reverse else ''}:"
 
 
@@ -47,7 +49,7 @@ class Printer:
     def items(self, items: Sequence[Item]) -> Iterator[Line]:
         for item in items:
             if isinstance(item, Loop):
-                yield loop_header(item.clock.count, item.reverse)
+                yield loop_header(item.clock.count, item.reverse, item.side_by_side)
                 yield from indented(self.items(item.calls))
             else:
                 yield from self.call(item)

@@ -26,6 +26,16 @@ constexpr int64_t kProductsPerThread = 1 << 20;      // fewer are over before th
 constexpr int64_t kFewRows = 6;                      // for so few, transposing b takes longer than multiplying
 constexpr int64_t kDotCost = 8;                      // in products, of each number that a dot product has to fetch
 
+// Stores the first lanes. AVX2's masked store takes dozens of cycles on AMD's processors, so it goes by halves.
+__attribute__((always_inline)) inline void store_lanes(Vector vector, float* out, int64_t lanes) {
+  if (lanes == kLanes || kLanes > 8) return vector.store(out, lanes);
+  float all[kLanes];
+  vector.store(all);
+  if (lanes & 4) memcpy(out, all, 16);
+  if (lanes & 2) memcpy(out + (lanes & 4), all + (lanes & 4), 8);
+  if (lanes & 1) out[lanes - 1] = all[lanes - 1];
+}
+
 struct Tile {
   const float *a, *b, *start;
   float* out;
@@ -59,7 +69,7 @@ void multiply_tile(const Tile& tile) {
     if (own.start) {
       each_sum([&](int r, int v) { sums[r][v] += Vector::loadu(own.start + own.start_rows[r] + v * kLanes, lanes(v)); });
     }
-    each_sum([&](int r, int v) { sums[r][v].store(own.out + own.out_rows[r] + v * kLanes, lanes(v)); });
+    each_sum([&](int r, int v) { store_lanes(sums[r][v], own.out + own.out_rows[r] + v * kLanes, lanes(v)); });
   };
   tile.width == Vectors * kLanes ? finish(kLanes) : finish(tile.width - (Vectors - 1) * kLanes);
 }

@@ -36,6 +36,11 @@ void check_loop(int64_t count, at::IntArrayRef strides) {
   }
 }
 
+at::IntArrayRef as_numbers(const at::Tensor& tensor) {
+  TORCH_CHECK(tensor.is_cpu() && tensor.is_contiguous(), "a tape takes its sizes from contiguous CPU tensors");
+  return {tensor.const_data_ptr<int64_t>(), size_t(tensor.numel())};
+}
+
 // Takes the first numbers off a list.
 at::IntArrayRef take(at::IntArrayRef& numbers, size_t count) {
   const at::IntArrayRef first = numbers.slice(0, count);
@@ -166,17 +171,17 @@ void Tape::set_schedule(std::vector<Indices> after) {
   scheduled_ = true;
 }
 
-void Tape::resize(Indices bases, Indices views, Indices loops, c10::IValue arguments) {
+void Tape::resize(at::Tensor bases, at::Tensor views, at::Tensor loops, at::Tensor lists, c10::IValue others) {
   const auto lock = claim(true);
   PlainTensors plain;
   release_all();
   misfit_ = true;  // until all is checked
-  for (at::IntArrayRef rest = bases; !rest.empty();) {
+  for (at::IntArrayRef rest = as_numbers(bases); !rest.empty();) {
     const at::IntArrayRef entry = take(rest, 2);
     check_bytes(entry[1]);
     bases_.at(entry[0]).bytes = entry[1];
   }
-  for (at::IntArrayRef rest = views; !rest.empty();) {
+  for (at::IntArrayRef rest = as_numbers(views); !rest.empty();) {
     const at::IntArrayRef entry = take(rest, 2);
     View& view = views_.at(entry[0]);
     const at::IntArrayRef shape = take(rest, view.tensor.dim());
@@ -186,7 +191,7 @@ void Tape::resize(Indices bases, Indices views, Indices loops, c10::IValue argum
     view.room = room_left(view.tensor, view.offset, bases_[view.base].bytes);
     TORCH_CHECK(view.offset >= 0 && view.room >= 0, "a view lies outside its base");
   }
-  for (at::IntArrayRef rest = loops; !rest.empty();) {
+  for (at::IntArrayRef rest = as_numbers(loops); !rest.empty();) {
     const at::IntArrayRef entry = take(rest, 2);
     std::optional<Loop>& loop = instructions_.at(entry[0]).loop;
     TORCH_CHECK(loop, "a loop is malformed");
@@ -194,13 +199,19 @@ void Tape::resize(Indices bases, Indices views, Indices loops, c10::IValue argum
     check_loop(entry[1], strides);
     loop->count = entry[1], loop->strides = strides.vec();
   }
-  for (const c10::IValue& item : arguments.toTupleRef().elements()) {
-    const auto& entry = item.toTupleRef().elements();
-    Instruction& instruction = instructions_.at(entry.at(0).toInt());
-    const c10::FunctionSchema& schema = instruction.op.value().schema();
-    const int position = schema.argumentIndexWithName(entry.at(1).toStringRef()).value();
-    instruction.arguments[position] = argument(entry.at(2), schema.arguments()[position].type(), instruction.used);
+  const auto set_argument = [&](int64_t index, int64_t position, const c10::IValue& value) {
+    Instruction& instruction = instructions_.at(index);
+    const c10::TypePtr& type = instruction.op.value().schema().arguments().at(position).type();
+    instruction.arguments[position] = argument(value, type, instruction.used);
     instruction.unboxed = unbox(*instruction.op, instruction.arguments);
+  };
+  for (at::IntArrayRef rest = as_numbers(lists); !rest.empty();) {
+    const at::IntArrayRef entry = take(rest, 3), numbers = take(rest, entry[2]);
+    set_argument(entry[0], entry[1], c10::ivalue::Tuple::create(std::vector<c10::IValue>(numbers.begin(), numbers.end())));
+  }
+  for (const c10::IValue& item : others.toTupleRef().elements()) {
+    const auto& entry = item.toTupleRef().elements();
+    set_argument(entry.at(0).toInt(), entry.at(1).toInt(), entry.at(2));
   }
   misfit_ = false;
 }

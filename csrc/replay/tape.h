@@ -61,8 +61,10 @@ class Tape : public torch::CustomClassHolder {
   void set_schedule(std::vector<Indices> after);
 
   // Gives a complete tape the sizes of another shape. `bases` lists index and bytes; `views` index, offset, shape and
-  // strides; `loops` instruction, count and strides; and `arguments` tuples of an instruction, a name and a value.
-  void resize(Indices bases, Indices views, Indices loops, c10::IValue arguments);
+  // strides; `loops` instruction, count and strides; `lists` instruction, position, length and numbers of an argument that
+  // is a list of ints; and `others` tuples of an instruction, a position and a value.
+  // All but the last are int64 tensors, since torch takes microseconds to convert each Python tuple.
+  void resize(at::Tensor bases, at::Tensor views, at::Tensor loops, at::Tensor lists, c10::IValue others);
 
   std::vector<at::Tensor> replay_in_order(const Given& given);
   std::vector<at::Tensor> replay(std::vector<at::Tensor> given) { return replay_in_order(borrow(given)); }

@@ -2,6 +2,7 @@
 
 from collections.abc import Hashable, Mapping
 from dataclasses import replace
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 from torch import Tensor
@@ -32,13 +33,13 @@ def describe(feeds: Mapping[str, Tensor], carried: Mapping[Ref, Any], earlier: R
 
     def symbols(shape: tuple[int, ...]) -> tuple[Number, ...]:
         sizes.extend(shape)
-        return tuple(map(symbol, range(len(sizes) - len(shape), len(sizes))))
+        return _symbols(len(sizes) - len(shape), len(shape))
 
     def as_symbols(tensor: Tensor) -> View:
         if not tensor.is_contiguous():
             return exactly(tensor)
         shape = symbols(tensor.shape)
-        return View(tensor.device, tensor.dtype, 0, shape, contiguous_strides(shape))
+        return View(tensor.device, tensor.dtype, 0, shape, _strides(shape))
 
     def carry(value: Tensor | Saved) -> Any:
         if isinstance(value, Tensor):
@@ -53,6 +54,14 @@ def describe(feeds: Mapping[str, Tensor], carried: Mapping[Ref, Any], earlier: R
     fed = {name: as_symbols(tensor) for name, tensor in feeds.items()}
     values = {ref: carry(value) for ref, value in carried.items()}
     return Passed(fed, values, None if earlier is None else earlier.kept, tuple(sizes))
+
+
+@lru_cache(maxsize=256)
+def _symbols(first: int, count: int) -> tuple[Number, ...]:
+    return tuple(map(symbol, range(first, first + count)))
+
+
+_strides = lru_cache(maxsize=256)(contiguous_strides)
 
 
 def exactly(tensor: Tensor) -> View:

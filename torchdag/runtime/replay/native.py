@@ -5,6 +5,7 @@ from functools import cached_property, partial
 from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
 
+import numpy as np
 import torch
 
 from torchdag.runtime.replay import entry
@@ -13,7 +14,7 @@ from torchdag.runtime.trace.blame import blaming
 from torchdag.runtime.trace.compiled import compile_values
 from torchdag.runtime.trace.ir import NO_ORIGIN, View
 from torchdag.runtime.trace.placeholders import map_numbers
-from torchdag.runtime.trace.schemas import schema_of
+from torchdag.runtime.trace.schemas import describe_op, schema_of
 from torchdag.runtime.trace.sizes import Expr, Number, Sizes
 
 # The numbers by which the dispatcher knows these.
@@ -24,7 +25,8 @@ class _Varying(NamedTuple):
     bases: list[Number]
     views: list[Number]
     loops: list[Number]
-    arguments: list[tuple[int, str, Any]]
+    lists: list[Number]
+    others: list[tuple[int, int, Any]]
 
 
 class NativePlayer:
@@ -40,7 +42,7 @@ class NativePlayer:
         self._add_view, self._add_call, add_base = native.add_view, native.add_call, native.add_base
         self._views: dict[tuple[View, int], int] = {}
         # The arguments of the native `resize`, with expressions in them, and their values for recent shapes.
-        self._varying = _Varying([], [], [], [])
+        self._varying = _Varying([], [], [], [], [])
         self._resized: WeakKeyDictionary[Sizes, Any] = WeakKeyDictionary()
         for base, (size, device) in enumerate(tape.bases):
             add_base(sizes.value(size), device)
@@ -60,15 +62,15 @@ class NativePlayer:
 
     def resize(self, sizes: Sizes) -> None:
         if (arguments := self._resized.get(sizes)) is None:
-            arguments = self._resized[sizes] = self._resize_arguments(sizes.given)
+            *lists, others = self._resize_arguments(sizes.given)
+            arguments = self._resized[sizes] = *(torch.from_numpy(np.array(it, np.int64)) for it in lists), others
         with blaming(NO_ORIGIN):
             self._resize(*arguments)
         self.sizes = sizes
 
     @cached_property
     def _resize_arguments(self) -> Callable[[Sequence[int]], Any]:
-        bases, views, loops, arguments = self._varying
-        return compile_values((bases, views, loops, tuple(arguments)))
+        return compile_values((*self._varying[:-1], tuple(self._varying.others)))
 
     def _add(self, instruction: Instruction, number: int) -> None:
         value = self.sizes.value
@@ -89,10 +91,16 @@ class NativePlayer:
             for name, argument in instruction.args.items():
                 values.append(encoded := self._encode(argument))
                 if _varies(encoded):
-                    self._varying.arguments.append((number, name, encoded))
+                    self._add_varying(number, list(describe_op(instruction.op).defaults).index(name), encoded)
                     values[-1] = map_numbers(value, encoded)
             schema = schema_of(instruction.op)
             self._add_call(schema.name, schema.overload_name, list(instruction.args), tuple(values), results)
+
+    def _add_varying(self, number: int, position: int, value: Any) -> None:
+        if type(value) is tuple and all(type(it) is int or (type(it) is Expr and not it.is_float) for it in value):
+            self._varying.lists.extend((number, position, len(value), *value))
+        else:
+            self._varying.others.append((number, position, value))
 
     def _index(self, view: View) -> int:
         key = view, self._task if view.moves else -1  # loops that run side by side cannot share a view that moves

@@ -1,6 +1,7 @@
 """Expressions in sizes as straight-line Python, which is many times quicker to run than walking them."""
 
 from collections.abc import Callable, Mapping, Sequence
+from math import gcd
 from typing import Any
 
 from torchdag.runtime.trace.sizes import Atom, Expr
@@ -9,10 +10,28 @@ from torchdag.runtime.trace.sizes import Atom, Expr
 def compile_guards(guards: Mapping[tuple[Expr, str], bool]) -> Callable[[Sequence[int]], bool]:
     """A function that tells whether sizes pass. It keeps the guards' order, as one may protect the next's division."""
     source = _Source()
-    for (number, relation), answer in guards.items():
+    for number, relation, answer in _tightest(guards):
         condition = f"{source.text(number)} {relation} 0"
         source.lines.append(f"if {'not ' if answer else ''}{condition}: return False")
     return source.function("True")
+
+
+def _tightest(guards: Mapping[tuple[Expr, str], bool]) -> list[tuple[Expr, str, bool]]:
+    """Most guards bound a multiple of the same few sums. Of those on one side of a sum, only the nearest counts."""
+    nearest: dict[Any, tuple[float, tuple[Expr, str, bool]]] = {}
+    for (number, relation), answer in guards.items():
+        key: Any = number, relation
+        slack = 0
+        if relation == ">=" and not number.is_float:
+            # As `sum + slack >= 0`, where the sum's factors have no common divisor.
+            sign, constant = 1 if answer else -1, number.terms.get((), 0)
+            terms = {monomial: sign * factor for monomial, factor in number.terms.items() if monomial}
+            divisor = gcd(*terms.values())
+            key = frozenset((monomial, factor // divisor) for monomial, factor in terms.items())
+            slack = (constant if answer else -constant - 1) // divisor
+        if key not in nearest or slack < nearest[key][0]:
+            nearest[key] = slack, (number, relation, answer)
+    return [guard for _, guard in nearest.values()]
 
 
 def compile_values(values: Any) -> Callable[[Sequence[int]], Any]:

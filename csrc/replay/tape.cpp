@@ -36,6 +36,11 @@ void check_loop(int64_t count, at::IntArrayRef strides) {
   }
 }
 
+at::IntArrayRef as_numbers(const at::Tensor& tensor) {
+  TORCH_CHECK(tensor.is_cpu() && tensor.is_contiguous(), "a tape takes its sizes from contiguous CPU tensors");
+  return {tensor.const_data_ptr<int64_t>(), size_t(tensor.numel())};
+}
+
 // Takes the first numbers off a list.
 at::IntArrayRef take(at::IntArrayRef& numbers, size_t count) {
   const at::IntArrayRef first = numbers.slice(0, count);
@@ -132,6 +137,12 @@ void Tape::add_loop(int64_t length, int64_t count, bool reverse, Indices views, 
   instructions_.push_back({std::nullopt, {}, {}, {}, std::move(loop)});
 }
 
+void Tape::set_side_by_side() {
+  const auto lock = claim(false);
+  TORCH_CHECK(!instructions_.empty() && instructions_.back().loop, "a loop is malformed");
+  instructions_.back().loop->side_by_side = true;
+}
+
 void Tape::set_ends(int64_t given, Indices pooled, Indices returned) {
   const auto lock = claim(false);
   TORCH_CHECK(loop_ends_.empty() || loop_ends_.front() <= instructions_.size(), "the tape ends inside a loop");
@@ -160,17 +171,17 @@ void Tape::set_schedule(std::vector<Indices> after) {
   scheduled_ = true;
 }
 
-void Tape::resize(Indices bases, Indices views, Indices loops, c10::IValue arguments) {
+void Tape::resize(at::Tensor bases, at::Tensor views, at::Tensor loops, at::Tensor lists, c10::IValue others) {
   const auto lock = claim(true);
   PlainTensors plain;
   release_all();
   misfit_ = true;  // until all is checked
-  for (at::IntArrayRef rest = bases; !rest.empty();) {
+  for (at::IntArrayRef rest = as_numbers(bases); !rest.empty();) {
     const at::IntArrayRef entry = take(rest, 2);
     check_bytes(entry[1]);
     bases_.at(entry[0]).bytes = entry[1];
   }
-  for (at::IntArrayRef rest = views; !rest.empty();) {
+  for (at::IntArrayRef rest = as_numbers(views); !rest.empty();) {
     const at::IntArrayRef entry = take(rest, 2);
     View& view = views_.at(entry[0]);
     const at::IntArrayRef shape = take(rest, view.tensor.dim());
@@ -180,7 +191,7 @@ void Tape::resize(Indices bases, Indices views, Indices loops, c10::IValue argum
     view.room = room_left(view.tensor, view.offset, bases_[view.base].bytes);
     TORCH_CHECK(view.offset >= 0 && view.room >= 0, "a view lies outside its base");
   }
-  for (at::IntArrayRef rest = loops; !rest.empty();) {
+  for (at::IntArrayRef rest = as_numbers(loops); !rest.empty();) {
     const at::IntArrayRef entry = take(rest, 2);
     std::optional<Loop>& loop = instructions_.at(entry[0]).loop;
     TORCH_CHECK(loop, "a loop is malformed");
@@ -188,13 +199,19 @@ void Tape::resize(Indices bases, Indices views, Indices loops, c10::IValue argum
     check_loop(entry[1], strides);
     loop->count = entry[1], loop->strides = strides.vec();
   }
-  for (const c10::IValue& item : arguments.toTupleRef().elements()) {
-    const auto& entry = item.toTupleRef().elements();
-    Instruction& instruction = instructions_.at(entry.at(0).toInt());
-    const c10::FunctionSchema& schema = instruction.op.value().schema();
-    const int position = schema.argumentIndexWithName(entry.at(1).toStringRef()).value();
-    instruction.arguments[position] = argument(entry.at(2), schema.arguments()[position].type(), instruction.used);
+  const auto set_argument = [&](int64_t index, int64_t position, const c10::IValue& value) {
+    Instruction& instruction = instructions_.at(index);
+    const c10::TypePtr& type = instruction.op.value().schema().arguments().at(position).type();
+    instruction.arguments[position] = argument(value, type, instruction.used);
     instruction.unboxed = unbox(*instruction.op, instruction.arguments);
+  };
+  for (at::IntArrayRef rest = as_numbers(lists); !rest.empty();) {
+    const at::IntArrayRef entry = take(rest, 3), numbers = take(rest, entry[2]);
+    set_argument(entry[0], entry[1], c10::ivalue::Tuple::create(std::vector<c10::IValue>(numbers.begin(), numbers.end())));
+  }
+  for (const c10::IValue& item : others.toTupleRef().elements()) {
+    const auto& entry = item.toTupleRef().elements();
+    set_argument(entry.at(0).toInt(), entry.at(1).toInt(), entry.at(2));
   }
   misfit_ = false;
 }
@@ -325,6 +342,10 @@ size_t Tape::run(size_t index, Worker& worker) {
 
   const Loop& loop = *instruction.loop;
   const size_t end = index + 1 + loop.length;
+  if (loop.side_by_side) {
+    run_side_by_side(index + 1, end, worker);
+    return end;
+  }
   if (loop.reverse) move_views(loop, loop.count - 1);
   for (int64_t frame = 0; frame < loop.count; ++frame) {
     if (frame > 0) move_views(loop, loop.reverse ? -1 : 1);
@@ -332,6 +353,15 @@ size_t Tape::run(size_t index, Worker& worker) {
   }
   if (!loop.reverse) move_views(loop, 1 - loop.count);
   return end;
+}
+
+void Tape::run_side_by_side(size_t first, size_t end, Worker& worker) {
+  std::vector<size_t> loops;
+  for (size_t index = first; index < end; index += 1 + instructions_[index].loop.value().length) loops.push_back(index);
+  at::parallel_for(0, loops.size(), 1, [&](int64_t from, int64_t to) {
+    Worker own{worker.index + from};
+    for (int64_t part = from; part < to; ++part) run(loops[part], own);
+  });
 }
 
 void Tape::open(std::vector<at::Tensor> given) {
@@ -397,6 +427,7 @@ TORCH_LIBRARY_FRAGMENT(torchdag, library) {
       .def("add_call", &Tape::add_call)
       .def("add_release", &Tape::add_release)
       .def("add_loop", &Tape::add_loop)
+      .def("set_side_by_side", &Tape::set_side_by_side)
       .def("set_ends", &Tape::set_ends)
       .def("set_schedule", &Tape::set_schedule)
       .def("resize", &Tape::resize)

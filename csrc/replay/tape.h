@@ -53,14 +53,18 @@ class Tape : public torch::CustomClassHolder {
   void add_release(Indices bases);
   // The next `length` instructions run `count` times, and each time the `views` lie one of their `strides` further on.
   void add_loop(int64_t length, int64_t count, bool reverse, Indices views, Indices strides);
+  // The loop that was just added holds only loops, which may run on a thread each. They are trusted to keep apart.
+  void set_side_by_side();
   // Completes the tape: it takes no more instructions, and can run.
   void set_ends(int64_t given, Indices pooled, Indices returned);
   // The schedule is trusted to keep apart the tasks that touch the same memory.
   void set_schedule(std::vector<Indices> after);
 
   // Gives a complete tape the sizes of another shape. `bases` lists index and bytes; `views` index, offset, shape and
-  // strides; `loops` instruction, count and strides; and `arguments` tuples of an instruction, a name and a value.
-  void resize(Indices bases, Indices views, Indices loops, c10::IValue arguments);
+  // strides; `loops` instruction, count and strides; `lists` instruction, position, length and numbers of an argument that
+  // is a list of ints; and `others` tuples of an instruction, a position and a value.
+  // All but the last are int64 tensors, since torch takes microseconds to convert each Python tuple.
+  void resize(at::Tensor bases, at::Tensor views, at::Tensor loops, at::Tensor lists, c10::IValue others);
 
   std::vector<at::Tensor> replay_in_order(const Given& given);
   std::vector<at::Tensor> replay(std::vector<at::Tensor> given) { return replay_in_order(borrow(given)); }
@@ -96,6 +100,7 @@ class Tape : public torch::CustomClassHolder {
     int64_t length, count;
     bool reverse;
     Indices views, strides;
+    bool side_by_side = false;
   };
   struct Instruction {
     std::optional<c10::OperatorHandle> op;
@@ -116,6 +121,7 @@ class Tape : public torch::CustomClassHolder {
   c10::IValue argument(const c10::IValue& value, const c10::TypePtr& type, Indices& used) const;
   std::vector<at::Tensor> replay_with(const Given& given, c10::function_ref<void(Worker&)> run_tasks);
   size_t run(size_t instruction, Worker& worker);
+  void run_side_by_side(size_t first, size_t end, Worker& worker);
   void call(const Instruction& instruction, torch::jit::Stack& stack);
   bool is_small(const Instruction& instruction) const;
   void time_call(size_t instruction, Worker& worker);

@@ -187,7 +187,9 @@ class Builder:
         code = Code(function, args, kwargs, "", Top)
         for index, (weight, tensor) in enumerate(zip(code.weights, tensors_held(function), strict=True)):
             slot = self._applied.setdefault(tensor, (f"{name}.{weight.layer}".rstrip("."), weight.index))
-            code.weights[index] = weight._replace(layer=slot[0], index=slot[1], keys=weight.keys and (weight.key_in(slot[0]),))
+            code.weights[index] = weight._replace(
+                layer=slot[0], index=slot[1], keys=weight.keys and (weight.key_in(slot[0]),)
+            )
         options.setdefault("params", [ParamSpec(lr_mult=None if weight.trains else 0) for weight in code.weights])
         layer, results = applied(code, [it.shape for it in bottoms], [it.dtype for it in bottoms])
         names = tops or ([top or name] if len(results) == 1 else len(results))

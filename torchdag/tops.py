@@ -56,7 +56,9 @@ class Top:
         if name in ("T", "mT"):
             return self.apply(_Method(name), self)
         if name.startswith("_") or not callable(getattr(Tensor, name, None)):
-            raise AttributeError(f'A top has no attribute "{name}". It has a name, a shape, and the methods of a tensor.')
+            raise AttributeError(
+                f'A top has no attribute "{name}". It has a name, a shape, and the methods of a tensor.'
+            )
         if name.endswith("_"):
             raise AttributeError(f"A top cannot be changed in place. Use what {name[:-1]} returns.")
         if name in ("size", "numel"):

@@ -15,7 +15,7 @@ REFERENCES = {
     "threshold_backward": lambda a, b, c: torch.where(b <= c, 0, a),
     **{
         name: lambda a, b, c, name=name: getattr(aten, name)(a)
-        for name in ("relu", "abs", "sqrt", "rsqrt", "exp", "sigmoid", "tanh")
+        for name in ("relu", "abs", "sqrt", "rsqrt", "exp", "log1p", "erf", "sigmoid", "tanh")
     },
     **{
         name: lambda a, b, c, name=name: getattr(aten, name)(a, b)

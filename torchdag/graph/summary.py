@@ -34,7 +34,11 @@ def _rows(graph: Graph) -> Iterator[tuple[Graph, Node, LayerInfo]]:
         return tuple(graph.blob_names.get(value, value) for value in values if value in named)
 
     for node in graph.nodes:
-        yield graph, node, LayerInfo(node.name, node.layer.type, names(node.bottoms), names(node.tops), node.name in needs)
+        yield (
+            graph,
+            node,
+            LayerInfo(node.name, node.layer.type, names(node.bottoms), names(node.tops), node.name in needs),
+        )
         if node.inside is not None:
             learning = node.inside.learning() if node.name in needs else ()
             for inner in node.inside.graph.nodes:

@@ -47,13 +47,22 @@ class _Function:
 
     def __deepcopy__(self, memo: dict[int, Any]) -> _Function:
         other = copy.copy(self)
-        other.free, other.globals, other.defaults = (_copied(it, memo) for it in (self.free, self.globals, self.defaults))
+        other.free, other.globals, other.defaults = (
+            _copied(it, memo) for it in (self.free, self.globals, self.defaults)
+        )
         return other
 
     def variables(self) -> dict[str, Any]:
         parameters = inspect.signature(self.function).parameters
-        positional = [name for name, it in parameters.items() if it.default is not it.empty and it.kind != it.KEYWORD_ONLY]
-        return self.globals | self.free | dict(zip(positional, self.defaults[0] or (), strict=False)) | (self.defaults[1] or {})
+        positional = [
+            name for name, it in parameters.items() if it.default is not it.empty and it.kind != it.KEYWORD_ONLY
+        ]
+        return (
+            self.globals
+            | self.free
+            | dict(zip(positional, self.defaults[0] or (), strict=False))
+            | (self.defaults[1] or {})
+        )
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         code = self.function.__code__
@@ -141,7 +150,9 @@ class Code:
         def run(*tensors: Tensor) -> list[Tensor]:
             results = self.call(training, tensors, module_names)
             if missing := [name for name in names if name not in results]:
-                raise DefinitionError(f"In this phase or for these shapes the code gives {list(results)}, without {missing}.")
+                raise DefinitionError(
+                    f"In this phase or for these shapes the code gives {list(results)}, without {missing}."
+                )
             return [results[name] for name in names or results]
 
         return run

@@ -37,7 +37,9 @@ from torchdag.runtime.tracer.running import run_backward, run_forward
 
 _SAVED, _NOTHING_STORED = refs.saved("scan"), Stored()
 _MOST_CHECKED = 1024
-_checked: dict[Hashable, tuple[bool, ...]] = {}  # for the requests that have been checked, which outputs have a gradient
+_checked: dict[
+    Hashable, tuple[bool, ...]
+] = {}  # for the requests that have been checked, which outputs have a gradient
 
 
 @cache
@@ -93,7 +95,11 @@ class _Backward(NamedTuple):
     weights: tuple[int, ...]
 
     def job(self, inputs: Inputs) -> Job:
-        seeded, fed, results = [*map(int, inputs.feeds)], [*map(refs.given, inputs.feeds)], _numbered("diff", len(self.wanted))
+        seeded, fed, results = (
+            [*map(int, inputs.feeds)],
+            [*map(refs.given, inputs.feeds)],
+            _numbered("diff", len(self.wanted)),
+        )
 
         def run(setting: Setting, saved: Saved, *diffs: Tensor) -> list[Tensor]:
             values, shapes = saved.layout.body.inputs, saved.layout.shapes
@@ -122,7 +128,11 @@ class _Call(NamedTuple):
 
 
 def scan_eagerly(
-    step: Step, sequences: Sequence[Tensor], carries: Sequence[Tensor], reverse: bool, batch_axis: tuple[int, int] | None
+    step: Step,
+    sequences: Sequence[Tensor],
+    carries: Sequence[Tensor],
+    reverse: bool,
+    batch_axis: tuple[int, int] | None,
 ) -> tuple[list[Tensor], list[Tensor]]:
     """The last carries, and the stacks. `batch_axis` has a tensor's place among the sequences and carries, and an axis."""
     if torch.compiler.is_compiling():
@@ -145,7 +155,11 @@ def scan_eagerly(
 
 
 def _trace(
-    step: Step, sequences: Sequence[Tensor], carries: Sequence[Tensor], reverse: bool, batch_axis: tuple[int, int] | None
+    step: Step,
+    sequences: Sequence[Tensor],
+    carries: Sequence[Tensor],
+    reverse: bool,
+    batch_axis: tuple[int, int] | None,
 ) -> _Call:
     tensors = [*sequences, *carries]
     with _DisableAutocast(), tracing() as tracer:

@@ -129,14 +129,18 @@ class Traced(Composite):
             if training == self.training:
                 self.capture_for(shapes)
                 break
-        bottoms = [converted(it, example.dtype) for it, example in zip(bottoms, self._present(self.examples), strict=True)]
+        bottoms = [
+            converted(it, example.dtype) for it, example in zip(bottoms, self._present(self.examples), strict=True)
+        ]
         weights = [converted(it, weight.values.dtype) for it, weight in zip(ctx.params, self.code.weights, strict=True)]
         if self.has_bottom is None or all(self.has_bottom):
             return self._part(self._capture([*bottoms, *weights])), [*bottoms, *weights]
         try:
             return self._part(self._capture([*self._with_stand_ins(bottoms, ctx), *weights])), [*bottoms, *weights]
         except Error as error:
-            raise RunError(f"{error} The shapes of the inputs that were left out were guessed; feed them too.") from None
+            raise RunError(
+                f"{error} The shapes of the inputs that were left out were guessed; feed them too."
+            ) from None
 
     def _capture(self, inputs: Sequence[Tensor | Blank]) -> Captured:
         """Writes into its arguments stay the code's own. Those into its buffers count."""
@@ -151,7 +155,9 @@ class Traced(Composite):
                 f'It changes the parameter "{self.code.weights[index - count].name}" in place. '
                 "Do that between steps, through net.params(scope)."
             )
-        return Captured(make_body(body.inputs, body.operations, [*tops, *updates.values()]), [*updates], constants, blanks)
+        return Captured(
+            make_body(body.inputs, body.operations, [*tops, *updates.values()]), [*updates], constants, blanks
+        )
 
     def _with_stand_ins(self, bottoms: Sequence[Tensor], ctx: Context) -> list[Tensor | Blank]:
         """The code needs all of its arguments. One that is left out changes its sizes as the others have."""

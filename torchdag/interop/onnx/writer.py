@@ -15,8 +15,8 @@ from torchdag.graph.parameters import Parameter
 from torchdag.interop.onnx.model import Array, Body, Op
 from torchdag.interop.onnx.sizes import Dim, Sizes, Varying
 from torchdag.layers import Shape
-from torchdag.layers.composite import Composite
 from torchdag.layers.base import Layer
+from torchdag.layers.composite import Composite
 
 Converter = TypeVar("Converter", bound=Callable[..., Any])
 

@@ -34,7 +34,11 @@ class CompositeForward(LayerForward):
     def __call__(self, setting: Setting, *values: Tensor) -> list[Tensor | Saved]:
         node, count = self.node, len(self.node.bottoms)
         assert isinstance(node.layer, Composite)
-        bottoms, params, key = values[:count], values[count : count + len(self.params)], values[count + len(self.params)]
+        bottoms, params, key = (
+            values[:count],
+            values[count : count + len(self.params)],
+            values[count + len(self.params)],
+        )
         ctx = self.context(setting, Saved((), [tuple(bottom.shape) for bottom in bottoms], ()), params)
         captured, inputs = node.layer.trace(ctx, bottoms)
         changed = {index: ctx.params[index - count] for index in captured.changed}

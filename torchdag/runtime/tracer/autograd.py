@@ -137,7 +137,9 @@ def grad(
         refuse("Inside a cell, torch.autograd.grad cannot go back through what was computed before the loop.")
 
     shapes = {value: tuple(example.shape) for value, example in tracer.examples.items()}
-    backward = Backward(active, _Tensors(tracer), shapes, outputs[0].device, split=lambda parts: reduce(torch.add, parts))
+    backward = Backward(
+        active, _Tensors(tracer), shapes, outputs[0].device, split=lambda parts: reduce(torch.add, parts)
+    )
     with torch.set_grad_enabled(create_graph):
         backward.run(operations, zip(ends, seeds, strict=True))
         diffs = [backward.diff(value) for value in roots]

@@ -96,7 +96,11 @@ def capture(
     known: Mapping[int, Tensor] = {},
 ) -> Captured:
     """Trace a function of tensors, on real ones or on placeholders. Python may look at the `known` inputs' numbers."""
-    if not any(type(it) in (Blank, Placeholder) for it in inputs) and all(isinstance(it, Tensor) for it in inputs) and inputs:
+    if (
+        not any(type(it) in (Blank, Placeholder) for it in inputs)
+        and all(isinstance(it, Tensor) for it in inputs)
+        and inputs
+    ):
         return _capture(function, inputs, module_names, known)  # type: ignore[arg-type]
     with _disable_current_modes():  # the calls on examples are of no use to a recording that is under way
         recorder = Recorder()

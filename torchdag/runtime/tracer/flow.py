@@ -65,7 +65,9 @@ def _gather(operations: Sequence[Operation], wanted: set[Value], active: set[Val
             sequences, carries, step, _ = operation.args
             stacked = zip(step.outputs[len(carries) :], operation.results[len(carries) :], strict=True)
             active.update(inner for inner, outer in stacked if outer in active)
-            active.update(wanted.intersection((*step.outputs[: len(carries)], *step.inputs[len(sequences) :], *carries)))
+            active.update(
+                wanted.intersection((*step.outputs[: len(carries)], *step.inputs[len(sequences) :], *carries))
+            )
             _gather(step.operations, wanted, active)
             active.update(outer for outer, inner in zip(sequences, step.inputs, strict=False) if inner in active)
             continue

@@ -106,7 +106,9 @@ def has_whole_rule(op: Any) -> bool:
 def index_arguments(op: OpOverload) -> list[int]:
     """Where the op takes indices. Placeholders would let any dtype pass there."""
     names = ("index", "indices", "target") if "nll_loss" in op.name() else ("index", "indices")
-    return [place for place, arg in enumerate(schema_of(op).arguments) if arg.name in names and "Tensor" in str(arg.type)]
+    return [
+        place for place, arg in enumerate(schema_of(op).arguments) if arg.name in names and "Tensor" in str(arg.type)
+    ]
 
 
 def plain_view(op: OpOverload, args: Sequence[Any], returned: Any) -> tuple[Any, ...]:

@@ -40,7 +40,9 @@ current_tracer: ContextVar[Tracer | None] = ContextVar("tracer", default=None)
 
 
 class Tracer(TorchDispatchMode):
-    def __init__(self, rewrites: Mapping[OpOverload, Callable[..., Any]], module_names: Mapping[int, str] | None) -> None:
+    def __init__(
+        self, rewrites: Mapping[OpOverload, Callable[..., Any]], module_names: Mapping[int, str] | None
+    ) -> None:
         """With `module_names`, by each module's id, operations note who made them and where."""
         super().__init__()
         self.operations: list[Operation] = []  # of the innermost body

@@ -36,7 +36,9 @@ rule("add.Tensor add.Scalar", self=_same, other=lambda diff, alpha: _times(diff,
 rule("sub.Tensor sub.Scalar", self=_same, other=lambda diff, alpha: diff * -alpha)
 rule("rsub.Tensor rsub.Scalar", self=lambda diff, alpha: diff * -alpha, other=_same)
 rule("mul.Tensor mul.Scalar", self=lambda diff, other: diff * other, other=lambda diff, self: diff * self)
-rule("div.Tensor div.Scalar", self=lambda diff, other: diff / other, other=lambda diff, out, other: -diff * (out / other))
+rule(
+    "div.Tensor div.Scalar", self=lambda diff, other: diff / other, other=lambda diff, out, other: -diff * (out / other)
+)
 without_gradient("div.Tensor_mode div.Scalar_mode")  # without a rounding mode, they are traced as `div`
 rule("remainder.Tensor remainder.Scalar", self=_same, other=lambda diff, self, other: -diff * (self // other))
 rule("fmod.Tensor fmod.Scalar", self=_same, other=lambda diff, self, other: -diff * (self / other).trunc())

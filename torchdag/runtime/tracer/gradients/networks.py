@@ -163,7 +163,16 @@ def _batch_norm(
 
 
 def _group_norm(
-    diff: Tensor, input: Tensor, weight: Any, out1: Tensor, out2: Tensor, N: int, C: int, HxW: int, group: int, wanted: Any
+    diff: Tensor,
+    input: Tensor,
+    weight: Any,
+    out1: Tensor,
+    out2: Tensor,
+    N: int,
+    C: int,
+    HxW: int,
+    group: int,
+    wanted: Any,
 ) -> Any:
     return aten.native_group_norm_backward(
         diff.contiguous(), input.contiguous(), out1, out2, weight, N, C, HxW, group, wanted

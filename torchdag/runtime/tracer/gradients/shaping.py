@@ -24,7 +24,9 @@ rule("reshape squeeze squeeze.dim squeeze.dims unsqueeze", self=lambda diff, sel
 rule("expand", self=lambda diff: diff)
 rule("permute", self=lambda diff, dims: diff.permute(inverse_order(dims)))
 rule("slice.Tensor", self=_slice)
-rule("select.int", self=lambda diff, self_shape, dim, index: diff.new_zeros(self_shape).select_scatter(diff, dim, index))
+rule(
+    "select.int", self=lambda diff, self_shape, dim, index: diff.new_zeros(self_shape).select_scatter(diff, dim, index)
+)
 rule(
     "diagonal",
     self=lambda diff, self_shape, offset, dim1, dim2: diff.new_zeros(self_shape).diagonal_scatter(
@@ -54,7 +56,9 @@ rule(
 )
 rule(
     "diagonal_scatter",
-    self=lambda diff, src_shape, offset, dim1, dim2: diff.diagonal_scatter(diff.new_zeros(src_shape), offset, dim1, dim2),
+    self=lambda diff, src_shape, offset, dim1, dim2: diff.diagonal_scatter(
+        diff.new_zeros(src_shape), offset, dim1, dim2
+    ),
     src=lambda diff, offset, dim1, dim2: diff.diagonal(offset, dim1, dim2),
 )
 
@@ -126,7 +130,11 @@ def _indexed(diff: Tensor, indices: Sequence[Any], values_shape: Shape) -> Tenso
 
 
 rule("index_select", index=None, self=_added_rows)
-rule("gather", index=None, self=lambda diff, self_shape, dim, index: diff.new_zeros(self_shape).scatter_add(dim, index, diff))
+rule(
+    "gather",
+    index=None,
+    self=lambda diff, self_shape, dim, index: diff.new_zeros(self_shape).scatter_add(dim, index, diff),
+)
 rule(
     "index.Tensor",
     indices=None,

@@ -19,7 +19,9 @@ def _filled(names: Sequence[str], number: int, *args: Any) -> Tensor:
     if like is not None:
         dtype, device = dtype or like.dtype, device or like.device
     shape = named["size"] if "size" in named else named["self"].shape
-    return aten.full.default(shape, named.get("fill_value", number), dtype=dtype or torch.get_default_dtype(), device=device)
+    return aten.full.default(
+        shape, named.get("fill_value", number), dtype=dtype or torch.get_default_dtype(), device=device
+    )
 
 
 for _op in overloads(

@@ -117,7 +117,14 @@ def _with_statistics(x: Tensor, gain: Any, bias: Any, means: Any, variances: Any
 
 @rewrite("scaled_dot_product_attention")
 def _attention(
-    query: Tensor, key: Tensor, value: Tensor, mask: Any, dropout: float, causal: bool, scale: Any, grouped: bool = False
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    mask: Any,
+    dropout: float,
+    causal: bool,
+    scale: Any,
+    grouped: bool = False,
 ) -> Tensor:
     if grouped:
         key, value = (it.repeat_interleave(query.shape[-3] // it.shape[-3], -3) for it in (key, value))

@@ -55,7 +55,7 @@ class Backward:
         """All that has flowed to a value."""
         parts = self.parts.get(value)
         if parts and len(parts) > 1:
-            parts[:] = [self.split(parts)]
+            parts[:] = [parts[0] + parts[1] if len(parts) == 2 else self.split(parts)]  # an addition can join a product
         return parts[0] if parts else None
 
     def zeros(self, value: Value) -> Tensor:

@@ -7,7 +7,12 @@ from torchdag.runtime.trace.schemas import aten, schema_of
 from torchdag.runtime.trace.views import byte_range, is_contiguous, is_whole
 
 # These take `self` only for its shape and layout, so nothing need have written it.
-_TAKE_A_SHAPE = (aten.avg_pool2d_backward.default, aten.max_pool2d_with_indices_backward.default)
+_TAKE_A_SHAPE = (
+    aten.avg_pool2d_backward.default,
+    aten.max_pool2d_with_indices_backward.default,
+    aten.nll_loss_backward.default,
+    aten.nll_loss2d_backward.default,
+)
 
 
 def verify_trace(trace: Trace) -> list[str]:

@@ -13,7 +13,7 @@ from torch import Tensor
 from torchdag import limits
 from torchdag.dense import dense
 from torchdag.errors import FileError, RunError
-from torchdag.formats.files import FilePath, holding, read_bytes, replacing
+from torchdag.formats.files import SAFETENSORS, FilePath, holding, read_bytes, replacing
 
 SUFFIXES = (".pt", ".pth")
 _WRAPPERS = re.compile(r"^((module|_orig_mod)\.)+")  # what DataParallel and torch.compile put before each key
@@ -22,7 +22,8 @@ _SAVE_AGAIN = "If you trust it, load it with torch, and write torch.save(model.s
 
 def is_checkpoint(path: FilePath) -> bool:
     """torch writes a zip archive, and before 1.6 wrote a row of pickles."""
-    return re.match(rb"PK\x03\x04|\x80[\x02-\x05]", read_bytes(path, 4)) is not None
+    head = read_bytes(path, 16)  # a safetensors file starts with a length, which may look like a pickle's start
+    return re.match(rb"PK\x03\x04|\x80[\x02-\x05]", head) is not None and not re.match(SAFETENSORS, head)
 
 
 def write_checkpoint(path: FilePath, state: Mapping[str, Tensor]) -> None:

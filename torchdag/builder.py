@@ -172,8 +172,8 @@ class Builder:
     ) -> Any:
         """Add a layer that computes `function(*args, **kwargs)` in torch, where each top stands for its tensor.
 
-        It returns a top, or a tuple if the function gives several tensors. A module's parameters become the layer's, and
-        the layers that apply the same module share them.
+        It returns a top, or a tuple if the function gives several tensors. A module's parameters become the layer's,
+        and the layers that apply the same module share them.
         """
         if not callable(function) or isinstance(function, type):
             raise DefinitionError(f"apply takes a torch function or module and then its arguments, not {function!r}.")
@@ -185,10 +185,11 @@ class Builder:
         name = options.setdefault("name", self._automatic_name(kind if kind.isidentifier() else "apply"))
 
         code = Code(function, args, kwargs, "", Top)
+        slots = {}
         for index, (weight, tensor) in enumerate(zip(code.weights, tensors_held(function), strict=True)):
-            slot = self._applied.setdefault(tensor, (f"{name}.{weight.layer}".rstrip("."), weight.index))
+            slot = slots[tensor] = self._applied.get(tensor, (f"{name}.{weight.layer}".rstrip("."), weight.position))
             code.weights[index] = weight._replace(
-                layer=slot[0], index=slot[1], keys=weight.keys and (weight.key_in(slot[0]),)
+                layer=slot[0], position=slot[1], keys=weight.keys and (weight.key_in(slot[0]),)
             )
         options.setdefault("params", [ParamSpec(lr_mult=None if weight.trains else 0) for weight in code.weights])
         layer, results = applied(code, [it.shape for it in bottoms], [it.dtype for it in bottoms])
@@ -198,6 +199,7 @@ class Builder:
             for it, result in zip(self.add(layer, *bottoms, tops=names, **options), results, strict=True)
         ]
         self._tops.update((it.name, it) for it in added)
+        self._applied |= slots
         return added[0] if len(added) == 1 and tops is None else tuple(added)
 
     def embed(

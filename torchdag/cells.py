@@ -8,10 +8,11 @@ from __future__ import annotations
 
 import math
 
-from torchdag.builder import Builder, Top
+from torchdag.builder import Builder
 from torchdag.layers import Eltwise, Filler, InnerProduct, LayerNorm, Sigmoid, Slice, TanH
 from torchdag.layers.options import whole_number
 from torchdag.net import Net
+from torchdag.tops import Top
 
 __all__ = ["gru", "layer_norm_lstm", "lstm", "rnn", "states"]
 

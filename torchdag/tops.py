@@ -5,6 +5,7 @@ from __future__ import annotations
 import operator
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from numbers import Real
 from typing import Any
 
 import torch
@@ -25,19 +26,24 @@ class _Method:
 
 
 def _operator(function: Callable[..., Any], *, reflected: bool = False) -> Callable[..., Any]:
-    if reflected:
-        return lambda self, other: self.apply(function, other, self)
-    return lambda self, *others: self.apply(function, self, *others)
+    def method(self: Top, *others: Any) -> Any:
+        if any(isinstance(other, bool) for other in others):
+            raise DefinitionError(
+                "`a == b` on two tops compares the handles, and gives a bool. Use a.eq(b) or a.ne(b)."
+            )
+        return self.apply(function, *others, self) if reflected else self.apply(function, self, *others)
+
+    return method
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Top:
     """A blob that a Builder has defined. Each operator, tensor method or torch function on it adds a layer."""
 
     name: str
     shape: Shape
-    dtype: torch.dtype | None = field(default=None, compare=False, repr=False)  # if it is known not to be a float's
-    apply: Any = field(default=None, compare=False, repr=False)  # its builder's
+    dtype: torch.dtype | None = field(default=None, repr=False)  # if it is known not to be a float's
+    apply: Any = field(default=None, repr=False)  # its builder's
 
     __add__, __radd__ = _operator(operator.add), _operator(operator.add, reflected=True)
     __sub__, __rsub__ = _operator(operator.sub), _operator(operator.sub, reflected=True)
@@ -51,6 +57,23 @@ class Top:
     __lt__, __le__ = _operator(operator.lt), _operator(operator.le)
     __gt__, __ge__ = _operator(operator.gt), _operator(operator.ge)
     __iter__ = None  # or Python would iterate by indexing, and add a layer for each row
+
+    def __eq__(self, other: object) -> Any:
+        """With a number or a tensor it adds a layer. Two tops compare as handles, so that lists and dicts find them."""
+        if isinstance(other, Real | Tensor):
+            return self.apply(operator.eq, self, other)
+        return isinstance(other, Top) and (self.name, self.shape) == (other.name, other.shape)
+
+    def __ne__(self, other: object) -> Any:
+        return self.apply(operator.ne, self, other) if isinstance(other, Real | Tensor) else not self == other
+
+    def __hash__(self) -> int:
+        return hash((self.name, self.shape))
+
+    def __bool__(self) -> bool:
+        if self.dtype is not None:
+            raise DefinitionError(f'"{self.name}" has no values yet for Python to branch on. Choose with torch.where.')
+        return True
 
     def __getattr__(self, name: str) -> Any:
         if name in ("T", "mT"):

@@ -9,6 +9,7 @@ from torchdag.graph.graph import Graph
 from torchdag.graph.node import Node
 from torchdag.layers import Add, Eltwise, Split
 from torchdag.layers.base import Layer, require
+from torchdag.layers.composite import Composite
 from torchdag.layers.masking import DiscountMasked, PickRows
 
 
@@ -98,6 +99,12 @@ def _mask_totals(node: Node, mask: str, has_rows: set[str], unmasked: Graph) -> 
     It runs with those rows blanked, and what blank rows add is taken off again. That needs no help from the layer.
     """
     shapes = unmasked.shapes
+    if isinstance(node.layer, Composite) and has_rows.intersection(node.bottoms):
+        require(
+            all(shapes[top] for top in node.tops),
+            f"{node} is torch code that reduces the batch to one number, from which the mask cannot take the padding "
+            'out again. Have it give one number for each row, as reduction="none" does; a loss weight sums them.',
+        )
     if not _reduces(node, unmasked):
         yield node
         return

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 from torch.utils._python_dispatch import _disable_current_modes
-from torch.utils._pytree import tree_flatten, tree_leaves, tree_unflatten
+from torch.utils._pytree import tree_leaves, tree_map
 
 from torchdag.errors import DefinitionError
 from torchdag.runtime.tracer.places import refuse
@@ -25,7 +25,7 @@ class Weight(NamedTuple):
 
     name: str
     layer: str  # the module that holds it
-    index: int
+    position: int  # among that module's
     keys: tuple[str, ...]  # in a state dict: several if it is tied, and none for a buffer that is not saved
     values: Tensor
     learned: bool
@@ -133,8 +133,8 @@ class Code:
 
     def __init__(self, function: Any, args: Sequence[Any], kwargs: Mapping[str, Any], name: str, kind: type) -> None:
         """The inputs are the arguments of this `kind`. Weights that belong to no submodule go by `name`."""
-        leaves, self._structure = tree_flatten((tuple(args), dict(kwargs)))
-        self._leaves = [_Input if isinstance(leaf, kind) else _copied(leaf, {}) for leaf in leaves]
+        arguments = tuple(args), dict(kwargs)
+        self._arguments = tree_map(lambda it: _Input if isinstance(it, kind) else _copied(it, {}), arguments)
         self._function = _copied(_wrapped(function), {})
         self.weights = _weights(self._function, name)
         modules = [root for _, root in _roots("", self._function) if isinstance(root, nn.Module)]
@@ -160,8 +160,7 @@ class Code:
     def call(self, training: bool, tensors: Sequence[Tensor], module_names: dict[int, str]) -> dict[str, Tensor]:
         """Run a copy on the inputs and the weights. Gives its results by name, and enters its modules' names."""
         rest = iter(tensors)
-        leaves = [next(rest) if it is _Input else it for it in self._leaves]
-        args, kwargs = tree_unflatten(leaves, self._structure)
+        args, kwargs = tree_map(lambda it: next(rest) if it is _Input else it, self._arguments)
         stand_ins = {id(weight.values): tensor for weight, tensor in zip(self.weights, rest, strict=True)}
         with _disable_current_modes():
             function = _copied(self._function, dict(stand_ins))
@@ -241,7 +240,7 @@ def _refuse_backward_hooks(root: nn.Module) -> None:
 
 def named_results(returned: Any) -> dict[str, Tensor]:
     """The tensors in what torch code has returned. Nested ones are numbered."""
-    named = {}
+    named: dict[str, Tensor] = {}
     for stem, part in returned.items() if isinstance(returned, Mapping) else [("output", returned)]:
         named |= numbered(str(stem), part)
     if not named:

@@ -25,8 +25,8 @@ from torchdag.traced.layer import Traced
 def from_torch(model: Callable[..., Any], /, *examples: Any, **named_examples: Any) -> tuple[Net, Scope]:
     """A net that computes what `model(*examples)` does, for any shapes, and a scope with copies of its weights.
 
-    The net's inputs are the tensor arguments, by their names. A dict's keys name the outputs; a lone tensor is "output",
-    and a tuple's items are "output0", "output1" and so on. An output named "loss" has a loss weight of 1.
+    The net's inputs are the tensor arguments, by their names. A dict's keys name the outputs; a lone tensor is
+    "output", and a tuple's items are "output0", "output1" and so on. One named "loss" has a loss weight of 1.
     """
     if not callable(model) or isinstance(model, type | torch.jit.ScriptModule | torch.jit.ScriptFunction):
         raise DefinitionError(f"from_torch takes a plain module or function and then example inputs, not {model!r}.")
@@ -50,7 +50,7 @@ def from_torch(model: Callable[..., Any], /, *examples: Any, **named_examples: A
     net.init(scope)
     for weight in code.weights:
         if weight.learned and not weight.trains:
-            scope.freeze(weight.layer, weight.index)
+            scope.freeze(weight.layer, weight.position)
     return net, scope
 
 

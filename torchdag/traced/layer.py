@@ -17,6 +17,7 @@ from torchdag.layers.composite import Composite, Holding, Outline
 from torchdag.runtime.trace.sizes import Assumptions
 from torchdag.runtime.tracer.body import make_body, spelling
 from torchdag.runtime.tracer.capture import Blank, Captured, capture
+from torchdag.runtime.tracer.comparing import are_alike
 from torchdag.runtime.tracer.flow import find_active
 from torchdag.runtime.tracer.places import refuse
 from torchdag.traced.code import Code
@@ -65,7 +66,7 @@ class Traced(Composite):
     def holdings(self) -> list[Holding]:
         return [
             Holding(
-                (self.prefix + weight.layer, weight.index),
+                (self.prefix + weight.layer, weight.position),
                 weight.name.rpartition(".")[2],
                 tuple(self.prefix + key for key in weight.keys),
                 None if weight.values.is_floating_point() else weight.values.dtype,
@@ -110,14 +111,14 @@ class Traced(Composite):
         return {index: it.values for index, it in enumerate(self.code.weights, len(self.examples)) if not it.learned}
 
     def capture_for(self, shapes: Sequence[Shape]) -> Captured:
-        """A trace outside any plan. It must come out the same each time, or plans would differ by when they were made."""
+        """A trace outside any plan. It must come out the same each time, or plans would differ by their age."""
         with Assumptions(()).active(), plain_tensors():
             captured = self._capture(self._blanks(shapes))
         words = spelling(captured.body)
         if self._spellings.setdefault((self.training, *map(tuple, shapes)), words) != words:
             raise DefinitionError(
-                "The code no longer computes what it did when the net was made, so it reads something that has changed, "
-                "such as a global variable or torch's default dtype. Undo that, or make the net again."
+                "The code no longer computes what it did when the net was made, so it reads something that has "
+                "changed, such as a global variable or torch's default dtype. Undo that, or make the net again."
             )
         return captured
 
@@ -135,6 +136,7 @@ class Traced(Composite):
         weights = [converted(it, weight.values.dtype) for it, weight in zip(ctx.params, self.code.weights, strict=True)]
         if self.has_bottom is None or all(self.has_bottom):
             return self._part(self._capture([*bottoms, *weights])), [*bottoms, *weights]
+        self._refuse_reading_absent_sizes(self.has_bottom)
         try:
             return self._part(self._capture([*self._with_stand_ins(bottoms, ctx), *weights])), [*bottoms, *weights]
         except Error as error:
@@ -158,6 +160,27 @@ class Traced(Composite):
         return Captured(
             make_body(body.inputs, body.operations, [*tops, *updates.values()]), [*updates], constants, blanks
         )
+
+    def _refuse_reading_absent_sizes(self, has_bottom: Sequence[bool]) -> None:
+        """The tops must come out the same for other sizes of the inputs that are left out, if the code takes others."""
+
+        def with_grown(size: int | None) -> Captured:
+            shapes = [
+                tuple(it + (it == size and not is_there) for it in example.shape)
+                for example, is_there in zip(self.examples, has_bottom, strict=True)
+            ]
+            with Assumptions(()).active(), plain_tensors():
+                return self._part(self._capture(self._blanks(shapes)))
+
+        declared = with_grown(None)
+        absent = compress(self.examples, [not is_there for is_there in has_bottom])
+        for size in {size for example in absent for size in example.shape}:
+            try:
+                grown = with_grown(size)
+            except Error:
+                continue  # this size follows from the other inputs
+            if not are_alike(declared.body, grown.body, declared.constants | grown.constants):
+                raise RunError("The code computes an output from the shape of an input that was left out; feed it too.")
 
     def _with_stand_ins(self, bottoms: Sequence[Tensor], ctx: Context) -> list[Tensor | Blank]:
         """The code needs all of its arguments. One that is left out changes its sizes as the others have."""

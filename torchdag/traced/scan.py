@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 import torch
@@ -34,27 +34,26 @@ def scan(
     next. With `xs=None`, `steps` is the number of frames. A row ends after its `lengths`, or after the frame for which
     `until(y, state)` is true; from then on its state holds and its `y` is zeros.
     """
-    loop = _Loop(cell, xs, state, until)
+    loop = _Loop(cell, xs, state, until, has_lengths=lengths is not None)
     sequences, carries = loop.sequences(steps), list(loop.first)
     if lengths is not None:
         sequences.append(loop.within(lengths, sequences[0].shape[0]))
     if until is not None:
         carries.append(torch.zeros(loop.batch(), dtype=torch.bool, device=loop.device))
-    step: Step = lambda frames, present: loop.step(frames, present, lengths is not None)  # noqa: E731
 
     if (tracer := current_tracer.get()) is not None:
-        last, stacks = scan_tensors(tracer, step, sequences, carries, reverse)
+        last, stacks = scan_tensors(tracer, loop, sequences, carries, reverse)
     elif until is None or reverse:
-        last, stacks = scan_eagerly(step, sequences, carries, reverse, loop.batch_axis())
+        last, stacks = scan_eagerly(loop, sequences, carries, reverse, loop.batch_axis())
     else:
-        last, stacks = _until_all_stop(step, sequences, carries, loop.batch_axis())
+        last, stacks = _until_all_stop(loop, sequences, carries, loop.batch_axis())
     return loop.as_ys(stacks), loop.as_state(last[: len(loop.first)])
 
 
 def _until_all_stop(
     step: Step, sequences: list[Tensor], carries: list[Tensor], batch_axis: tuple[int, int] | None
 ) -> tuple[list[Tensor], list[Tensor]]:
-    count, done, parts = len(sequences[0]), 0, []
+    count, done, parts = len(sequences[0]), 0, list[list[Tensor]]()
     while not parts or (done < count and not carries[-1].all()):
         stretch = [sequence[done : done + FRAMES_BETWEEN_CHECKS] for sequence in sequences]
         carries, stacks = scan_eagerly(step, stretch, carries, False, batch_axis)
@@ -67,7 +66,7 @@ def _until_all_stop(
 class _Loop:
     """A call's arguments, checked, and its cell as a function of lists of tensors."""
 
-    def __init__(self, cell: Any, xs: Any, state: Any, until: Any) -> None:
+    def __init__(self, cell: Any, xs: Any, state: Any, until: Any, *, has_lengths: bool) -> None:
         if isinstance(cell, nn.RNNBase):
             raise DefinitionError(
                 f"scan takes a cell for one frame, such as nn.{type(cell).__name__}Cell. "
@@ -77,10 +76,10 @@ class _Loop:
             raise DefinitionError(f"scan takes a cell, `y, state = cell(x, state)`, and then xs; not {cell!r}.")
         if isinstance(xs, nn.utils.rnn.PackedSequence):
             refuse_packing()
-        self._cell, self._until = cell, until
+        self._cell, self._until, self._has_lengths = cell, until, has_lengths
+        self.code: Hashable = getattr(cell, "__code__", type(cell))
         self._xs, self._as_xs = _flatten("xs", xs)
         self.first, self.as_state = _flatten("state", state)
-        self._structure = tree_flatten(state)[1]
         self.as_ys: Callable[[Sequence[Tensor]], Any] = list
         self.device = next((tensor.device for tensor in (*self._xs, *self.first)), torch.get_default_device())
 
@@ -123,8 +122,8 @@ class _Loop:
             )
         return torch.arange(count, device=self.device).unsqueeze(1) < lengths
 
-    def step(self, frames: list[Tensor], carries: list[Tensor], has_lengths: bool) -> tuple[list[Tensor], list[Tensor]]:
-        is_masked, count = has_lengths or self._until is not None, len(self.first)
+    def __call__(self, frames: list[Tensor], carries: list[Tensor]) -> tuple[list[Tensor], list[Tensor]]:
+        is_masked, count = self._has_lengths or self._until is not None, len(self.first)
         self._refuse_layer_axis()
         # The cell may write into its state, which a row that has ended must not see.
         state = [carry.clone() for carry in carries[:count]] if is_masked else carries
@@ -134,7 +133,7 @@ class _Loop:
         if not is_masked:
             return following, ys
 
-        live = frames[-1] if has_lengths else ~carries[-1]
+        live = frames[-1] if self._has_lengths else ~carries[-1]
         ended = []
         if self._until is not None:
             live, stops = live & ~carries[-1], self._until(y, state)
@@ -155,9 +154,7 @@ class _Loop:
                 f"The cell returns a state of {_count_leaves(returned[1])} tensor(s), but was given {len(self.first)}. "
                 "Give it a first state like the one that it returns, such as zeros."
             )
-        if isinstance(state, dict) and isinstance(returned[1], dict) and returned[1].keys() == state.keys():
-            return returned[0], {key: returned[1][key] for key in state}
-        return returned[0], returned[1]
+        return returned[0], _ordered_like(state, returned[1])
 
     def _refuse_layer_axis(self) -> None:
         """nn.LSTM's states have an axis for the layers, which broadcasting would let through."""
@@ -170,6 +167,19 @@ class _Loop:
                     f"A state has the shape {tuple(state.shape)}, as nn.LSTM's (1, B, H). "
                     "scan takes the batch first, (B, H): pass state[0], or state.squeeze(0)."
                 )
+
+
+def _ordered_like(given: Any, returned: Any) -> Any:
+    """The state that a cell has returned, with each dict's keys in the order of the one that it was given."""
+    if isinstance(given, dict) and isinstance(returned, dict) and given.keys() == returned.keys():
+        return {key: _ordered_like(given[key], returned[key]) for key in given}
+    if isinstance(given, dict) or isinstance(returned, dict):
+        keys = [f"the keys {list(it)}" if isinstance(it, dict) else "no keys" for it in (returned, given)]
+        raise DefinitionError(f"The cell returns a state with {keys[0]}, but was given one with {keys[1]}.")
+    if isinstance(given, tuple | list) and isinstance(returned, tuple | list) and len(given) == len(returned):
+        items = [*map(_ordered_like, given, returned)]
+        return type(returned)(*items) if hasattr(returned, "_fields") else type(returned)(items)
+    return returned
 
 
 def _count_leaves(tree: Any) -> int:

@@ -1,4 +1,4 @@
-"""A composite layer's forward and backward as ops. Each plan traces its code anew, so the code sees the plan's sizes."""
+"""A composite layer's forward and backward as ops. Each plan traces its code anew, on that plan's sizes."""
 
 from __future__ import annotations
 

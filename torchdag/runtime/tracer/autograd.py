@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 import threading
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -15,19 +16,21 @@ from torch.autograd.function import FunctionCtx, _SingleLevelFunction
 from torchdag.runtime.tracer.backward import Backward
 from torchdag.runtime.tracer.body import CUSTOM, SCAN, Value, as_results, make_body, values_in
 from torchdag.runtime.tracer.flow import find_active
-from torchdag.runtime.tracer.places import refuse
+from torchdag.runtime.tracer.places import is_users, refuse
 from torchdag.runtime.tracer.tracer import Tracer, current_tracer
 
 _lock, _tracers = threading.Lock(), 0
+_torchs_is_compiling = torch.compiler.is_compiling
 
 
 @contextmanager
-def seeing_functions() -> Iterator[None]:
-    """No mode hears of `Function.apply`. So while any thread traces, a base class of Function has an `apply` of ours."""
+def standing_in() -> Iterator[None]:
+    """No mode hears of `Function.apply` or `is_compiling`. So while any thread traces, ours stand in for them."""
     global _tracers
     with _lock:
         _tracers += 1
         _SingleLevelFunction.apply = classmethod(_apply)  # type: ignore[attr-defined]
+        torch.compiler.is_compiling = _is_compiling
     try:
         yield
     finally:
@@ -35,14 +38,20 @@ def seeing_functions() -> Iterator[None]:
             _tracers -= 1
             if not _tracers:
                 del _SingleLevelFunction.apply  # type: ignore[attr-defined]
+                torch.compiler.is_compiling = _torchs_is_compiling
+
+
+def _is_compiling() -> bool:
+    """Libraries ask this before a shortcut that reads a tensor's value, such as dropping a mask of all ones."""
+    return _torchs_is_compiling() or (current_tracer.get() is not None and is_users(sys._getframe(1)))  # noqa: SLF001
 
 
 class _Context(FunctionCtx):
     """What a Function's forward and backward get as `ctx`."""
 
-    to_save: Sequence[Any] = ()
-    non_differentiable: Sequence[Tensor] = ()
-    dirty_tensors: Sequence[Tensor] = ()
+    to_save: tuple[Any, ...] = ()
+    non_differentiable: tuple[Tensor, ...] = ()
+    dirty_tensors: tuple[Tensor, ...] = ()
     needs_input_grad: tuple[bool, ...] = ()
 
     @property
@@ -52,7 +61,7 @@ class _Context(FunctionCtx):
 
 def _apply(function: Any, *args: Any, **kwargs: Any) -> Any:
     if (tracer := current_tracer.get()) is None:
-        return super(_SingleLevelFunction, function).apply(*args, **kwargs)  # type: ignore[misc]
+        return super(_SingleLevelFunction, function).apply(*args, **kwargs)
     ctx, tracked = _Context(), torch.is_grad_enabled()
     ctx.needs_input_grad = tuple(tracked and isinstance(arg, Tensor) and arg.is_floating_point() for arg in args)
     inputs = tuple(tracer.value(arg) for arg, needs in zip(args, ctx.needs_input_grad, strict=True) if needs)
@@ -73,7 +82,7 @@ def _apply(function: Any, *args: Any, **kwargs: Any) -> Any:
     results = [tracer.new_value(tracer.examples[value]) for value in computed]
     attached = {id(it): tracer.tensor(result) for it, result in zip(tensors, results, strict=True)}
     given = {id(arg) for arg in args}
-    ctx.to_save = [it if id(it) in given else attached.get(id(it), it) for it in ctx.to_save]
+    ctx.to_save = tuple(it if id(it) in given else attached.get(id(it), it) for it in ctx.to_save)
 
     with tracer.inner_body() as operations:
         diffs = [tracer.new_value(tracer.examples[value]) for value in computed]

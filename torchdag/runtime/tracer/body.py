@@ -68,7 +68,7 @@ def make_body(inputs: Sequence[Value], operations: Sequence[Operation], outputs:
             alive.append(operation)
             needed.update(dict.fromkeys(values_in(operation.args)))
             for result in operation.results:
-                needed.pop(result, None)  # type: ignore[arg-type]
+                needed.pop(result, None)
     captured = sorted(needed.keys() - inputs, key=lambda value: value.number)
     return Body(tuple(inputs), tuple(reversed(alive)), tuple(outputs), tuple(captured))
 

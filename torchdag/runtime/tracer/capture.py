@@ -64,7 +64,7 @@ def tracing(module_names: Mapping[int, str] | None = None) -> Iterator[Tracer]:
     tracer = Tracer(REWRITES, module_names)
     token = current_tracer.set(tracer)
     try:
-        with _ExcludeDispatchKeyGuard(_AUTOGRAD), autograd.seeing_functions(), _AboveTheDispatcher(tracer), tracer:
+        with _ExcludeDispatchKeyGuard(_AUTOGRAD), autograd.standing_in(), _AboveTheDispatcher(tracer), tracer:
             yield tracer
     finally:
         current_tracer.reset(token)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 
 import torch
 from torch import Tensor
@@ -10,12 +10,25 @@ from torch import Tensor
 from torchdag.runtime.trace.placeholders import Placeholder
 from torchdag.runtime.trace.schemas import aten
 from torchdag.runtime.tracer.aliases import Alias
-from torchdag.runtime.tracer.body import SCAN, UNIFORM, Body, Operation, Value, all_operations, make_body, values_in
+from torchdag.runtime.tracer.body import (
+    SCAN,
+    UNIFORM,
+    Body,
+    Operation,
+    Value,
+    all_operations,
+    make_body,
+    values_in,
+)
+from torchdag.runtime.tracer.comparing import are_alike
 from torchdag.runtime.tracer.places import refuse
 from torchdag.runtime.tracer.tracer import Tracer
 
 # From one frame of each sequence and the carries, the next carries and the tensors to stack.
 Step = Callable[[list[Tensor], list[Tensor]], tuple[Sequence[Tensor], Sequence[Tensor]]]
+
+_MOST_REMEMBERED = 1024
+_repeatable: set[Hashable] = set()  # the steps that have passed the check, by their code and their ops
 
 
 def scan_tensors(
@@ -41,6 +54,13 @@ def scan_values(
         for root, before in changed.items():
             root.value = before
         body = _trace_step(tracer, step, sequences, carries, list(changed))
+    code = getattr(step, "code", None)  # a step that runs a user's cell says which
+    if code and (key := (code, *[id(operation.op) for operation in body.operations])) not in _repeatable:
+        with tracer.rehearsal():
+            _require_repeated(tracer, body, _trace_step(tracer, step, sequences, carries, list(changed)))
+        if len(_repeatable) >= _MOST_REMEMBERED:
+            _repeatable.clear()
+        _repeatable.add(key)
 
     all_carries = (*carries, *changed.values())
     invariants, body = _without_invariants(body)
@@ -72,6 +92,15 @@ def _trace_step(
     for before, after in zip(states, outputs, strict=False):
         _require_same_kind(tracer.examples[before], tracer.examples[after])
     return make_body([*frames, *states, *own], operations, outputs)
+
+
+def _require_repeated(tracer: Tracer, first: Body, second: Body) -> None:
+    """One frame stands for all, so the next must do the same, and read nothing that this one has left behind."""
+    if not are_alike(first, second, {value: tensor for value, (tensor, _) in tracer.outside.items()}):
+        refuse(
+            "The cell computes something else each time that it is called, so it keeps a state of its own, such as a "
+            "counter or a tensor in an attribute. scan traces one frame: pass all that changes through `state`."
+        )
 
 
 def _frame(sequence: Tensor) -> Tensor:

@@ -23,7 +23,7 @@ def callers() -> Iterator[FrameType]:
         frame = frame.f_back
 
 
-def _is_users(frame: FrameType) -> bool:
+def is_users(frame: FrameType) -> bool:
     return not frame.f_code.co_filename.startswith(_LIBRARIES) and frame.f_globals.get("__name__") != "contextlib"
 
 
@@ -32,12 +32,12 @@ def _shown(frame: FrameType, line: int) -> str:
 
 
 def users_line() -> str:
-    return next((_shown(frame, frame.f_lineno) for frame in callers() if _is_users(frame)), "")
+    return next((_shown(frame, frame.f_lineno) for frame in callers() if is_users(frame)), "")
 
 
 def raising_line(error: BaseException) -> str:
     """The last line of the user's that an error passed."""
-    frames = [(frame, line) for frame, line in traceback.walk_tb(error.__traceback__) if _is_users(frame)]
+    frames = [(frame, line) for frame, line in traceback.walk_tb(error.__traceback__) if is_users(frame)]
     return _shown(*frames[-1]) if frames else users_line()
 
 

@@ -150,6 +150,14 @@ class Tracer(TorchDispatchMode):
                 if alias.parent is not None and alias.value.number > first:
                     alias.version = -1
 
+    @contextmanager
+    def rehearsal(self) -> Iterator[None]:
+        """For a trace that is thrown away. Later values get the numbers that they would have had without it."""
+        number, writes = next(self._numbers), len(self.written)
+        yield
+        self._numbers = itertools.count(number)
+        del self.written[writes:]
+
     def add(self, op: Any, args: tuple[Any, ...], examples: Sequence[Any], tracked: bool) -> list[Any]:
         """Note an operation whose results are like the examples."""
         results = [self.new_value(it) if isinstance(it, Tensor) else None for it in examples]

@@ -327,6 +327,27 @@ def test_blobs_stay_readable_and_a_refused_shape_leaves_the_net_working():
     close(scope["scores"].data, model(**feeds)["scores"])
 
 
+def test_a_result_that_the_code_computes_another_from_is_no_way_in():
+    (_, net, scope), feeds = traced(), batch()
+    with pytest.raises(td.Error, match="no effect"):
+        net.forward(scope, feeds | {"scores": torch.zeros(5, 3)})
+    with pytest.raises(td.Error, match="have that code return it"):
+        net.forward(scope, feeds, ["head/addmm"])
+    net.forward(scope, feeds)
+    with pytest.raises(td.Error, match='"loss" from "scores"'):
+        net.backward(scope, wrt=["scores"])
+    net.backward(scope)
+    with pytest.raises(td.Error, match='"loss" from "scores"'):
+        scope["scores"].diff  # noqa: B018
+
+
+def test_labels_may_be_floats_but_never_lose_a_fraction():
+    (model, net, scope), feeds = traced(), batch()
+    close(net.predict(scope, feeds | {"label": feeds["label"].float()}), model(**feeds))
+    with pytest.raises(td.Error, match="floating-point example"):
+        net.predict(scope, feeds | {"label": torch.full((5,), 0.5)})
+
+
 def test_a_left_out_input_whose_shape_the_code_reads():
     net, scope = td.from_torch(lambda x, y: {"a": x / y.shape[1], "b": x + y.sum()}, torch.ones(3, 2), torch.ones(3, 5))
     close(net.predict(scope, {"x": torch.ones(4, 2), "y": torch.ones(4, 8)}, ["a"])["a"], torch.full((4, 2), 1 / 8))
@@ -352,6 +373,13 @@ def test_a_model_in_eval_mode_and_a_part_that_stays_there():
     model.body[1].eval()
     net, scope = td.from_torch(model, **feeds)
     close(net.predict(scope, feeds), model(**feeds))
+
+
+def test_a_teacher_in_eval_mode_leaves_the_phase_to_its_student():
+    fixed, student, x = nn.BatchNorm1d(3).eval(), nn.BatchNorm1d(3), torch.randn(4, 3)
+    net, scope = td.from_torch(lambda x: fixed(x) - student(x), x)
+    close(net.predict(scope, {"x": x})["output"], fixed(x) - student(x))
+    close(net.with_state(phase="test").predict(scope, {"x": x})["output"], fixed(x) - student.eval()(x))
 
 
 def test_a_cache_that_forward_fills_and_a_parametrized_weight():

@@ -88,7 +88,7 @@ class Assembler:
             Node(name, part, reads, writes, (0.0,) * len(writes), (True,) * len(reads))
             for name, part, reads, writes in (*parts, *outline.operators)
         ]
-        return Inside(self.graph(nodes, {top: top for inner in nodes for top in inner.tops}), outline)
+        return Inside(self.graph(nodes, {top: top for inner in nodes for top in inner.tops}), outline, node.tops)
 
 
 def _outputs(nodes: Sequence[Node], blob_names: Mapping[str, str]) -> tuple[str, ...]:

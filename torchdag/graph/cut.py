@@ -19,6 +19,17 @@ class Cut:
     fed: frozenset[str]  # a fed value replaces what its producer would write
     loss_weights: dict[str, float]  # by value
 
+    def refuse_inner(self, value: str, problem: str) -> None:
+        """Torch code may compute one of its results from another. That way does not lead through the blob."""
+        for node in self.nodes:
+            if (inside := node.inside) is not None and value in inside.tops:
+                later = {inside.tops[index] for index in inside.outline.leads_to[inside.tops.index(value)]}
+                if found := later.intersection(node.tops) - self.fed:
+                    raise RunError(
+                        f'{node} computes "{min(found)}" from "{value}" inside its torch code, so {problem}. '
+                        f'End the code at "{value}", and add the rest with Builder.embed and Builder.apply.'
+                    )
+
 
 def cut_graph(
     graph: Graph, fed: Collection[str], wanted: Iterable[str], *, sinks: bool = False, losses: bool = True

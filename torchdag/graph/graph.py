@@ -69,6 +69,8 @@ class Graph:
         if prefer_input and name in self.inputs:
             return self.inputs[name]
         if name not in self.shapes:
+            if any(node.inside is not None and name in node.inside.graph.shapes for node in self.nodes):
+                raise RunError(f'"{name}" lies inside torch code. To make it a blob, have that code return it.')
             hint = (
                 suggest(name, self.blobs) or f" Its inputs are {list(self.inputs)}, its outputs {list(self.outputs)}."
             )

@@ -50,6 +50,7 @@ class Inside:
 
     graph: Graph  # its inputs are the layer's bottoms, in order
     outline: Outline
+    tops: tuple[str, ...]  # all of the layer's, of which a cut may keep only some
 
     def learning(self) -> set[str]:
         """The layers inside that run backward when the net trains."""

@@ -35,6 +35,7 @@ class Outline(NamedTuple):
 
     top_shapes: list[Shape]
     sources: list[frozenset[int]]  # for each top, the bottoms whose numbers it needs
+    leads_to: list[frozenset[int]]  # for each top, the other tops that are computed from it
     operators: list[tuple[str, Operator, tuple[str, ...], tuple[str, ...]]]  # each with a name, bottoms and tops
     results: list[str]  # the blob inside that each top is
     learning: frozenset[str]  # the blobs inside whose diffs a parameter needs

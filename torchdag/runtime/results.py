@@ -82,6 +82,8 @@ class Run:
 
     def diff(self, name: str) -> Tensor:
         value, result = self._value(name), self.diffs or self.values  # a Program has its diffs among its values
+        if self.diffs is not None and self.values.kept.cut is not None:
+            self.values.kept.cut.refuse_inner(value, "that blob's diff would lack a part")
         if result.has(refs.diff(value)):
             return result.value(refs.diff(value))
         if value not in self.zeros:

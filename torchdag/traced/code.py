@@ -138,7 +138,7 @@ class Code:
         self._function = _copied(_wrapped(function), {})
         self.weights = _weights(self._function, name)
         modules = [root for _, root in _roots("", self._function) if isinstance(root, nn.Module)]
-        self.training = modules[0].training if modules else True
+        self.training = not modules or any(module.training for module in modules)  # a teacher may be in eval mode
 
     def __repr__(self) -> str:
         function = getattr(self._function, "function", self._function)

@@ -14,6 +14,7 @@ from torchdag.dense import plain_tensors
 from torchdag.errors import DefinitionError, Error, RunError
 from torchdag.layers.base import Context, Param, Shape
 from torchdag.layers.composite import Composite, Holding, Outline
+from torchdag.runtime.trace.schemas import aten
 from torchdag.runtime.trace.sizes import Assumptions
 from torchdag.runtime.tracer.body import make_body, spelling
 from torchdag.runtime.tracer.capture import Blank, Captured, capture
@@ -130,6 +131,8 @@ class Traced(Composite):
             if training == self.training:
                 self.capture_for(shapes)
                 break
+        for index, (bottom, example) in enumerate(zip(bottoms, self._present(self.examples), strict=True)):
+            _require_convertible(bottom, example.dtype, index)
         bottoms = [
             converted(it, example.dtype) for it, example in zip(bottoms, self._present(self.examples), strict=True)
         ]
@@ -213,3 +216,13 @@ class Traced(Composite):
             updates = {index: value for index, value in updates.items() if is_computable(value)}
         changed = [index - len(body.inputs) + len(inputs) for index in updates]
         return captured._replace(body=make_body(inputs, body.operations, [*tops, *updates.values()]), changed=changed)
+
+
+def _require_convertible(bottom: Tensor, dtype: torch.dtype, index: int) -> None:
+    """Labels and masks may be fed in any dtype, but each run checks that none loses a fraction or a range."""
+    if not dtype.is_floating_point and torch.promote_types(bottom.dtype, dtype) != dtype:
+        problem = (
+            f"The code takes bottom {index} in {dtype}, but it holds other numbers. "
+            "To compute with those, trace the code with a floating-point example."
+        )
+        aten._assert_async.msg((bottom.to(dtype).to(bottom.dtype) == bottom).all(), problem)

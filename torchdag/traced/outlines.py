@@ -35,10 +35,13 @@ def outline_of(captured: Captured, names: Sequence[str], active: set[Value]) -> 
         blobs |= {value: f"{name}[{index}]" if len(results) > 1 else name for index, value in enumerate(results)}
         operators.append((name, operator, reads, tuple(blobs[value] for value in results)))
 
-    needs = [set(make_body((), body.operations, [top]).captured) for top in tops]
+    parts = [make_body((), body.operations, [top]) for top in tops]
+    needs = [set(part.captured) for part in parts]
+    reads_of = [set(values_in(operation.args for operation in part.operations)) for part in parts]
     return Outline(
         top_shapes=[blanks[top].shape for top in tops],
         sources=[frozenset(index for index, value in enumerate(bottoms) if value in needed) for needed in needs],
+        leads_to=[frozenset(index for index, read in enumerate(reads_of) if top in read) for top in tops],
         operators=operators,
         results=[blobs.get(top, "") for top in tops],
         learning=frozenset(blobs[value] for value in active if value in blobs),

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -77,7 +77,7 @@ class _Loop:
         if isinstance(xs, nn.utils.rnn.PackedSequence):
             refuse_packing()
         self._cell, self._until, self._has_lengths = cell, until, has_lengths
-        self.code: Hashable = getattr(cell, "__code__", type(cell))
+        self.code = getattr(cell, "__code__", type(cell))
         self._xs, self._as_xs = _flatten("xs", xs)
         self.first, self.as_state = _flatten("state", state)
         self.as_ys: Callable[[Sequence[Tensor]], Any] = list

@@ -61,6 +61,9 @@ class Backward(NamedTuple):
             if shape != shapes[value]:
                 raise RunError(f'The diff for "{value}" has the shape {shape}, but the blob has {shapes[value]}.')
         refuse_index_gradients(graph, cut, wrt.values())
+        for value in wrt.values():
+            if value not in entering.values():
+                cut.refuse_inner(value, "that blob's diff would lack a part")
 
         is_range = self.start is not None or self.end is not None
         if is_range:

@@ -32,6 +32,8 @@ def forward_job(
     wanted = {name: graph.value(name) for name in (graph.outputs if outputs is None else outputs)}
     losses = loss_weights(graph) if saving and whole else {}
     cut = cut_graph(graph, fed, [*wanted.values(), *losses], sinks=whole)
+    for value in fed:
+        cut.refuse_inner(value, "feeding that blob would have no effect")
     ops = [*feed_ops(graph, fed, copy=copy), *forward_ops(graph, cut, saving=saving)]
     if saving:
         ops.append(loss_op(cut.loss_weights))

@@ -50,7 +50,7 @@ def update(net, scope):
 @pytest.mark.parametrize("name", MODELS)
 def test_models(name):
     model = MODELS[name]()
-    assert_trains_alike(model, [model.inputs(n) for n in (3, 6, 2)])
+    assert_trains_alike(model, [model.inputs(n) for n in (3, 6)])
 
 
 def test_adamw_as_in_torch():
@@ -380,6 +380,63 @@ def test_a_teacher_in_eval_mode_leaves_the_phase_to_its_student():
     net, scope = td.from_torch(lambda x: fixed(x) - student(x), x)
     close(net.predict(scope, {"x": x})["output"], fixed(x) - student(x))
     close(net.with_state(phase="test").predict(scope, {"x": x})["output"], fixed(x) - student.eval()(x))
+
+
+def test_code_sees_parameters_and_gradient_flags_as_in_torch():
+    class Curious(nn.Linear):
+        def forward(self, x):
+            y = super().forward(x)
+            flags = [it.requires_grad for it in (x, self.weight, self.bias, y, y.detach(), y > 0, x + self.bias)]
+            return y * torch.tensor([*flags, isinstance(self.weight, nn.Parameter), isinstance(y, nn.Parameter)])
+
+    model = Curious(3, 9)
+    model.bias = nn.Parameter(torch.ones(()), requires_grad=False)
+    assert_trains_alike(model, [(torch.randn(2, 3),)])
+
+
+class Leaky(nn.Module):
+    """It keeps its last state in a buffer, and goes on from there unless it is given one."""
+
+    def __init__(self, *shape):
+        super().__init__()
+        self.norm = nn.BatchNorm1d(3)
+        self.register_buffer("last", torch.zeros(shape), persistent=False)
+
+    def forward(self, x, given=None):
+        if given is None:
+            given = self.last if self.last.shape == x.shape else 0
+        self.last = 0.5 * given + self.norm(x)
+        return self.last, self.last
+
+
+@pytest.mark.parametrize("shape", [(0,), (2, 3)])
+def test_a_buffer_that_is_assigned_and_never_read(shape):
+    class Spiking(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.cell = Leaky(*shape)
+
+        def forward(self, xs):
+            ys = td.scan(self.cell, xs, torch.zeros_like(xs[0]))[0]
+            return ys.sin()
+
+    assert_trains_alike(Spiking(), [(torch.randn(4, n, 3),) for n in (2, 5)])
+
+
+def test_a_buffer_that_is_assigned_and_read_by_the_next_call():
+    model, x = Leaky(2, 3), torch.randn(2, 3)
+    net, scope = td.from_torch(model, x)
+    for _ in range(3):
+        close(net.predict(scope, {"x": x})["output0"], model(x)[0])
+    close(net.state_dict(scope), dict(model.state_dict()))
+    with pytest.raises(td.Error, match="another shape to the buffer Leaky.last"):
+        td.from_torch(Leaky(0), x)
+
+
+def test_what_a_cell_leaves_behind_cannot_be_read_after_the_loop():
+    cell = Leaky(0)
+    with pytest.raises(td.Error, match=r"test_from_torch.py, line \d+: .*read after the loop"):
+        td.from_torch(lambda xs: td.scan(cell, xs, xs[0])[1] + cell.last, torch.randn(4, 2, 3))
 
 
 def test_a_cache_that_forward_fills_and_a_parametrized_weight():

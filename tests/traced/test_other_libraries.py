@@ -5,6 +5,8 @@ import torch
 from agreement import assert_scan_agrees, assert_trains_alike
 from torch import nn
 
+import torchdag as td
+
 
 @pytest.mark.parametrize("kind", ["default", "pure", "no_gate", "ltc"])
 def test_ncps(kind):
@@ -32,6 +34,21 @@ def test_snntorch(kind, surrogate, reset):
     for _ in range(2):
         xs, state = torch.randn(8, 2, 3).mul(3).requires_grad_(), tuple(torch.zeros(2, 4) for _ in decays)
         assert_scan_agrees(cell, xs, state, [xs, *linear.parameters(), *neuron.parameters()])
+
+
+def test_a_whole_model_of_snntorch():
+    snn = pytest.importorskip("snntorch")
+
+    class Spiking(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.linear, self.neuron = nn.Linear(3, 4), snn.Leaky(0.9, learn_beta=True)
+
+        def forward(self, xs):
+            currents = 3 * self.linear(xs)
+            return td.scan(self.neuron, currents, torch.zeros_like(currents[0]))[1]
+
+    assert_trains_alike(Spiking(), [(torch.randn(6, n, 3),) for n in (2, 5)])
 
 
 def text(batch, length, labels):

@@ -240,6 +240,20 @@ def test_a_tensor_that_the_cell_changes_in_place_is_carried():
     close(total, xs.sum(0))
 
 
+def test_hooks_on_gradients_are_refused():
+    def cell(x, h):
+        if (y := linear(x)).requires_grad:
+            y.register_hook(torch.neg)
+        return y, h
+
+    linear, xs = nn.Linear(3, 3), leaf(4, 2, 3)
+    with pytest.raises(td.Error, match="hook on a gradient would never run"):
+        td.scan(cell, xs, None)
+    linear.register_full_backward_hook(lambda *_: None)
+    with pytest.raises(td.Error, match="backward hook would never run"):
+        td.scan(lambda x, h: (linear(x), h), xs, None)
+
+
 def test_threads():
     def work(seed):
         for length in range(1, 6):

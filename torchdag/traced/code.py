@@ -16,8 +16,9 @@ from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils._pytree import tree_leaves, tree_map
 
 from torchdag.errors import DefinitionError
+from torchdag.runtime.tracer.body import values_in
 from torchdag.runtime.tracer.places import refuse
-from torchdag.runtime.tracer.tracer import current_tracer
+from torchdag.runtime.tracer.tracer import Tracer, current_tracer
 
 
 class Weight(NamedTuple):
@@ -162,6 +163,12 @@ class Code:
         rest = iter(tensors)
         args, kwargs = tree_map(lambda it: next(rest) if it is _Input else it, self._arguments)
         stand_ins = {id(weight.values): tensor for weight, tensor in zip(self.weights, rest, strict=True)}
+        tracer = current_tracer.get()
+        assert tracer is not None
+        training_ones = {id(stand_ins[id(weight.values)]) for weight in self.weights if weight.trains}
+        tracer.frozen.update(tracer.value(tensor) for tensor in tensors if id(tensor) not in training_ones)
+        for weight in self.weights:  # the mark by which torch takes any tensor for a Parameter
+            vars(stand_ins[id(weight.values)])["_is_param"] = weight.learned
         with _disable_current_modes():
             function = _copied(self._function, dict(stand_ins))
         modules = [(name, root) for name, root in _roots("", function) if isinstance(root, nn.Module)]
@@ -174,23 +181,51 @@ class Code:
                 buffers += [(module, key, buffer) for key, buffer in module.named_buffers(recurse=False)]
 
         results = named_results(function(*args, **kwargs))
-        for module, key, buffer in buffers:
-            _take_over(buffer, getattr(module, key), f"{type(module).__name__}.{key}", results)
-        if (tracer := current_tracer.get()) and any(isinstance(it, nn.Parameter) for it, _ in tracer.outside.values()):
+        assigned = [
+            _Assignment(module, key, old, new)
+            for module, key, old in buffers
+            if (new := getattr(module, key)) is not old
+        ]
+        for assignment in _lasting(tracer, assigned, lambda: named_results(function(*args, **kwargs))):
+            _take_over(assignment)
+        if any(isinstance(it, nn.Parameter) for it, _ in tracer.outside.values()):
             refuse("It uses a Parameter that we could not find beforehand. Make it a part of the module that you pass.")
         return results
 
 
-def _take_over(buffer: Tensor, assigned: Any, name: str, results: Mapping[str, Tensor]) -> None:
-    """A buffer that the code has assigned a new tensor to takes that one's numbers."""
-    tracer = current_tracer.get()
-    if assigned is buffer or tracer is None:
-        return
-    if isinstance(assigned, Tensor) and assigned.shape == buffer.shape:
-        with torch.no_grad():
-            buffer.copy_(assigned)
-    else:
-        refuse(f"It assigns a tensor of another shape to the buffer {name}. Pass such a state in and out instead.")
+class _Assignment(NamedTuple):
+    """The code has put something else in the place of a buffer."""
+
+    module: nn.Module
+    key: str
+    old: Tensor
+    new: Any
+
+    def is_saved(self) -> bool:
+        return self.key in self.module.state_dict(keep_vars=True)
+
+
+def _lasting(tracer: Tracer, assigned: list[_Assignment], call: Callable[[], dict[str, Tensor]]) -> list[_Assignment]:
+    """Leaves out those that neither a state dict nor the next call would see, such as a note of a cell's last state."""
+    notes = {id(it): tracer.value(it.new) for it in assigned if isinstance(it.new, Tensor) and not it.is_saved()}
+    if not notes:
+        return assigned
+    with tracer.rehearsal(), tracer.inner_body() as operations:
+        results = [*map(tracer.value, call().values())]
+    read = {*results, *values_in(operation.args for operation in operations)}
+    return [it for it in assigned if id(it) not in notes or notes[id(it)] in read]
+
+
+def _take_over(assignment: _Assignment) -> None:
+    """The buffer takes the new tensor's numbers."""
+    module, key, old, new = assignment
+    if not isinstance(new, Tensor) or new.shape != old.shape:
+        refuse(
+            f"It assigns a tensor of another shape to the buffer {type(module).__name__}.{key}. "
+            "Pass such a state in and out instead."
+        )
+    with torch.no_grad():
+        old.copy_(new)
 
 
 def _wrapped(function: Any) -> Any:

@@ -12,6 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.autograd.function import FunctionCtx, _SingleLevelFunction
+from torch.nn.modules._functions import BackwardHookFunction
 
 from torchdag.runtime.tracer.backward import Backward
 from torchdag.runtime.tracer.body import CUSTOM, SCAN, Value, as_results, make_body, values_in
@@ -62,6 +63,8 @@ class _Context(FunctionCtx):
 def _apply(function: Any, *args: Any, **kwargs: Any) -> Any:
     if (tracer := current_tracer.get()) is None:
         return super(_SingleLevelFunction, function).apply(*args, **kwargs)
+    if function is BackwardHookFunction:
+        refuse("A module's backward hook would never run. Remove it, or change the gradient in an autograd.Function.")
     ctx, tracked = _Context(), torch.is_grad_enabled()
     ctx.needs_input_grad = tuple(tracked and isinstance(arg, Tensor) and arg.is_floating_point() for arg in args)
     inputs = tuple(tracer.value(arg) for arg, needs in zip(args, ctx.needs_input_grad, strict=True) if needs)

@@ -28,6 +28,7 @@ from torchdag.runtime.tracer.tracer import Tracer, current_tracer
 _AUTOGRAD = DispatchKeySet(DispatchKey.AutogradFunctionality) | DispatchKeySet(DispatchKey.AutogradOther)
 _AUTOGRAD |= DispatchKeySet(DispatchKey.ADInplaceOrView)
 _READS = {Tensor.tolist, Tensor.numpy, Tensor.__array__, Tensor.__dlpack__, Tensor.data_ptr}
+_REQUIRES_GRAD = Tensor.requires_grad.__get__  # type: ignore[attr-defined]
 _LITERALS = {torch.tensor, torch.as_tensor, torch.asarray, Tensor.new_tensor}
 _REFUSED = {
     Tensor.backward: "Traced code cannot call backward. Return the loss, or use torch.autograd.grad.",
@@ -46,6 +47,8 @@ class _AboveTheDispatcher(OpenInterpolation):
     def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func is torch.autograd.grad:
             return autograd.grad(self._tracer, *args, **kwargs)
+        if func == _REQUIRES_GRAD:
+            return func(*args) or self._tracer.requires_grad(*args)
         if func in _REFUSED:
             refuse(_REFUSED[func])
         if func in _READS or (func in _LITERALS and any(map(_lists_tensor, args))):
@@ -139,6 +142,12 @@ def _capture(
                 "It changes a tensor in place that is neither its own nor a buffer, which later runs would not do. "
                 "Register that tensor with register_buffer.",
                 tracer.place_of(root.value),
+            )
+    for value in body.captured:
+        if value not in tracer.outside:
+            refuse(
+                "This is computed in a scan's cell and read after the loop. Have the cell return it in y or state.",
+                tracer.place_of(value),
             )
     constants = {value: tracer.outside[value][0] for value in body.captured}
     return Captured(body, changed, constants, {value: Blank.like(it) for value, it in tracer.examples.items()})

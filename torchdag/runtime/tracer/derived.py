@@ -12,6 +12,7 @@ from torchdag.layers.base import Context, Layer, Shape
 from torchdag.runtime.trace.recorder import is_built_in
 from torchdag.runtime.tracer.body import as_results
 from torchdag.runtime.tracer.capture import capture
+from torchdag.runtime.tracer.rewrites.table import tracer
 from torchdag.runtime.tracer.running import run_backward, run_forward
 
 
@@ -39,6 +40,7 @@ def derived_backward(layer: Layer, ctx: Context, top_diffs: Sequence[Tensor]) ->
     inputs = [ctx.params[index - first_param] if it is None else it for index, it in enumerate(ctx.saved)]
 
     def forward(*tensors: Tensor) -> list[Tensor]:
+        tracer().frozen.update(map(tracer().value, tensors))  # as in the first forward
         draws = iter(tensors[first_draw:])
         again = replace(ctx, params=tensors[first_param:first_draw], uniform=lambda _: next(draws), saved=())
         return as_results(layer.forward(again, *tensors[:first_param]))

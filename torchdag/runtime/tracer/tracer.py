@@ -50,6 +50,7 @@ class Tracer(TorchDispatchMode):
         self.outside: dict[Value, tuple[Tensor, Alias]] = {}  # the tensors that the code found by itself
         self.known: dict[Value, Tensor] = {}  # the numbers of those, and of others that Python may look at
         self.changeable: set[Value] = set()  # those of the known that later runs may see otherwise
+        self.frozen: set[Value] = set()  # the inputs that in torch would not require a gradient
         self.written: list[tuple[Alias, Value]] = []  # for each write, its root and that one's value before
         self._rewrites, self._module_names = rewrites, module_names
         self._aliases: dict[int, tuple[Tensor, Alias]] = {}  # by id, which holding the tensor keeps unique
@@ -115,6 +116,19 @@ class Tracer(TorchDispatchMode):
             self.add(aten._assert_async.msg, (self.emit(aten.all.default, (same,), False), problem), [], False)
         return found[value]
 
+    def requires_grad(self, tensor: Tensor) -> bool:
+        """Whether autograd would have set the flag of a tensor that the code was given or has computed."""
+        pending, seen = [self.value(tensor)] if id(tensor) in self._aliases else [], set()
+        while pending:
+            if (value := pending.pop()) in seen or not value.dtype.is_floating_point:
+                continue
+            seen.add(value)
+            if value in self._makers:
+                pending += values_in(self._makers[value].args) if self._makers[value].tracked else ()
+            elif self.outside[value][0].requires_grad if value in self.outside else value not in self.frozen:
+                return True
+        return False
+
     def depends_on(self, value: Value, others: Sequence[Value]) -> bool:
         return not set(others).isdisjoint(self._ancestors(value))
 
@@ -152,11 +166,13 @@ class Tracer(TorchDispatchMode):
 
     @contextmanager
     def rehearsal(self) -> Iterator[None]:
-        """For a trace that is thrown away. Later values get the numbers that they would have had without it."""
+        """For a trace that is thrown away. Its writes are undone, and later values are numbered as without it."""
         number, writes = next(self._numbers), len(self.written)
         yield
         self._numbers = itertools.count(number)
-        del self.written[writes:]
+        while len(self.written) > writes:
+            root, before = self.written.pop()
+            root.value, root.version = before, root.version + 1
 
     def add(self, op: Any, args: tuple[Any, ...], examples: Sequence[Any], tracked: bool) -> list[Any]:
         """Note an operation whose results are like the examples."""

@@ -13,11 +13,12 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 from torch.utils._python_dispatch import _disable_current_modes
-from torch.utils._pytree import tree_flatten, tree_leaves, tree_unflatten
+from torch.utils._pytree import tree_leaves, tree_map
 
 from torchdag.errors import DefinitionError
+from torchdag.runtime.tracer.body import values_in
 from torchdag.runtime.tracer.places import refuse
-from torchdag.runtime.tracer.tracer import current_tracer
+from torchdag.runtime.tracer.tracer import Tracer, current_tracer
 
 
 class Weight(NamedTuple):
@@ -25,7 +26,7 @@ class Weight(NamedTuple):
 
     name: str
     layer: str  # the module that holds it
-    index: int
+    position: int  # among that module's
     keys: tuple[str, ...]  # in a state dict: several if it is tied, and none for a buffer that is not saved
     values: Tensor
     learned: bool
@@ -133,12 +134,12 @@ class Code:
 
     def __init__(self, function: Any, args: Sequence[Any], kwargs: Mapping[str, Any], name: str, kind: type) -> None:
         """The inputs are the arguments of this `kind`. Weights that belong to no submodule go by `name`."""
-        leaves, self._structure = tree_flatten((tuple(args), dict(kwargs)))
-        self._leaves = [_Input if isinstance(leaf, kind) else _copied(leaf, {}) for leaf in leaves]
+        arguments = tuple(args), dict(kwargs)
+        self._arguments = tree_map(lambda it: _Input if isinstance(it, kind) else _copied(it, {}), arguments)
         self._function = _copied(_wrapped(function), {})
         self.weights = _weights(self._function, name)
         modules = [root for _, root in _roots("", self._function) if isinstance(root, nn.Module)]
-        self.training = modules[0].training if modules else True
+        self.training = not modules or any(module.training for module in modules)  # a teacher may be in eval mode
 
     def __repr__(self) -> str:
         function = getattr(self._function, "function", self._function)
@@ -160,9 +161,14 @@ class Code:
     def call(self, training: bool, tensors: Sequence[Tensor], module_names: dict[int, str]) -> dict[str, Tensor]:
         """Run a copy on the inputs and the weights. Gives its results by name, and enters its modules' names."""
         rest = iter(tensors)
-        leaves = [next(rest) if it is _Input else it for it in self._leaves]
-        args, kwargs = tree_unflatten(leaves, self._structure)
+        args, kwargs = tree_map(lambda it: next(rest) if it is _Input else it, self._arguments)
         stand_ins = {id(weight.values): tensor for weight, tensor in zip(self.weights, rest, strict=True)}
+        tracer = current_tracer.get()
+        assert tracer is not None
+        training_ones = {id(stand_ins[id(weight.values)]) for weight in self.weights if weight.trains}
+        tracer.frozen.update(tracer.value(tensor) for tensor in tensors if id(tensor) not in training_ones)
+        for weight in self.weights:  # the mark by which torch takes any tensor for a Parameter
+            vars(stand_ins[id(weight.values)])["_is_param"] = weight.learned
         with _disable_current_modes():
             function = _copied(self._function, dict(stand_ins))
         modules = [(name, root) for name, root in _roots("", function) if isinstance(root, nn.Module)]
@@ -175,23 +181,51 @@ class Code:
                 buffers += [(module, key, buffer) for key, buffer in module.named_buffers(recurse=False)]
 
         results = named_results(function(*args, **kwargs))
-        for module, key, buffer in buffers:
-            _take_over(buffer, getattr(module, key), f"{type(module).__name__}.{key}", results)
-        if (tracer := current_tracer.get()) and any(isinstance(it, nn.Parameter) for it, _ in tracer.outside.values()):
+        assigned = [
+            _Assignment(module, key, old, new)
+            for module, key, old in buffers
+            if (new := getattr(module, key)) is not old
+        ]
+        for assignment in _lasting(tracer, assigned, lambda: named_results(function(*args, **kwargs))):
+            _take_over(assignment)
+        if any(isinstance(it, nn.Parameter) for it, _ in tracer.outside.values()):
             refuse("It uses a Parameter that we could not find beforehand. Make it a part of the module that you pass.")
         return results
 
 
-def _take_over(buffer: Tensor, assigned: Any, name: str, results: Mapping[str, Tensor]) -> None:
-    """A buffer that the code has assigned a new tensor to takes that one's numbers."""
-    tracer = current_tracer.get()
-    if assigned is buffer or tracer is None:
-        return
-    if isinstance(assigned, Tensor) and assigned.shape == buffer.shape:
-        with torch.no_grad():
-            buffer.copy_(assigned)
-    else:
-        refuse(f"It assigns a tensor of another shape to the buffer {name}. Pass such a state in and out instead.")
+class _Assignment(NamedTuple):
+    """The code has put something else in the place of a buffer."""
+
+    module: nn.Module
+    key: str
+    old: Tensor
+    new: Any
+
+    def is_saved(self) -> bool:
+        return self.key in self.module.state_dict(keep_vars=True)
+
+
+def _lasting(tracer: Tracer, assigned: list[_Assignment], call: Callable[[], dict[str, Tensor]]) -> list[_Assignment]:
+    """Leaves out those that neither a state dict nor the next call would see, such as a note of a cell's last state."""
+    notes = {id(it): tracer.value(it.new) for it in assigned if isinstance(it.new, Tensor) and not it.is_saved()}
+    if not notes:
+        return assigned
+    with tracer.rehearsal(), tracer.inner_body() as operations:
+        results = [*map(tracer.value, call().values())]
+    read = {*results, *values_in(operation.args for operation in operations)}
+    return [it for it in assigned if id(it) not in notes or notes[id(it)] in read]
+
+
+def _take_over(assignment: _Assignment) -> None:
+    """The buffer takes the new tensor's numbers."""
+    module, key, old, new = assignment
+    if not isinstance(new, Tensor) or new.shape != old.shape:
+        refuse(
+            f"It assigns a tensor of another shape to the buffer {type(module).__name__}.{key}. "
+            "Pass such a state in and out instead."
+        )
+    with torch.no_grad():
+        old.copy_(new)
 
 
 def _wrapped(function: Any) -> Any:
@@ -241,7 +275,7 @@ def _refuse_backward_hooks(root: nn.Module) -> None:
 
 def named_results(returned: Any) -> dict[str, Tensor]:
     """The tensors in what torch code has returned. Nested ones are numbered."""
-    named = {}
+    named: dict[str, Tensor] = {}
     for stem, part in returned.items() if isinstance(returned, Mapping) else [("output", returned)]:
         named |= numbered(str(stem), part)
     if not named:

@@ -38,6 +38,19 @@ def test_cell_in_torch(last_line, device):
     assert float(last_line(f"cell_in_torch.py --iterations 150 --device {device}").split()[-1]) > 0.95
 
 
+def test_spiking_net(last_line, device):
+    assert float(last_line(f"spiking_net.py --iterations 60 --device {device}").split()[-1]) > 0.8
+
+
+def test_heat_equation(last_line, device):
+    assert float(last_line(f"heat_equation.py --iterations 500 --device {device}").split()[-1]) < 0.05
+
+
+def test_fine_tune_transformer(last_line, device):
+    pytest.importorskip("transformers")
+    assert float(last_line(f"fine_tune_transformer.py --iterations 15 --device {device}").split()[-1]) > 0.6
+
+
 def test_training_curve(last_line):
     assert float(last_line("training_curve.py --iterations 60 --output plots/curve.png").split()[-1]) > 0.9
     assert {(31, 119, 180), (255, 127, 14)} < colours("plots/curve.png")  # those of matplotlib's first two lines

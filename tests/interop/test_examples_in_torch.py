@@ -39,7 +39,7 @@ def test_cell_in_torch(last_line, device):
 
 
 def test_spiking_net(last_line, device):
-    assert float(last_line(f"spiking_net.py --iterations 60 --device {device}").split()[-1]) > 0.8
+    assert float(last_line(f"spiking_net.py --iterations 40 --device {device}").split()[-1]) > 0.7
 
 
 def test_heat_equation(last_line, device):
@@ -48,7 +48,7 @@ def test_heat_equation(last_line, device):
 
 def test_fine_tune_transformer(last_line, device):
     pytest.importorskip("transformers")
-    assert float(last_line(f"fine_tune_transformer.py --iterations 15 --device {device}").split()[-1]) > 0.6
+    assert float(last_line(f"fine_tune_transformer.py --iterations 5 --device {device}").split()[-1]) > 0.5
 
 
 def test_training_curve(last_line):

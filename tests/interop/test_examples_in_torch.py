@@ -48,7 +48,7 @@ def test_heat_equation(last_line, device):
 
 def test_fine_tune_transformer(last_line, device):
     pytest.importorskip("transformers")
-    assert float(last_line(f"fine_tune_transformer.py --iterations 5 --device {device}").split()[-1]) > 0.5
+    assert float(last_line(f"fine_tune_transformer.py --iterations 8 --device {device}").split()[-1]) > 0.5
 
 
 def test_training_curve(last_line):

@@ -14,6 +14,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch._C import _DisableTorchDispatch
 from torch._ops import OpOverload
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
@@ -224,7 +225,7 @@ class Tracer(TorchDispatchMode):
         args = self._argument(args)
         for place in kinds.index_arguments(op):
             for index in values_in([args[place]]):
-                if index.dtype not in (torch.int64, torch.int32):
+                if index.dtype not in (torch.int64, torch.int32) and 0 not in self.shape(index):
                     refuse(f"{type_of(op)} takes indices in int64, but gets {index.dtype}. Convert them with .long().")
         returned = kinds.run(op, map_values(self.examples.__getitem__, args))
         examples = as_results(returned)
@@ -285,10 +286,10 @@ class Tracer(TorchDispatchMode):
             for value, example in self.examples.items():
                 if example is tensor:
                     self.examples[value] = aten.alias.default(tensor)
-        with _disable_current_modes():
-            tensor.data = other
+        with _DisableTorchDispatch():
+            Tensor.data.__set__(tensor, other)  # type: ignore[attr-defined]
         if type(tensor) is Placeholder:
-            tensor.view_in_trace = other.view_in_trace  # type: ignore[attr-defined]
+            tensor.view_in_trace, tensor.known = other.view_in_trace, other.known  # type: ignore[attr-defined]
         self._bind(tensor, self.alias(other))
         return tensor
 

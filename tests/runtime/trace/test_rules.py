@@ -42,6 +42,23 @@ FUNCTIONS = {
     "parts": lambda x, y: (
         x.split(3, 1)[0].unbind(0)[-1].unfold(0, 1, 2).sum() + x.diagonal().sum() + y.reshape(-1, 2).t()[1:]
     ),
+    "writes into parts": lambda x, y: (
+        x.slice_scatter(y[:, ::2], 1, step=2) + x.select_scatter(y[0], 0, -1) + x.diagonal_scatter(y.diagonal())
+    ),
+    "group norm": lambda x, y: F.group_norm(x, 1, y.sum([0, *range(2, y.dim())]), y.mean([0, *range(2, y.dim())])),
+    "edge padding": lambda x, y: (
+        x.dim() < 5
+        and F.pad(x, (0, x.shape[-1] // 2 - (x.shape[-1] == 2)) + (0, 0) * (x.dim() - 3), "reflect").sum()
+        + F.pad(y, (1, 2) * (x.dim() - 2), "replicate")
+    ),
+    "adaptive pooling": lambda x, y: x.dim() == 4 and F.adaptive_avg_pool2d(x, 3) + F.adaptive_max_pool2d(y, 3),
+    "other upsampling": lambda x, y: (
+        x.dim() == 4 and F.interpolate(x, (3, 5), mode="bicubic") + F.interpolate(y, (3, 5), mode="nearest-exact")
+    ),
+    "pixel shuffle": lambda x, y: x.shape[-3] == 4 and F.pixel_unshuffle(F.pixel_shuffle(x, 2), 2) * y,
+    "shrinking": lambda x, y: F.hardshrink(x) + F.softshrink(y),
+    "cross entropy": lambda x, y: F.binary_cross_entropy(x.sigmoid(), y.detach().sigmoid()),
+    "checks": lambda x, y: torch._assert_async((x == x).all(), "NaN") or x * (y > 0).any((0, 2), keepdim=True),
     "factories": lambda x, y: torch.ones_like(x) + x.new_full(x.shape, 2) + y.double() + torch.eye(1),
 }
 

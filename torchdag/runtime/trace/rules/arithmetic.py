@@ -43,7 +43,7 @@ def fits_in_place(call: Call) -> bool:
     "masked_fill.Scalar masked_fill.Tensor floor_divide floor_divide.Scalar rsub.Scalar rsub.Tensor _prelu_kernel "
     "elu elu_backward leaky_relu leaky_relu_backward softplus softplus_backward hardtanh hardtanh_backward threshold "
     "silu silu_backward gelu gelu_backward mish mish_backward hardsigmoid hardsigmoid_backward hardswish "
-    "hardswish_backward celu fill.Scalar"
+    "hardswish_backward celu fill.Scalar hardshrink softshrink"
 )
 def elementwise(op: OpOverload, *args: Any) -> list[View] | None:
     operands = [value for value in args if isinstance(value, View)]
@@ -64,7 +64,7 @@ def _softmax_backward(op: OpOverload, diff: View, top: View, *rest: Any) -> list
 
 @rule(
     "sum sum.dim_IntList mean mean.dim amax amin max min max.dim min.dim argmax argmin prod prod.dim_int logsumexp "
-    "any any.dim all all.dim linalg_vector_norm nansum var.correction std.correction "
+    "any any.dim any.dims all all.dim all.dims linalg_vector_norm nansum var.correction std.correction "
     "var_mean.correction std_mean.correction"
 )
 def _reduction(op: OpOverload, view: View, *rest: Any) -> list[View] | None:
@@ -72,6 +72,8 @@ def _reduction(op: OpOverload, view: View, *rest: Any) -> list[View] | None:
     dims, rank = args.get("dim"), len(view.shape)
     if 0 in view.shape:
         return None
+    if dims is not None and type(dims) is not int and not dims and op in (aten.any.dims, aten.all.dims):
+        return None  # to these alone, an empty list means no axis
     axes = {axis_of(dim, rank) for dim in ([dims] if type(dims) is int else dims or range(rank))}
     shape = [
         1 if axis in axes else size for axis, size in enumerate(view.shape) if args.get("keepdim") or axis not in axes
@@ -99,6 +101,11 @@ def _loss(op: OpOverload, *args: Any) -> list[View] | None:
     return [new_result((), losses[0])] if losses and reduction else losses
 
 
+@rule("binary_cross_entropy_backward")
+def _cross_entropy_backward(op: OpOverload, diff: View, chances: View, *_: Any) -> View:
+    return new_result(chances.shape, chances, elementwise_order(chances.shape, [chances]))
+
+
 @rule("mse_loss_backward smooth_l1_loss_backward huber_loss_backward")
 def _loss_backward(op: OpOverload, diff: View, bottom: View, *rest: Any) -> list[View] | None:
     diffs = elementwise(op, diff, bottom, *rest)
@@ -121,3 +128,9 @@ def _nll_loss_backward(op: OpOverload, diff: View, scores: View, *_: Any) -> Vie
 def _vector_product(op: OpOverload, left: View, right: View) -> View | None:
     sample = samples_of(op, left, right)[0]
     return new_result(left.shape[:-1], sample) if equal(left.shape[-1], right.shape[0]) else None
+
+
+@rule("_assert_async _assert_async.msg")
+def _check(op: OpOverload, condition: View, *_: Any) -> list[View] | None:
+    """It has no results, and fails only when it is replayed."""
+    return [] if all(size == 1 for size in condition.shape) else None

@@ -1,6 +1,7 @@
 """Rules for the ops that join, pad, pick and move elements."""
 
 from collections.abc import Sequence
+from math import prod
 from typing import Any
 
 import torch
@@ -17,9 +18,15 @@ from torchdag.runtime.trace.rules.table import (
     samples_of,
     suggested_order,
 )
-from torchdag.runtime.trace.rules.views import axis_of, unsqueezed, viewed_as
+from torchdag.runtime.trace.rules.views import VIEW_RULES, axis_of, unsqueezed, viewed_as
 from torchdag.runtime.trace.schemas import aten
-from torchdag.runtime.trace.sizes import Number
+from torchdag.runtime.trace.sizes import Number, equal
+
+_VIEW_OF_SCATTER = {
+    aten.slice_scatter.default: aten.slice.Tensor,
+    aten.select_scatter.default: aten.select.int,
+    aten.diagonal_scatter.default: aten.diagonal.default,
+}
 
 
 @rule("flip scatter.src scatter.value scatter_add index_add index_copy index_fill.int_Scalar index_put")
@@ -27,6 +34,14 @@ def _like_first(op: OpOverload, view: View, *_: Any) -> View:
     """These allocate their result, and check their arguments when they are replayed."""
     keeps_order = op in (aten.flip.default, aten.index_put.default, aten.index_fill.int_Scalar)
     return new_result(view.shape, view, elementwise_order(view.shape, [view]) if keeps_order else None)
+
+
+@rule("slice_scatter select_scatter diagonal_scatter")
+def _with_part(op: OpOverload, whole: View, part: View, *where: Any) -> View | None:
+    place = VIEW_RULES[_VIEW_OF_SCATTER[op]](whole, *where)
+    if place is None or not same_shape(place.shape, part.shape):
+        return None
+    return new_result(whole.shape, whole, elementwise_order(whole.shape, [whole]))
 
 
 def _with_size(shape: Shape, dim: int, size: Number) -> list[Number]:
@@ -128,6 +143,26 @@ def _part_backward(op: OpOverload, diff: View, shape: Shape, *_: Any) -> View:
 @rule("reflection_pad1d reflection_pad2d replication_pad1d replication_pad2d")
 def _pad_with_edges(op: OpOverload, view: View, amounts: Sequence[Number]) -> View | None:
     return _pad(op, view, amounts, None)
+
+
+@rule("reflection_pad1d_backward reflection_pad2d_backward replication_pad1d_backward replication_pad2d_backward")
+def _edges_backward(op: OpOverload, diff: View, view: View, amounts: Sequence[Number]) -> View | None:
+    padded = _pad(op, view, amounts, None)
+    if padded is None or not same_shape(padded.shape, diff.shape):
+        return None
+    return new_result(view.shape, view, suggested_order(view) if len(amounts) == 4 else None)
+
+
+@rule("pixel_shuffle pixel_unshuffle")
+def _pixel_shuffle(op: OpOverload, view: View, factor: int) -> View | None:
+    *batch, channels, height, width = view.shape
+    if factor < 1 or channels == 1:  # the layout then depends on the stride of an axis of size 1
+        return None
+    if op is aten.pixel_shuffle.default:
+        shape = [*batch, channels // factor**2, height * factor, width * factor]
+    else:
+        shape = [*batch, channels * factor**2, height // factor, width // factor]
+    return new_result(shape, view, suggested_order(view)) if equal(prod(shape), prod(view.shape)) else None
 
 
 @rule("glu")

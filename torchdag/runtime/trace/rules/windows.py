@@ -96,14 +96,19 @@ def _max_pool_backward(op: OpOverload, diff: View, bottom: View, *rest: Any) -> 
     return new_result(bottom.shape, bottom, suggested_order(bottom)) if fits else None
 
 
-@rule("avg_pool2d_backward")
-def _avg_pool_backward(op: OpOverload, diff: View, bottom: View, *_: Any) -> View:
+@rule("avg_pool2d_backward _adaptive_avg_pool2d_backward adaptive_max_pool2d_backward")
+def _pool_backward(op: OpOverload, diff: View, bottom: View, *_: Any) -> View:
     return new_result(bottom.shape, bottom, suggested_order(bottom))
 
 
-@rule("upsample_bilinear2d upsample_bicubic2d upsample_nearest2d _adaptive_avg_pool2d")
+@rule("upsample_bilinear2d upsample_bicubic2d upsample_nearest2d _upsample_nearest_exact2d _adaptive_avg_pool2d")
 def _resample(op: OpOverload, bottom: View, plane: Shape, *_: Any) -> View:
     return new_result([*bottom.shape[:-2], *plane], bottom, suggested_order(bottom))
+
+
+@rule("adaptive_max_pool2d")
+def _adaptive_max_pool(op: OpOverload, bottom: View, plane: Shape) -> list[View]:
+    return [_resample(op, like, plane) for like in (bottom, bottom._replace(dtype=torch.int64))]
 
 
 @rule("_scaled_dot_product_flash_attention_for_cpu")
@@ -115,9 +120,14 @@ def _attention(op: OpOverload, query: View, key: View, value: View, *rest: Any) 
     ]
 
 
-@rule("upsample_bilinear2d_backward upsample_nearest2d_backward")
+@rule("upsample_bilinear2d_backward upsample_nearest2d_backward _upsample_nearest_exact2d_backward")
 def _upsample_backward(op: OpOverload, diff: View, plane: Shape, shape: Shape, *_: Any) -> View:
     return new_result(shape, diff, suggested_order(diff))
+
+
+@rule("upsample_bicubic2d_backward")
+def _bicubic_backward(op: OpOverload, diff: View, plane: Shape, shape: Shape, *_: Any) -> View:
+    return new_result(shape, diff)
 
 
 def _per_channel(batch: View, samples: Sequence[Tensor | None], others: Sequence[Any]) -> list[View | None] | None:
@@ -173,3 +183,12 @@ def _group_norm(op: OpOverload, bottom: View, gain: Any, bias: Any, batch: Numbe
         return None
     statistics = [new_result([batch, groups], bottom) for _ in range(2)]
     return [new_result(bottom.shape, bottom, suggested_order(bottom)), *statistics]
+
+
+@rule("native_group_norm_backward")
+def _group_norm_backward(op: OpOverload, diff: View, bottom: View, mean: View, *rest: Any) -> Any:
+    if mean.dtype != bottom.dtype or not same_shape(diff.shape, bottom.shape):
+        return None
+    per_channel = [new_result(bottom.shape[1:2], bottom) for _ in range(2)]
+    results = new_result(bottom.shape, bottom, suggested_order(bottom)), *per_channel
+    return [result if wanted else None for result, wanted in zip(results, rest[-1], strict=True)]

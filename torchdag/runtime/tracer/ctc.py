@@ -20,7 +20,8 @@ def _ctc(
 
 _library = torch.library.Library("torchdag", "FRAGMENT")
 _library.define(
-    "ctc(Tensor log_chances, Tensor text, Tensor frames, Tensor letters, int blank, bool zero_infinity) -> (Tensor, Tensor)"
+    "ctc(Tensor log_chances, Tensor text, Tensor frames, Tensor letters, int blank, bool zero_infinity)"
+    " -> (Tensor, Tensor)"
 )
 _library.impl("ctc", _ctc, "CompositeExplicitAutograd")
 _library.impl("ctc", torch.library.fallthrough_kernel, "Autograd")

@@ -65,7 +65,7 @@ def _is_composite(op: OpOverload) -> bool:
 
 
 def run(op: OpOverload, args: Sequence[Any]) -> Any:
-    """Call an op. Below autograd, torch would hand a mode a composite op as it is, and not the ops that it is made of."""
+    """Call an op. Below autograd, torch would hand a mode a composite op whole, and not the ops it is made of."""
     if _is_composite(op) and (op not in RULES or op is aten.reshape.default):
         return call(partial(op._op_dk, DispatchKey.CompositeImplicitAutograd), op, args)  # noqa: SLF001
     return call(op, op, args)

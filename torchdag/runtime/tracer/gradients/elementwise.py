@@ -115,9 +115,13 @@ rule("erfc", self=lambda diff, self: diff * (-self * self).exp() * (-2 / math.sq
 rule("erfinv", self=lambda diff, out: diff * (out * out).exp() * (math.sqrt(math.pi) / 2))
 rule("lgamma", self=lambda diff, self: diff * self.digamma())
 rule("digamma", self=lambda diff, self: diff * self.polygamma(1))
+rule("polygamma", self=lambda diff, self, n: diff * self.polygamma(n + 1))
 
 # Angles
 
+rule("deg2rad", self=lambda diff: diff.deg2rad())
+rule("rad2deg", self=lambda diff: diff.rad2deg())
+rule("sinc", self=lambda diff, self, out: _only(self != 0, diff * ((math.pi * self).cos() - out) / self))
 rule("sin", self=lambda diff, self: diff * self.cos())
 rule("cos", self=lambda diff, self: diff * -self.sin())
 rule("tan", self=lambda diff, out: diff * (1 + out * out))
@@ -158,6 +162,12 @@ rule(
     self=lambda diff, self, other: _winner(diff, self > other, self == other),
     other=lambda diff, self, other: _winner(diff, self < other, self == other),
 )
+rule(
+    "fmax fmin",
+    self=lambda diff, self, other, out: _only((self == out) | other.isnan(), diff),
+    other=lambda diff, self, other, out: _only((self != out) & ~other.isnan(), diff),
+)
+rule("copysign.Tensor copysign.Scalar", other=None, self=lambda diff, self, out: _only(self != 0, diff * (out / self)))
 rule(
     "clamp clamp.Tensor",
     self=_between,
@@ -249,6 +259,12 @@ rule(
     "hardtanh_backward",
     self=None,
     grad_output=lambda diff, self, min_val, max_val: aten.hardtanh_backward(diff, self, min_val, max_val),
+)
+rule("hardsigmoid_backward", self=None, grad_output=lambda diff, self: aten.hardsigmoid_backward(diff, self))
+rule(
+    "hardswish_backward",
+    grad_output=lambda diff, self: aten.hardswish_backward(diff, self),
+    self=lambda diff, grad_output, self: _only(self.abs() < 3, diff * grad_output / 3),
 )
 rule(
     "sigmoid_backward",

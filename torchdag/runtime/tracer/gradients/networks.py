@@ -33,6 +33,10 @@ def _batched_product(left: Tensor, right: Tensor) -> Tensor:
     return left * right if left.shape[2] == 1 else left.bmm(right)
 
 
+def _distances(diff: Tensor, points: Tensor, others: Tensor, order: float, distances: Tensor) -> Tensor:
+    return aten._cdist_backward(diff.contiguous(), points, others, order, distances.contiguous())  # noqa: SLF001
+
+
 rule("mm", self=lambda diff, mat2: _product(diff, mat2.t()), mat2=lambda diff, self: _product(self.t(), diff))
 rule(
     "addmm",
@@ -53,7 +57,13 @@ rule(
 )
 rule("mv", self=lambda diff, vec: diff.unsqueeze(1) * vec, vec=lambda diff, self: self.t().mv(diff))
 rule("dot", self=lambda diff, tensor: diff * tensor, tensor=lambda diff, self: diff * self)
+rule("_linalg_slogdet", A=lambda diff1, A: diff1[..., None, None] * torch.linalg.inv_ex(A).inverse.mT)
 rule("linalg_inv_ex", A=lambda diff, out: -out.mT @ diff @ out.mT)
+rule(
+    "_cdist_forward",
+    x1=lambda diff, x1, x2, p, out: _distances(diff, x1, x2, p, out),
+    x2=lambda diff, x1, x2, p, out: _distances(diff.mT, x2, x1, p, out.mT),
+)
 rule(
     "linalg_cross",
     self=lambda diff, other, dim: torch.linalg.cross(other.expand(diff.shape), diff, dim=dim),
@@ -111,6 +121,8 @@ for _axes, _linear, _scales in (
         _passing_on(_name, f"{_name}_backward", "output_size", "self_shape", *_scales)
     for _name in (f"upsample_{kind}" for kind in _linear):
         _passing_on(_name, f"{_name}_backward", "output_size", "self_shape", "align_corners", *_scales)
+for _name in ("_upsample_bilinear2d_aa", "_upsample_bicubic2d_aa"):
+    _passing_on(_name, f"{_name}_backward", "output_size", "self_shape", "align_corners", "scales_h", "scales_w")
 rule(
     "im2col",
     self=lambda diff, self_shape, kernel_size, dilation, padding, stride: aten.col2im(
@@ -172,11 +184,19 @@ def _group_norm(
     C: int,
     HxW: int,
     group: int,
-    wanted: Any,
+    given_diffs: Sequence[Tensor | None],
+    wanted: list[bool],
 ) -> Any:
-    return aten.native_group_norm_backward(
+    """Unlike the other norms' statistics, these pass gradients on."""
+    to_input, *to_params = aten.native_group_norm_backward(
         diff.contiguous(), input.contiguous(), out1, out2, weight, N, C, HxW, group, wanted
     )
+    if wanted[0] and any(it is not None for it in given_diffs[1:]):
+        of_mean, of_inverse_std = (0 if it is None else it[..., None] for it in given_diffs[1:])
+        centred = input.reshape(N, group, C // group * HxW) - out1[..., None]
+        spread = (of_mean - of_inverse_std * out2[..., None] ** 3 * centred) / centred.shape[2]
+        to_input = to_input + spread.reshape(input.shape)
+    return to_input, *to_params
 
 
 joint_rule("native_batch_norm", "input weight bias", _batch_norm)

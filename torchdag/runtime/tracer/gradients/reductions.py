@@ -57,8 +57,8 @@ def _to_place(diff: Tensor, self_shape: Shape, out1: Tensor, dim: int) -> Tensor
 
 
 rule("amax amin", self=_shared)
-rule("max min median", self=_shared_by_all)
-rule("max.dim min.dim median.dim kthvalue", self=_to_place)
+rule("max min median nanmedian", self=_shared_by_all)
+rule("max.dim min.dim median.dim nanmedian.dim mode kthvalue", self=_to_place)
 rule("sort sort.stable topk cummax cummin", self=_to_places)
 
 # Spreads and norms
@@ -115,12 +115,12 @@ def _product_before(self: Tensor, dim: int) -> Tensor:
 def _product(diff: Tensor, self: Tensor, dim: int) -> Tensor:
     """It never divides, so zeros need no care."""
     if self.dim() == 0 or self.numel() == 0:
-        return _kept(diff, self.shape, dim)
+        return _kept(diff, self.shape, dim).expand(self.shape)
     return _kept(diff, self.shape, dim) * _product_before(self, dim) * _product_before(self.flip(dim), dim).flip(dim)
 
 
 def _running_product(diff: Tensor, self: Tensor, out: Tensor, dim: int) -> Tensor:
-    """Before the first zero the diff is a quotient; at it, the product goes on as if it were 1; after it there is none."""
+    """Before the first zero the diff is a quotient. At it, the product goes on as if it were 1. Later ones get none."""
     if self.dim() == 0 or self.numel() == 0:
         return diff
     is_zero = self == 0

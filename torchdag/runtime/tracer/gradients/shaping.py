@@ -82,6 +82,7 @@ rule("cat", tensors=_cat)
 rule("stack", tensors=lambda diff, dim: diff.unbind(dim))
 rule("repeat", self=_repeat)
 rule("flip", self=lambda diff, dims: diff.flip(dims))
+rule("rot90", self=lambda diff, k, dims: diff.rot90(-k, dims))
 rule("roll", self=lambda diff, shifts, dims: diff.roll([-shift for shift in shifts], dims))
 rule("tril", self=lambda diff, diagonal: diff.tril(diagonal))
 rule("triu", self=lambda diff, diagonal: diff.triu(diagonal))
@@ -140,6 +141,7 @@ rule(
     indices=None,
     self=lambda diff, self_shape, indices: aten.index_put(diff.new_zeros(self_shape), indices, diff, True),
 )
+rule("take", index=None, self=lambda diff, self_shape, index: diff.new_zeros(self_shape).put(index, diff, True))
 rule("index_put", indices=None, self=_not_overwritten, values=_indexed)
 rule("scatter.src scatter.value", index=None, self=lambda diff, dim, index: diff.scatter(dim, index, 0), src=_scattered)
 rule("scatter_add", index=None, self=lambda diff: diff, src=_scattered)

@@ -7,6 +7,7 @@ then summed or expanded to that argument's shape. A function's parameters say wh
 
     diff, diff1       the diff of the first result or the second; zeros if there is none
     diffs             those of all results
+    given_diffs       the same, with None in the place of zeros
     out, out1, out2   the results
     self, dim, ...    the op's arguments, by the names in its schema
     self_shape, ...   the shape of one, which saves nothing
@@ -73,6 +74,8 @@ class Rule:
                 return map_values(memory.shapes.__getitem__, named[name.removesuffix("_shape")])
             if name == "wanted":
                 return [argument in wanted for argument in self._arguments]
+            if name == "given_diffs":
+                return diffs
             if name == "diffs":
                 return [*map(memory.or_zeros, results, diffs)]  # type: ignore[arg-type]
             return memory.or_zeros(results[_DIFFS[name]], diffs[_DIFFS[name]])  # type: ignore[arg-type]

@@ -6,9 +6,11 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch._ops import OpOverload
+from torch.utils._pytree import tree_map
 
 from torchdag.runtime.trace.schemas import aten
-from torchdag.runtime.tracer.body import signature
+from torchdag.runtime.tracer.body import call, signature
 from torchdag.runtime.tracer.gradients.table import overloads
 from torchdag.runtime.tracer.rewrites.table import REWRITES, rewrite, tracer
 
@@ -25,11 +27,29 @@ def _filled(names: Sequence[str], number: int, *args: Any) -> Tensor:
 
 
 for _op in overloads(
-    "empty.memory_format empty_like new_empty empty_strided new_empty_strided zeros zeros_like new_zeros full_like new_full"
+    "empty.memory_format empty_like new_empty empty_strided new_empty_strided "
+    "zeros zeros_like new_zeros full_like new_full"
 ):
     REWRITES[_op] = partial(_filled, signature(_op).names, 0)
 for _op in overloads("ones ones_like new_ones"):
     REWRITES[_op] = partial(_filled, signature(_op).names, 1)
+
+
+def _copy_of_view(view: OpOverload, *args: Any) -> Any:
+    return tree_map(lambda part: part.clone(memory_format=torch.contiguous_format), call(view, view, args))
+
+
+for _view in overloads(
+    "alias diagonal expand narrow permute select.int slice.Tensor split_with_sizes squeeze squeeze.dim squeeze.dims t "
+    "transpose.int unbind.int unfold unsqueeze"
+):
+    for _op in overloads(_view.__name__.replace(".", "_copy.")):
+        REWRITES[_op] = partial(_copy_of_view, _view)
+
+
+@rewrite("fill.Scalar fill.Tensor")
+def _filled_copy(like: Tensor, value: Any) -> Tensor:
+    return torch.empty_like(like).fill_(value)
 
 
 @rewrite("lift_fresh")

@@ -43,6 +43,21 @@ def _add_product(start: Tensor, matrix: Tensor, vector: Tensor, beta: float, alp
     return torch.addmm(start.unsqueeze(-1), matrix, vector.unsqueeze(1), beta=beta, alpha=alpha).squeeze(1)
 
 
+@rewrite("addr")
+def _add_outer_product(start: Tensor, left: Tensor, right: Tensor, beta: float, alpha: float) -> Tensor:
+    return torch.addmm(start, left.unsqueeze(1), right.unsqueeze(0), beta=beta, alpha=alpha)
+
+
+@rewrite("vdot")
+def _real_dot(left: Tensor, right: Tensor) -> Tensor:
+    return left.dot(right)
+
+
+@rewrite("trace")
+def _trace(matrix: Tensor) -> Any:
+    return matrix.diagonal().sum() if matrix.dim() == 2 else NotImplemented
+
+
 @rewrite("bilinear")
 def _bilinear(first: Tensor, second: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     mixed = F.linear(second, weight.flatten(0, 1)).unflatten(-1, weight.shape[:2])
@@ -74,6 +89,11 @@ def _deviation_and_mean(x: Tensor, dim: Any, correction: Any, keepdim: bool) -> 
 @rewrite("norm.Scalar norm.ScalarOpt_dim")
 def _norm(x: Tensor, order: Any, dim: Any = None, keepdim: bool = False) -> Tensor:
     return torch.linalg.vector_norm(x, 2 if order is None else order, dim or None, keepdim)
+
+
+@rewrite("dist")
+def _distance(first: Tensor, second: Tensor, order: float) -> Tensor:
+    return _norm(first - second, order)
 
 
 @rewrite("_weight_norm")

@@ -55,7 +55,8 @@ def _factory(names: Sequence[str], draw: Callable[..., Tensor] | None, *args: An
         return draws.clamp(max=1 - torch.finfo(dtype).eps / 2) if draw is _uniform and dtype.itemsize < 4 else draws
     low, high = named.get("low", 0), named["high"]
     fine = _uniform(shape, device).double() + _uniform(shape, device).double() / _STEPS
-    return ((fine * (high - low)).floor() + low).to(dtype or torch.int64)
+    dtype = dtype if isinstance(dtype, torch.dtype) else torch.int64  # the schema gives its default as a number
+    return ((fine * (high - low)).floor() + low).to(dtype)
 
 
 for _names, _draw in (

@@ -42,9 +42,6 @@ FUNCTIONS = {
     "parts": lambda x, y: (
         x.split(3, 1)[0].unbind(0)[-1].unfold(0, 1, 2).sum() + x.diagonal().sum() + y.reshape(-1, 2).t()[1:]
     ),
-    "writes into parts": lambda x, y: (
-        x.slice_scatter(y[:, ::2], 1, step=2) + x.select_scatter(y[0], 0, -1) + x.diagonal_scatter(y.diagonal())
-    ),
     "group norm": lambda x, y: F.group_norm(x, 1, y.sum([0, *range(2, y.dim())]), y.mean([0, *range(2, y.dim())])),
     "edge padding": lambda x, y: (
         x.dim() < 5

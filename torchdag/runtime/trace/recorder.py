@@ -37,6 +37,13 @@ _IN_PLACE_VIEWS = {
     for name in ("t", "transpose", "squeeze", "unsqueeze")
     for overload in set(getattr(aten, f"{name}_").overloads()) & set(getattr(aten, name).overloads())
 } | {aten.transpose_.default: aten.transpose.int}
+# Each is recorded as a copy and a write through this view. ATen's own kernels copy their argument's whole storage,
+# which in a replay is an arena.
+_SCATTERS = {
+    aten.slice_scatter.default: aten.slice.Tensor,
+    aten.select_scatter.default: aten.select.int,
+    aten.diagonal_scatter.default: aten.diagonal.default,
+}
 _current: ContextVar[Recorder] = ContextVar("recorder")
 
 
@@ -156,6 +163,12 @@ class Recorder(TorchDispatchMode):
         op, args = plainest(op, args)
         if op in _IN_PLACE_VIEWS or (op is aten.set_.source_Tensor and type(args[0]) is Placeholder):
             return self._reshape_in_place(op, args)
+        if op in _SCATTERS:
+            whole = self.__torch_dispatch__(aten.clone.default, (), args[:1])
+            part = self.__torch_dispatch__(_SCATTERS[op], (), (whole, *args[2:]), kwargs)
+            if part.shape == args[1].shape:  # or else torch says what is wrong
+                self.__torch_dispatch__(aten.copy_.default, (), (part, args[1]))
+                return whole
         require_replayable(op)
         info = describe_op(op)
         passed = {**dict(zip(info.defaults, args, strict=False)), **(kwargs or {})}

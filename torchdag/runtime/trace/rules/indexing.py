@@ -18,15 +18,9 @@ from torchdag.runtime.trace.rules.table import (
     samples_of,
     suggested_order,
 )
-from torchdag.runtime.trace.rules.views import VIEW_RULES, axis_of, unsqueezed, viewed_as
+from torchdag.runtime.trace.rules.views import axis_of, unsqueezed, viewed_as
 from torchdag.runtime.trace.schemas import aten
 from torchdag.runtime.trace.sizes import Number, equal
-
-_VIEW_OF_SCATTER = {
-    aten.slice_scatter.default: aten.slice.Tensor,
-    aten.select_scatter.default: aten.select.int,
-    aten.diagonal_scatter.default: aten.diagonal.default,
-}
 
 
 @rule("flip scatter.src scatter.value scatter_add index_add index_copy index_fill.int_Scalar index_put")
@@ -34,14 +28,6 @@ def _like_first(op: OpOverload, view: View, *_: Any) -> View:
     """These allocate their result, and check their arguments when they are replayed."""
     keeps_order = op in (aten.flip.default, aten.index_put.default, aten.index_fill.int_Scalar)
     return new_result(view.shape, view, elementwise_order(view.shape, [view]) if keeps_order else None)
-
-
-@rule("slice_scatter select_scatter diagonal_scatter")
-def _with_part(op: OpOverload, whole: View, part: View, *where: Any) -> View | None:
-    place = VIEW_RULES[_VIEW_OF_SCATTER[op]](whole, *where)
-    if place is None or not same_shape(place.shape, part.shape):
-        return None
-    return new_result(whole.shape, whole, elementwise_order(whole.shape, [whole]))
 
 
 def _with_size(shape: Shape, dim: int, size: Number) -> list[Number]:

@@ -63,6 +63,10 @@ def _scatter(op: Any) -> Callable[..., tuple[Any, ...]]:
     return lambda whole, shape, part, *args: (op, whole, part, *args)
 
 
+def _permute(whole: Value, shape: tuple[int, ...], part: Value, *args: Any) -> tuple[Any, ...]:
+    return aten.permute.default, part, inverse_order(*args)
+
+
 def _reshape(whole: Value, shape: tuple[int, ...], part: Value, *_: Any) -> tuple[Any, ...]:
     return aten.reshape.default, part, shape
 
@@ -72,7 +76,7 @@ _PUT_BACK: dict[Any, Callable[..., tuple[Any, ...]]] = {
     aten.slice.Tensor: _scatter(aten.slice_scatter.default),
     aten.select.int: _scatter(aten.select_scatter.default),
     aten.diagonal.default: _scatter(aten.diagonal_scatter.default),
-    aten.permute.default: lambda whole, shape, part, dims: (aten.permute.default, part, inverse_order(dims)),
+    aten.permute.default: _permute,
     **dict.fromkeys((aten.reshape.default, aten.alias.default, aten.unsqueeze.default), _reshape),
     **dict.fromkeys((aten.squeeze.default, aten.squeeze.dim, aten.squeeze.dims), _reshape),
 }

@@ -19,8 +19,8 @@ from torchdag.runtime.tracer.gradients import RULES
 Kind = Literal["plain", "view", "composite", "writes", "reshapes", "refused"]
 
 _RESHAPES = (aten.view.default, aten._unsafe_view.default, aten._reshape_alias.default)
-_SPLITS = (aten.split.Tensor, aten.unsafe_split.Tensor, aten.split_with_sizes.default)
-_SPLITS += (aten.unsafe_split_with_sizes.default,)
+_SPLITS = {aten.split.Tensor, aten.split_with_sizes.default}
+_SPLITS |= {aten.unsafe_split.Tensor, aten.unsafe_split_with_sizes.default}
 _VIEWS = {
     *_RESHAPES,
     *_SPLITS,

@@ -27,7 +27,7 @@ def _convolution_backward(diff: Tensor, x: Tensor, weight: Tensor, _: Any, *opti
     return result[(..., *(slice(size) for size in x.shape[2:]))], None, None
 
 
-def _through_norm(diff: Tensor, x: Tensor, inverse_std: Tensor, axes: Sequence[int]) -> Tensor:
+def _through_norm(diff: Tensor, x: Tensor, inverse_std: Tensor, axes: list[int]) -> Tensor:
     """The diff of x, given that of x standardised over the axes. The statistics are taken anew, to depend on x."""
     centred = x - x.mean(axes, keepdim=True)
     variance = (centred * centred).mean(axes, keepdim=True)

@@ -88,5 +88,5 @@ def _index_put_in_place(tensor: Tensor, indices: Sequence[Any], values: Tensor, 
 @rewrite("one_hot")
 def _one_hot(labels: Tensor, classes: int) -> Tensor:
     if classes < 0:
-        classes = int(numbers(labels.max(), "one_hot without num_classes").tolist()) + 1
+        classes = numbers(labels.max().reshape(1), "one_hot without num_classes").tolist()[0] + 1
     return labels.new_zeros(*labels.shape, classes).scatter(-1, labels.unsqueeze(-1), 1)

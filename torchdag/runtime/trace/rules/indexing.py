@@ -1,6 +1,7 @@
 """Rules for the ops that join, pad, pick and move elements."""
 
 from collections.abc import Sequence
+from math import prod
 from typing import Any
 
 import torch
@@ -19,7 +20,7 @@ from torchdag.runtime.trace.rules.table import (
 )
 from torchdag.runtime.trace.rules.views import axis_of, unsqueezed, viewed_as
 from torchdag.runtime.trace.schemas import aten
-from torchdag.runtime.trace.sizes import Number
+from torchdag.runtime.trace.sizes import Number, equal
 
 
 @rule("flip scatter.src scatter.value scatter_add index_add index_copy index_fill.int_Scalar index_put")
@@ -128,6 +129,26 @@ def _part_backward(op: OpOverload, diff: View, shape: Shape, *_: Any) -> View:
 @rule("reflection_pad1d reflection_pad2d replication_pad1d replication_pad2d")
 def _pad_with_edges(op: OpOverload, view: View, amounts: Sequence[Number]) -> View | None:
     return _pad(op, view, amounts, None)
+
+
+@rule("reflection_pad1d_backward reflection_pad2d_backward replication_pad1d_backward replication_pad2d_backward")
+def _edges_backward(op: OpOverload, diff: View, view: View, amounts: Sequence[Number]) -> View | None:
+    padded = _pad(op, view, amounts, None)
+    if padded is None or not same_shape(padded.shape, diff.shape):
+        return None
+    return new_result(view.shape, view, suggested_order(view) if len(amounts) == 4 else None)
+
+
+@rule("pixel_shuffle pixel_unshuffle")
+def _pixel_shuffle(op: OpOverload, view: View, factor: int) -> View | None:
+    *batch, channels, height, width = view.shape
+    if factor < 1 or channels == 1:  # the layout then depends on the stride of an axis of size 1
+        return None
+    if op is aten.pixel_shuffle.default:
+        shape = [*batch, channels // factor**2, height * factor, width * factor]
+    else:
+        shape = [*batch, channels * factor**2, height // factor, width // factor]
+    return new_result(shape, view, suggested_order(view)) if equal(prod(shape), prod(view.shape)) else None
 
 
 @rule("glu")

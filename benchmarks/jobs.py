@@ -13,6 +13,7 @@ from functools import partial
 
 import changing_shapes
 import torch
+import torch_code
 from peers import MissingPeer
 from tables import Times, print_speedups
 from timing import race
@@ -21,12 +22,20 @@ from training import Iteration
 # A job checks that its contestants agree, and returns a call for each.
 Job = Callable[[], dict[str, Iteration]]
 
+CELLS = ["exponential", "spiking", "mogrifier", "runge-kutta", "selective", "fast-weights"]
 GROUPS: dict[str, dict[str, Job]] = {
     "shapes": {
         "sorted-epoch": partial(changing_shapes.first_epoch, rows=32),
         "budget-epoch": partial(changing_shapes.first_epoch, characters=1024),
         "pyramid": changing_shapes.pyramid,
         "frame": changing_shapes.frame,
+    },
+    "torch-code": {
+        **{f"scan-{name}": partial(torch_code.scan, name) for name in CELLS},
+        "train-policy": partial(torch_code.train, "policy", 64),
+        "train-physics": partial(torch_code.train, "physics", 128),
+        "train-residual": partial(torch_code.train, "residual", 32),
+        "train-transformer": partial(torch_code.train, "transformer", 16),
     },
 }
 

@@ -8,6 +8,7 @@ import torch
 
 ROUNDS = 15
 ROUND_SECONDS = 0.1
+LONG_SECONDS, LONG_ROUNDS = 1, 5  # calls that take so long need no warming and no repeats
 
 
 def seconds_per_call(call: Callable[[], object], repeats: int, device: torch.device) -> float:
@@ -22,8 +23,11 @@ def seconds_per_call(call: Callable[[], object], repeats: int, device: torch.dev
 
 def race(calls: dict[str, Callable[[], object]], device: torch.device) -> dict[str, float]:
     """Each call's median time. The calls take turns, so that a busy moment slows them all."""
-    for call in [*calls.values()] * 3:
+    for call in calls.values():
         call()
+    if min(seconds_per_call(call, 1, device) for call in calls.values()) > LONG_SECONDS:
+        rounds = [{name: seconds_per_call(call, 1, device) for name, call in calls.items()} for _ in range(LONG_ROUNDS)]
+        return {name: statistics.median(times[name] for times in rounds) for name in calls}
     repeats = {name: 1 + int(ROUND_SECONDS / seconds_per_call(call, 3, device)) for name, call in calls.items()}
 
     def turn(name: str) -> float:

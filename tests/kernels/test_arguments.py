@@ -6,6 +6,7 @@ import pytest
 import torch
 from torch.utils._pytree import tree_flatten, tree_unflatten
 
+from torchdag.kernels.formulas import SUM
 from torchdag.runtime.trace.host import Handle
 
 CPU = torch.device("cpu")
@@ -30,7 +31,7 @@ CALLS = {
     "update": lambda: ["SGD", [ones(3)], [ones(3)], [ones(3)], [1.0], [0.0], ones(1).double(), ones(1), 0.9, 0.0, 0.0],
     "indices": lambda: [ones(3), 2, None, ones(3).long()],
     "gemm": lambda: [ones(1, 2, 3), ones(1, 3, 4), ones(1, 2, 4), 0, ones(1, 2, 4)],
-    "fused": lambda: [[0, 1, 0, 0, 0, 23, 0, 1, 0, 0], [], [ones(2, 3)], [ones(2, 3)], [ones(3)]],
+    "fused": lambda: [[0, 1, 0, 0, 0, SUM, 0, 1, 0, 0], [], [ones(2, 3)], [ones(2, 3)], [ones(3)]],
     "max_pool": lambda: [image(4), WINDOW, image(2), image(2)],
     "max_pool_backward": lambda: [image(2), image(2), WINDOW, image(4)],
     "normalize_rows": lambda: [ones(2, 3), 0.1, ones(2, 3), ones(2, 1)],

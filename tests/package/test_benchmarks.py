@@ -29,3 +29,11 @@ def test_the_jobs_whose_shapes_change(jobs, monkeypatch, capsys):
     skipped = capsys.readouterr().err
     assert "pyramid" in times or "pyramid is skipped: only OpenCV 4" in skipped
     assert "frame" in times or "pip install onnx onnxruntime" in skipped
+
+
+def test_the_jobs_of_torch_code(jobs):
+    small = {
+        "scan": partial(jobs.torch_code.scan, "spiking", batch=2, width=4, frames=3),
+        "train": partial(jobs.torch_code.train, "policy", 4),
+    }
+    assert [list(times) for times in jobs.time_jobs(small).values()] == [["torchdag", "eager"]] * 2

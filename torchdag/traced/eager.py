@@ -134,7 +134,7 @@ def scan_eagerly(
     reverse: bool,
     batch_axis: tuple[int, int] | None,
 ) -> tuple[list[Tensor], list[Tensor]]:
-    """The last carries, and the stacks. `batch_axis` has a tensor's place among the sequences and carries, and an axis."""
+    """The last carries, and the stacks. `batch_axis` has a place among the sequences and carries, and an axis."""
     if torch.compiler.is_compiling():
         return torch.compiler.disable(scan_eagerly)(step, sequences, carries, reverse, batch_axis)
     if batch_axis is not None:
@@ -182,7 +182,7 @@ def _for_any_batch(body: Body, batch: int) -> Body:
     """In each shape among the arguments, take one size for a multiple of the batch size. For this call, it is."""
     operations = []
     for operation in body.operations:
-        args = [_for_any_batch(arg, batch) if type(arg) is Body else arg for arg in operation.args]
+        args: list[Any] = [_for_any_batch(arg, batch) if type(arg) is Body else arg for arg in operation.args]
         if (place := _shape_argument(operation.op)) is not None:
             shape = list(args[place])
             multiples = [size for size in shape if size > 0 and size % batch == 0]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import field, replace
 from itertools import compress
@@ -172,7 +173,8 @@ class Traced(Composite):
                 tuple(it + (it == size and not is_there) for it in example.shape)
                 for example, is_there in zip(self.examples, has_bottom, strict=True)
             ]
-            with Assumptions(()).active(), plain_tensors():
+            with Assumptions(()).active(), plain_tensors(), warnings.catch_warnings():
+                warnings.simplefilter("ignore")  # torch would warn of sizes that the user never gave
                 return self._part(self._capture(self._blanks(shapes)))
 
         declared = with_grown(None)

@@ -52,7 +52,7 @@ def _spread(operations: Sequence[Operation], wanted: set[Value]) -> None:
         known = -1
         while known < len(wanted):  # a frame reads what the one before it wrote
             known = len(wanted)
-            wanted.update(later for earlier, later in passed_on if earlier in wanted)
+            wanted.update(later for earlier, later in passed_on if earlier in wanted and later is not None)
             _spread(step.operations, wanted)
 
 
@@ -81,8 +81,8 @@ def _require_rules(operation: Operation, reached: set[Value]) -> None:
     for name, arg in zip(signature(operation.op).names, operation.args, strict=True):
         if name not in RULES.get(operation.op, ()) and not reached.isdisjoint(values_in((arg,))):
             refuse(
-                f'torchdag has no gradient of {operation.type} for its argument "{name}". Write it with other ops, give '
-                "it a backward in a torch.autograd.Function, or detach that argument if it needs no gradient.",
+                f'torchdag has no gradient of {operation.type} for its argument "{name}". Write it with other ops, '
+                "give it a backward in a torch.autograd.Function, or detach that argument if it needs no gradient.",
                 operation.place,
             )
 

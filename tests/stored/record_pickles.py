@@ -87,6 +87,15 @@ def results(net, module):
     return found | {f"{name}.grad": it.grad for name, it in module.named_parameters() if it.requires_grad}
 
 
+def traced_net():
+    torch.manual_seed(0)
+    model = torch.nn.Sequential(torch.nn.Linear(3, 4), torch.nn.BatchNorm1d(4), torch.nn.GELU())
+    b = td.Builder("traced")
+    hidden = b.embed(td.from_torch(model, torch.ones(5, 3))[0], {"input": b.input("x", (5, 3))})["output"]
+    b.apply(torch.nn.Linear(4, 2), hidden.sigmoid() * hidden, name="y")
+    return b.build()
+
+
 def record(folder):
     expected = {}
     for name, net in {
@@ -94,6 +103,7 @@ def record(folder):
         "sequence": sequence_net(),
         "data": data_net(),
         "python": td.Net.parse(PYTHON_NET, allow_python=True),
+        "traced": traced_net(),
     }.items():
         net.init(scope := td.Scope(), seed=1)
         if name == "image":

@@ -14,9 +14,11 @@ FOLDERS = sorted(path.name for path in HERE.glob("*-pickles"))
 each_version = pytest.mark.parametrize("folder", [HERE / name for name in FOLDERS], ids=FOLDERS)
 
 
-@each_version
-@pytest.mark.parametrize("name", ["image", "sequence", "data", "python"])
-def test_a_pickled_net_and_module_give_what_they_gave(folder, name, monkeypatch):
+@pytest.mark.parametrize(
+    "path", sorted(HERE.glob("*-pickles/*.net.pickle")), ids=lambda it: f"{it.parent.name}/{it.name}"
+)
+def test_a_pickled_net_and_module_give_what_they_gave(path, monkeypatch):
+    folder, name = path.parent, path.name.removesuffix(".net.pickle")
     monkeypatch.syspath_prepend(HERE)
     net = pickle.loads((folder / f"{name}.net.pickle").read_bytes())
     module = torch.load(folder / f"{name}.module.pt", weights_only=False)

@@ -110,9 +110,9 @@ def _rms_norm(x: Tensor, shape: Sequence[int], gain: Tensor | None, eps: float |
 
 
 @rewrite("batch_norm")
-def _batch_norm(*args: Any) -> Tensor:
-    """Never cuDNN's, so that there is one op to know."""
-    return aten.native_batch_norm(*args[:-1])[0]
+def _batch_norm(x: Tensor, *rest: Any) -> Any:
+    """Never cuDNN's, so that there is one op to know. For an empty batch torch calls no kernel."""
+    return NotImplemented if 0 in x.shape else aten.native_batch_norm(x, *rest[:-1])[0]
 
 
 @rewrite("native_batch_norm")

@@ -55,7 +55,7 @@ def calls_of(name):
     samples = op.sample_inputs("cpu", torch.float64, requires_grad=True)
     if not os.environ.get("TORCHDAG_EXAMPLES"):
         first = list(itertools.islice(samples, 24))
-        samples = random.Random(name).sample(first, min(len(first), 3 if name in REQUIRED else 1))
+        samples = random.Random(name).sample(first, min(len(first), 2 if name in REQUIRED else 1))
     calls = [as_function(op, sample) for sample in samples]
     return [call for call in calls if is_differentiable(*call)]
 

@@ -1,12 +1,21 @@
+import gc
+
 import pytest
 import torch
 
 from torchdag.runtime.plan import plan
+from torchdag.runtime.trace.ir import all_calls
 from torchdag.runtime.trace.sizes import assumptions
 from torchdag.runtime.trace.substitute import Substitution
 from torchdag.runtime.trace.verifier import verify_trace
 
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+
+
+def pytest_collection_finish():
+    """Planning makes many small objects. Left alone, the collector would walk all of torch and the tests for them."""
+    gc.freeze()
+    gc.set_threshold(50_000)
 
 
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=needs_gpu)])
@@ -22,10 +31,14 @@ def verified_traces(request):
     faults, optimize = [], plan.optimize
 
     def optimize_and_verify(trace, optimizations, show):
+        verified = None
+
         def verify(stage, trace):
-            faults.extend(
-                f"After {stage}: {fault}" for fault in verify_trace(Substitution(assumptions().value).trace(trace))
-            )
+            nonlocal verified
+            state = [*all_calls(trace.calls)], len(trace.calls), dict(trace.kept), [*trace.returned]
+            if state != verified:  # most passes leave most traces as they are
+                verified, for_this_shape = state, Substitution(assumptions().value).trace(trace)
+                faults.extend(f"After {stage}: {fault}" for fault in verify_trace(for_this_shape))
 
         verify("recording", trace)
         optimize(trace, optimizations, lambda *stage: (verify(*stage), show(*stage)))

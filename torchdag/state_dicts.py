@@ -24,7 +24,6 @@ from torchdag.runtime.trace.recorder import is_built_in
 
 # Those of the module from `as_module`. No layer's key may be one of them.
 _MODULE_ATTRIBUTES = {
-    *dir(torch.nn.Module),
     *torch.nn.Module.__annotations__,
     *("copy_to", "inputs", "outputs"),
     *("_data", "_feeds", "_keys", "_layout", "_leader", "_like", "_scope_for", "_scopes", "_tensors"),
@@ -59,7 +58,8 @@ def entries_of(graph: Graph, other_phase: Graph | None = None) -> dict[str, Entr
             node, uses = owner.holders[parameter.slot[0]]
             named[parameter.slot] = param_name(node, parameter.slot, len(uses)), is_idle
         covered.update(slots)
-    keys = layer_keys([layer for layer, _ in named], _MODULE_ATTRIBUTES)
+    reserved = _MODULE_ATTRIBUTES.union(dir(torch.nn.Module))  # importing torch's compiler adds to those
+    keys = layer_keys([layer for layer, _ in named], reserved)
     entries = {f"{keys[slot[0]]}.{name}": Entry(slot, None, is_idle) for slot, (name, is_idle) in named.items()}
     return entries | {key: Entry(holding.slot, holding.dtype) for holding in traced for key in holding.keys}
 

@@ -92,7 +92,8 @@ class Shadow:
                 name: [*zip(views_in(it), views_in(twin.args[name]), strict=True)] for name, it in step.args.items()
             }
             reads = [pair for name in pairs if name not in overwritten_arguments(step.op) for pair in pairs[name]]
-            writes = [pair for name in written_arguments(step.op) for pair in pairs.get(name, ())]
+            written = written_arguments(step.op) if step.updated else ()  # a batch norm writes only in training
+            writes = [pair for name in written for pair in pairs.get(name, ())]
             writes += zip(views_in(step.results), views_in(twin.results), strict=True)
             # Some kernels take a tensor that nothing writes, for its shape alone.
             reads = [(view, other) for view, other in reads if (view.buffer, value_of(other)) in self.born]

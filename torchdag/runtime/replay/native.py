@@ -3,7 +3,6 @@
 from collections.abc import Callable, Sequence
 from functools import cached_property, partial
 from typing import Any, NamedTuple
-from weakref import WeakKeyDictionary
 
 import numpy as np
 import torch
@@ -41,9 +40,8 @@ class NativePlayer:
         self._resize = native.resize
         self._add_view, self._add_call, add_base = native.add_view, native.add_call, native.add_base
         self._views: dict[tuple[View, int], int] = {}
-        # The arguments of the native `resize`, with expressions in them, and their values for recent shapes.
+        # The arguments of the native `resize`, with expressions in them.
         self._varying = _Varying([], [], [], [], [])
-        self._resized: WeakKeyDictionary[Sizes, Any] = WeakKeyDictionary()
         for base, (size, device) in enumerate(tape.bases):
             add_base(sizes.value(size), device)
             if _varies(size):
@@ -61,11 +59,10 @@ class NativePlayer:
         return getattr(self._native, name)
 
     def resize(self, sizes: Sizes) -> None:
-        if (arguments := self._resized.get(sizes)) is None:
-            *lists, others = self._resize_arguments(sizes.given)
-            arguments = self._resized[sizes] = *(torch.from_numpy(np.array(it, np.int64)) for it in lists), others
+        # These are not kept for each shape: small blocks that stay among a run's large ones fragment the heap.
+        *lists, others = self._resize_arguments(sizes.given)
         with blaming(NO_ORIGIN):
-            self._resize(*arguments)
+            self._resize(*(torch.from_numpy(np.array(it, np.int64)) for it in lists), others)
         self.sizes = sizes
 
     @cached_property

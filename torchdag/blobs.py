@@ -26,13 +26,16 @@ class Blob:
     def _diff(self) -> Tensor:
         raise NotImplementedError
 
+    def _set_data(self, values: Any) -> None:
+        _assign(self._data(), values)
+
     @property
     def data(self) -> Tensor:
         return self._data()
 
     @data.setter
     def data(self, values: Any) -> None:
-        _assign(self._data(), values)
+        self._set_data(values)
 
     @property
     def diff(self) -> Tensor:
@@ -63,21 +66,40 @@ def _fixed(flat: Tensor) -> Tensor:
     return flat.new_empty(0).set_(flat.untyped_storage()[:]) if flat.numel() and not flat.is_meta else flat
 
 
+def is_half(dtype: torch.dtype) -> bool:
+    return dtype.itemsize < 4
+
+
+def unrounded(rounded: Tensor, wide: Tensor) -> Tensor:
+    """`wide` where it still rounds to `rounded`. Elsewhere someone has written into `rounded`, and that counts."""
+    return wide.where(wide.to(rounded.dtype) == rounded, rounded)
+
+
 class ParamBlock:
-    """Parameters that were created together, in one flat buffer. Their diffs get another when first needed."""
+    """Parameters that were created together, in one flat buffer. Their diffs get another when first needed.
+
+    A half type loses small additions, so diffs are summed in float32, and updates go to a float32 `master` of the data.
+    Users see both rounded, and may write there unnoticed. So the float32 values are read through `unrounded`.
+    """
 
     def __init__(
         self, shapes: Sequence[tuple[int, ...]], device: torch.device, dtype: torch.dtype, *, wide: bool = False
     ) -> None:
         self.wide = wide  # for sums over many batches, which a half type cannot hold
-        dtype = torch.float32 if wide and dtype.itemsize < 4 else dtype
+        dtype = torch.float32 if wide and is_half(dtype) else dtype
         self._step = ALIGNMENT // dtype.itemsize
         self._shapes = shapes
         *self._offsets, size = itertools.accumulate((self.aligned(math.prod(shape)) for shape in shapes), initial=0)
         with plain_tensors():
             self.data = _fixed(torch.zeros(size, device=device, dtype=dtype))
         self.diff: Tensor | None = None
-        self._lock = threading.Lock()
+        self.rounded_diff: Tensor | None = None  # in a half type, once a user has asked for a diff
+        self.master: Tensor | None = None  # in a half type, once a solver or a blend needs it
+        self._lock = threading.RLock()
+
+    @property
+    def is_half(self) -> bool:
+        return is_half(self.data.dtype)
 
     def blobs(self) -> list[ParamBlob]:
         return [ParamBlob(self, offset, shape) for offset, shape in zip(self._offsets, self._shapes, strict=True)]
@@ -88,8 +110,34 @@ class ParamBlock:
     def make_diff(self) -> Tensor:
         with self._lock, plain_tensors():
             if self.diff is None:
-                self.diff = _fixed(torch.zeros_like(self.data))
+                self.diff = _fixed(torch.zeros_like(self.data, dtype=torch.float32 if self.is_half else None))
             return self.diff
+
+    def make_rounded_diff(self) -> Tensor:
+        with self._lock, plain_tensors():
+            if self.rounded_diff is None:
+                self.rounded_diff = _fixed(self.make_diff().to(self.data.dtype))
+            return self.rounded_diff
+
+    def make_master(self) -> Tensor:
+        with self._lock, plain_tensors():
+            if self.master is None:
+                self.master = self.data.float()
+            return self.master
+
+    def take_written_diffs(self, span: slice) -> None:
+        """Before the diffs are used: take over what users have written into the rounded ones."""
+        if self.rounded_diff is not None:
+            with plain_tensors():
+                diff = self.make_diff()[span]
+                diff.copy_(unrounded(self.rounded_diff[span], diff))
+
+    def show_diffs(self, span: slice) -> None:
+        """After the diffs have changed: bring the rounded ones up to date."""
+        with self._lock:
+            if self.rounded_diff is not None:
+                with plain_tensors():
+                    self.rounded_diff[span].copy_(self.make_diff()[span])
 
 
 class ParamBlob(Blob):
@@ -112,5 +160,31 @@ class ParamBlob(Blob):
     def _data(self) -> Tensor:
         return self.within(self.block.data)
 
+    def _set_data(self, values: Any) -> None:
+        super()._set_data(values)
+        if self.block.master is not None:
+            _assign(self.within(self.block.master), self.data)
+
     def _diff(self) -> Tensor:
-        return self.within(self.block.make_diff())
+        return self.within(self.block.make_rounded_diff() if self.block.is_half else self.block.make_diff())
+
+    # What follows is for the engine, which calls it under `plain_tensors`.
+
+    def exact_data(self) -> Tensor:
+        """The values with all that rounding to a half type has left out. This may be a copy."""
+        return self.data if self.block.master is None else unrounded(self.data, self.within(self.block.master))
+
+    def exact_diff(self) -> Tensor:
+        diff = self.within(self.block.make_diff())
+        return diff if self.block.rounded_diff is None else unrounded(self.diff, diff)
+
+    def load(self, values: Tensor, *, exact: bool = False) -> None:
+        """Start afresh from these values. With `exact`, a half type keeps in its master what it rounds away."""
+        self.data.copy_(values)
+        if self.block.master is not None or (exact and self.block.is_half):
+            master = self.within(self.block.make_master())
+            master.copy_(values if exact else self.data)
+
+    def load_diff(self, values: Tensor) -> None:
+        """For a new block, whose diffs no user has seen yet."""
+        self.within(self.block.make_diff()).copy_(values)

@@ -9,6 +9,7 @@ from weakref import ReferenceType, WeakKeyDictionary
 import torch
 from torch import Tensor
 
+from torchdag.blobs import is_half
 from torchdag.errors import DefinitionError, RunError, suggest
 from torchdag.graph.backward import default_parameters
 from torchdag.graph.cut import whole
@@ -57,10 +58,13 @@ class Program(Sequence[ProgramOp]):
         cut = whole(graph)
         self._ops = [*feed_ops(graph, graph.required_inputs.values(), copy=True), *forward_ops(graph, cut, saving=True)]
         self._ops += [loss_op(cut.loss_weights), *backward_ops(graph, cut, default_parameters(graph))]
+        self._in_half_types: dict[Op, Op] = {}  # the ops that take others' places there
         if optimizer is not None:
             reached = with_gradient(graph, cut) if counts_steps(optimizer) and cut.loss_weights else graph.parameters
             learned = [item for item in graph.parameters if item.lr_mult and item in reached]
-            self._ops += update_ops(optimizer, learned, 1, None)
+            updates, in_half_types = (update_ops(optimizer, learned, 1, None, half=half) for half in (False, True))
+            self._ops += updates
+            self._in_half_types = dict(zip(updates, in_half_types, strict=True))
 
         self._owners: dict[Ref, Ref] = {}  # all that the scope holds, each with the parameter that it belongs to
         for parameter in graph.parameters:
@@ -146,7 +150,10 @@ class Program(Sequence[ProgramOp]):
         with state.claim():
             last = state.runs.get(self._engine.key) if start else None
             carried = last.values.carry(last.values.kept.views) if last else Carried({})
-            request = _RunOps(tuple(self._ops[start:stop]), start)
+            ops = self._ops[start:stop]
+            if is_half(state.dtype):
+                ops = [self._in_half_types.get(op, op) for op in ops]
+            request = _RunOps(tuple(ops), start)
             return self._engine.run(request, state, feeds, carried=carried, stored=self._solver_state(state))[0]
 
     def _solver_state(self, scope: ScopeState) -> SolverState:
@@ -155,6 +162,7 @@ class Program(Sequence[ProgramOp]):
         if (state := self._states.get(scope)) is None:
             state = self._states[scope] = SolverState(binding, scope, self._optimizer)
         state.frozen = frozenset(ref for ref, owner in self._owners.items() if owner in binding.frozen)
+        state.frozen |= {refs.master(ref.subject) for ref in binding.frozen}
         if self._optimizer:
             state.rate[0] = step_size(self._optimizer, int(state[refs.ITERATION]))
         return state

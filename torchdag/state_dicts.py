@@ -118,7 +118,7 @@ def write_state(
         create_params(graphs[0], scope, 0, unfilled)
         blobs = _with_other_phase(graphs, entries, scope)
         for key, value in values.items():
-            blobs[entries[key].slot].data.copy_(value)
+            blobs[entries[key].slot].load(value)
     return IncompatibleKeys(missing, unexpected)
 
 

@@ -26,7 +26,10 @@ _ABSENT = "not in the file"
 FINE_TUNING_HINT = "To fine-tune, pass strict=False, which fills those layers as init would."
 
 
-def load_weights(graph: Graph, scope: ScopeState, paths: Sequence[FilePath], strict: bool, seed: int) -> list[str]:
+def load_weights(
+    graph: Graph, scope: ScopeState, paths: Sequence[FilePath], strict: bool, seed: int, *, exact: bool = False
+) -> list[str]:
+    """With `exact`, a half type keeps what it rounds away, for training to go on from."""
     if not paths:
         raise FileError("The list of weights files is empty. Give at least one path, or call net.init(scope).")
     with plain_tensors():
@@ -44,7 +47,7 @@ def load_weights(graph: Graph, scope: ScopeState, paths: Sequence[FilePath], str
         values |= {parameter: draw(parameter, seed) for parameter in graph.parameters if parameter not in values}
         create_params(graph, scope, seed, unfilled=values)
         for parameter, blob in Binding([graph], scope).blobs.items():
-            blob.data.copy_(values[parameter].reshape(parameter.shape))
+            blob.load(values[parameter].reshape(parameter.shape), exact=exact)
     return list(problems)
 
 
@@ -59,7 +62,7 @@ def overlay_weights(graph: Graph, scope: ScopeState, path: FilePath) -> list[str
         _warn_of_unscaled_statistics(graph, values)
         blobs = Binding([graph], scope).blobs
         for parameter, stored in values.items():
-            blobs[parameter].data.copy_(stored.reshape(parameter.shape))
+            blobs[parameter].load(stored.reshape(parameter.shape))
     return list(problems)
 
 
@@ -140,8 +143,12 @@ def save_weights(graph: Graph, scope: ScopeState, path: FilePath, *, hdf5: bool 
         write_checkpoint(path, read_state([graph], entries_of(graph), scope, idle=True))
         return
     with scope.shared.lock, plain_tensors():
-        layers = [
-            LayerWeights(name, graph.holders[name][0].layer.type, [blob.data for blob in blobs])
-            for name, blobs in Binding([graph], scope).by_layer(graph).items()
-        ]
-        write_weights(path, graph.name, layers, hdf5=hdf5)
+        write_weights(path, graph.name, layer_weights(graph, scope), hdf5=hdf5)
+
+
+def layer_weights(graph: Graph, scope: ScopeState, *, exact: bool = False) -> list[LayerWeights]:
+    """With `exact`, a half type gives its values as they were before rounding. The root's lock must be held."""
+    return [
+        LayerWeights(name, graph.holders[name][0].layer.type, [it.exact_data() if exact else it.data for it in blobs])
+        for name, blobs in Binding([graph], scope).by_layer(graph).items()
+    ]

@@ -33,7 +33,8 @@ inline void count_step(Parameter& parameter, double& steps, double momentum, dou
 template <void (*kApply)(const UpdateCall&)>
 void update(const std::string& rule, at::TensorList data, at::TensorList diffs, at::TensorList history,
             at::ArrayRef<double> lr_mults, at::ArrayRef<double> decays, const at::Tensor& rate,
-            const std::optional<at::Tensor>& diff_scale, double momentum, double momentum2, double delta, bool l1) {
+            const std::optional<at::Tensor>& diff_scale, double momentum, double momentum2, double delta, bool l1,
+            at::TensorList masters) {
   size_t slots = 0;
   with_rule(rule, [&](auto found) { slots = found.kSlots; });
   TORCH_CHECK(slots > 0, "update: unknown rule \"", rule, "\"");
@@ -53,6 +54,9 @@ void update(const std::string& rule, at::TensorList data, at::TensorList diffs, 
   const auto dtype = data[0].scalar_type();
   const auto device = data[0].device();
   if (diff_scale) check_single("update: diff_scale", *diff_scale, math_dtype(dtype), device);
+  const size_t master_count = dtype == math_dtype(dtype) ? 0 : count;
+  TORCH_CHECK(masters.size() == master_count, "update: the data needs ", master_count, " masters, got ",
+              masters.size());
   const double base_rate = *rate.const_data_ptr<double>();
 
   c10::SmallVector<Parameter, 16> parameters;
@@ -60,9 +64,13 @@ void update(const std::string& rule, at::TensorList data, at::TensorList diffs, 
     const at::Tensor& values = data[index];
     check_type("update: data", values, dtype, device);
     TORCH_CHECK(values.is_contiguous(), "update: data must be contiguous");
-    check_contiguous("update: a diff", diffs[index], dtype, values);
-    Parameter parameter{values.mutable_data_ptr(),   diffs[index].mutable_data_ptr(), {},   values.numel(),
-                        base_rate * lr_mults[index], decays[index],                   delta};
+    check_contiguous("update: a diff", diffs[index], math_dtype(dtype), values);
+    Parameter parameter{values.mutable_data_ptr(), nullptr, diffs[index].mutable_data_ptr(), {}, values.numel(),
+                        base_rate * lr_mults[index], decays[index], delta};
+    if (master_count) {
+      check_contiguous("update: a master", masters[index], math_dtype(dtype), values);
+      parameter.master = masters[index].mutable_data_ptr();
+    }
     for (size_t slot = 0; slot < slots; ++slot) {
       const at::Tensor& past = history[slot * count + index];
       check_contiguous("update: a history tensor", past, math_dtype(dtype), values);

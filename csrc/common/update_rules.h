@@ -13,9 +13,10 @@ namespace torchdag {
 
 constexpr int kMaxHistorySlots = 2;
 
-// One parameter's contiguous buffers and its own settings.
+// One parameter's contiguous buffers and its own settings. For a half type, all buffers but the data are float32.
 struct Parameter {
   void* data;
+  void* master;  // For a half type: the data before it was rounded, which keeps steps too small to show in it.
   void* diff;
   void* history[kMaxHistorySlots];
   int64_t size;

@@ -12,6 +12,15 @@ namespace {
 // Fewer elements than this are done before another thread has woken.
 constexpr int64_t kElementsPerThread = 1 << 15;
 
+// The master where it still rounds to the data. Elsewhere the data has been changed since, and counts instead.
+template <typename T>
+C10_ALWAYS_INLINE Lanes<float> unrounded(const Lanes<float>& data, const Lanes<float>& master) {
+  using Vector = Lanes<float>::Vector;
+  const auto [low, high] = at::vec::convert_to_float<T>(at::vec::convert_from_float<T>(master.low, master.high));
+  return {Vector::blendv(data.low, master.low, low == data.low),
+          Vector::blendv(data.high, master.high, high == data.high)};
+}
+
 template <typename Rule, typename T>
 void update_range(const Parameter& parameter, const SharedSettings& shared, int64_t begin, int64_t end) {
   using Math = at::opmath_type<T>;
@@ -19,13 +28,21 @@ void update_range(const Parameter& parameter, const SharedSettings& shared, int6
   const Settings<Math, V> settings(parameter, shared);
   for_each_lanes<Math>(begin, end, [settings, parameter](int64_t index, int64_t count) {
     T* data = static_cast<T*>(parameter.data) + index;
-    T* diff = static_cast<T*>(parameter.diff) + index;
+    Math* diff = static_cast<Math*>(parameter.diff) + index;
     const auto slot_at = [&](int slot) { return static_cast<Math*>(parameter.history[slot]) + index; };
     V history[Rule::kSlots];
     for (int slot = 0; slot < Rule::kSlots; ++slot) history[slot] = V::load(slot_at(slot), count);
-    updated<Rule>(V::load(data, count), V::load(diff, count), history, settings).store(data, count);
+    V values = V::load(data, count);
+    if constexpr (std::is_same_v<T, Math>) {
+      values = updated<Rule>(values, V::load(diff, count), history, settings);
+    } else {
+      Math* master = static_cast<Math*>(parameter.master) + index;
+      values = updated<Rule>(unrounded<T>(values, V::load(master, count)), V::load(diff, count), history, settings);
+      values.store(master, count);
+    }
+    values.store(data, count);
     for (int slot = 0; slot < Rule::kSlots; ++slot) history[slot].store(slot_at(slot), count);
-    std::memset(static_cast<void*>(diff), 0, count * sizeof(T));
+    std::memset(diff, 0, count * sizeof(Math));
   });
 }
 

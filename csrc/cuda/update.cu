@@ -4,7 +4,7 @@
 namespace torchdag::cuda {
 namespace {
 
-constexpr int kParametersPerLaunch = 56;
+constexpr int kParametersPerLaunch = 52;
 constexpr int kElementsPerThread = 4;
 constexpr int kElementsPerBlock = kThreads * kElementsPerThread;
 
@@ -24,17 +24,23 @@ __global__ void __launch_bounds__(kThreads) update_kernel(const Batch batch) {
   const Settings<Math, Math> settings(parameter, batch.shared);
   const int64_t first = int64_t{blockIdx.x - batch.first_blocks[owner]} * kElementsPerBlock + threadIdx.x;
   T* data = static_cast<T*>(parameter.data);
-  T* diff = static_cast<T*>(parameter.diff);
+  constexpr bool kHasMaster = !std::is_same_v<T, Math>;
+  Math* master = static_cast<Math*>(parameter.master);
+  Math* diff = static_cast<Math*>(parameter.diff);
   const auto past = [&](int slot) { return static_cast<Math*>(parameter.history[slot]); };
 
   // Every load comes before any store, so that they are all in flight together.
-  T values[kElementsPerThread], diffs[kElementsPerThread];
+  Math values[kElementsPerThread], diffs[kElementsPerThread];
   Math history[kElementsPerThread][Rule::kSlots];
 #pragma unroll
   for (int item = 0; item < kElementsPerThread; ++item) {
     const int64_t index = first + item * kThreads;
     if (index >= parameter.size) continue;
-    values[item] = data[index];
+    values[item] = widen(data[index]);
+    if constexpr (kHasMaster) {  // it counts while it rounds to the data, which may have been changed since
+      const Math unrounded = master[index];
+      if (widen(round_to<T>(unrounded)) == values[item]) values[item] = unrounded;
+    }
     diffs[item] = diff[index];
     for (int slot = 0; slot < Rule::kSlots; ++slot) history[item][slot] = past(slot)[index];
   }
@@ -42,8 +48,10 @@ __global__ void __launch_bounds__(kThreads) update_kernel(const Batch batch) {
   for (int item = 0; item < kElementsPerThread; ++item) {
     const int64_t index = first + item * kThreads;
     if (index >= parameter.size) continue;
-    data[index] = round_to<T>(updated<Rule>(widen(values[item]), widen(diffs[item]), history[item], settings));
-    diff[index] = round_to<T>(0);
+    const Math value = updated<Rule>(values[item], diffs[item], history[item], settings);
+    data[index] = round_to<T>(value);
+    if constexpr (kHasMaster) master[index] = value;
+    diff[index] = 0;
     for (int slot = 0; slot < Rule::kSlots; ++slot) past(slot)[index] = history[item][slot];
   }
 }

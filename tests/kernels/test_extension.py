@@ -385,7 +385,8 @@ assert kernels.sum_diffs([torch.ones(2)] * 3).tolist() == [3, 3]
 assert kernels.indices(torch.ones(2), 2).tolist() == [1, 1]
 assert kernels.uniform(torch.tensor([1]), 0, (9,)).max() < 1
 data, rate = torch.ones(2), torch.ones(1, dtype=torch.float64)
-torch.ops.torchdag.update("SGD", [data], [torch.ones(2)], [torch.zeros(2)], [1.0], [0.0], rate, None, 0.0, 0.0, 0.0)
+settings = [1.0], [0.0], rate, None, 0.0, 0.0, 0.0, False
+torch.ops.torchdag.update("SGD", [data], [torch.ones(2)], [torch.zeros(2)], *settings, [])
 assert data.tolist() == [0, 0]
 """
     assert sandbox.start(script).wait(120) == 0

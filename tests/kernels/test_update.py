@@ -11,10 +11,14 @@ def make_arguments(randn, rule, sizes, dtype=torch.float32, scale=None, offset=0
     history = [randn(size, dtype=math_dtype, offset=offset) for _ in range(SLOTS[rule]) for size in sizes]
     for mean_square in history[len(sizes) if rule in ("SGD", "Nesterov", "Adam") else 0 :]:
         mean_square.abs_().add_(0.1)
+    data = [randn(size, dtype=dtype, offset=offset) for size in sizes]
+    masters = [randn(size, dtype=math_dtype, offset=offset) for size in sizes if dtype != math_dtype]
+    for values, master in zip(data, masters, strict=False):
+        values[::2] = master[::2]  # the others are stale, as after a write into the data
     return {
         "rule": rule,
-        "data": [randn(size, dtype=dtype, offset=offset) for size in sizes],
-        "diffs": [randn(size, dtype=dtype, offset=offset) for size in sizes],
+        "data": data,
+        "diffs": [randn(size, dtype=math_dtype, offset=offset) for size in sizes],
         "history": history,
         "lr_mults": [(1.0, 2.0, 0.5, 0.0)[index % 4] for index in range(len(sizes))],
         "decays": [(0.1, 0.0, 0.02)[index % 3] for index in range(len(sizes))],
@@ -24,6 +28,7 @@ def make_arguments(randn, rule, sizes, dtype=torch.float32, scale=None, offset=0
         "momentum2": 0.999,
         "delta": 1e-3,
         "l1": offset > 0,
+        "masters": masters,
     }
 
 
@@ -31,9 +36,19 @@ def to_numpy(tensor):
     return tensor.cpu().double().numpy().copy()
 
 
-def reference(rule, data, diffs, history, lr_mults, decays, rate, diff_scale, momentum, momentum2, delta, l1):
-    """The new data and history by Caffe's formulas, in float64."""
-    data, history = [to_numpy(values) for values in data], [to_numpy(slot) for slot in history]
+def exact(data, masters):
+    """The values that an update starts from."""
+    if not masters:
+        return [to_numpy(values) for values in data]
+    return [
+        np.where(to_numpy(master.to(values.dtype)) == to_numpy(values), to_numpy(master), to_numpy(values))
+        for values, master in zip(data, masters, strict=True)
+    ]
+
+
+def reference(rule, data, diffs, history, lr_mults, decays, rate, diff_scale, momentum, momentum2, delta, l1, masters):
+    """The new data, history and masters by Caffe's formulas, in float64."""
+    data, history = exact(data, masters), [to_numpy(slot) for slot in history]
     for first, diff in enumerate(diffs):
         second = len(data) + first
         pull = np.sign(data[first]) if l1 else data[first]
@@ -58,13 +73,13 @@ def reference(rule, data, diffs, history, lr_mults, decays, rate, diff_scale, mo
             history[first] = momentum * history[first] + (1 - momentum) * gradient
             history[second] = momentum2 * history[second] + (1 - momentum2) * gradient**2
             data[first] -= local_rate * history[first] / (np.sqrt(history[second]) + delta)
-    return data + history
+    return data + history + (data if masters else [])
 
 
 def check(update, arguments):
     expected = reference(**arguments)
     update(*arguments.values())
-    for actual, wanted in zip(arguments["data"] + arguments["history"], expected, strict=True):
+    for actual, wanted in zip(arguments["data"] + arguments["history"] + arguments["masters"], expected, strict=True):
         tolerance = TOLERANCES[actual.dtype]
         np.testing.assert_allclose(to_numpy(actual), wanted, rtol=tolerance, atol=min(tolerance, 2e-6))
     assert not any(diff.any() for diff in arguments["diffs"])
@@ -96,8 +111,9 @@ def test_adamw_is_torchs_with_a_count_of_steps_for_each_parameter(ops, randn, dt
     arguments = make_arguments(randn, "Adam", sizes, dtype, scale=0.5)
     steps = [torch.tensor(index % 5, dtype=torch.float64) for index in range(len(sizes))]
     expected = []
-    for index, (data, diff) in enumerate(zip(arguments["data"], arguments["diffs"], strict=True)):
-        twin = torch.from_numpy(to_numpy(data))
+    starts = exact(arguments["data"], arguments["masters"])
+    for index, (start, diff) in enumerate(zip(starts, arguments["diffs"], strict=True)):
+        twin = torch.from_numpy(start)
         twin.grad = torch.from_numpy(to_numpy(diff)) * 0.5
         lr, decay = 0.3 * arguments["lr_mults"][index], arguments["decays"][index]
         optimizer = torch.optim.AdamW([twin], lr=lr, eps=1e-3, weight_decay=decay)
@@ -127,9 +143,10 @@ def test_a_refused_adamw_counts_no_step(ops, randn):
 def test_writes_nothing_beyond_its_tensors(ops, randn, dtype):
     for size in 1, 15, 17, 33, 1025:
         arguments = make_arguments(randn, "Adam", [size + 40], dtype)
-        tails = [tensor[size:] for name in ("data", "diffs", "history") for tensor in arguments[name]]
+        names = "data", "diffs", "history", "masters"
+        tails = [tensor[size:] for name in names for tensor in arguments[name]]
         before = [tail.clone() for tail in tails]
-        for name in "data", "diffs", "history":
+        for name in names:
             arguments[name] = [tensor[:size] for tensor in arguments[name]]
         check(ops.update, arguments)
         assert all(map(torch.equal, tails, before))
@@ -178,6 +195,17 @@ def test_bad_arguments_change_nothing(ops, randn, name, change, message):
     with pytest.raises(RuntimeError, match=message):
         ops.update(*{**arguments, name: change(arguments[name])}.values())
     assert torch.equal(arguments["data"][0], before)
+
+
+def test_half_data_needs_fitting_masters(ops, randn):
+    arguments = make_arguments(randn, "SGD", [8, 6], torch.bfloat16)
+    for change, message in (
+        (lambda masters: masters[:1], "needs 2 masters, got 1"),
+        (with_last(torch.Tensor.bfloat16), "a master has dtype"),
+        (with_last(lambda master: master[1:]), "a master has shape"),
+    ):
+        with pytest.raises(RuntimeError, match=message):
+            ops.update(*(arguments | {"masters": change(arguments["masters"])}).values())
 
 
 def test_in_a_cuda_graph(capture, native, randn):

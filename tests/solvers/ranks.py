@@ -53,6 +53,14 @@ def order_of_sums_and_backward(group):
     return events
 
 
+def norm_in_bfloat16(group, diff):
+    b = td.Builder()
+    b.add(InnerProduct(num_output=1, bias_term=False), b.input("x", (1, 1)), loss_weight=1)
+    solver = td.Solver(b.build(), td.Scope(dtype=torch.bfloat16), td.SGD(lr=0.1), clip_gradients=1, group=group)
+    solver.step([torch.full((1, 1), diff)])
+    return solver.gradient_norm.item()
+
+
 def error_of(call):
     try:
         call()
@@ -73,6 +81,7 @@ def main(rank, folder):
         alone.step(feeds)
     found["adamw"] = [(solver.gradient_norm, net.state_dict(solver.scope)) for solver in (adamw, alone)]
     found["copied"] = error_of(lambda: copy.deepcopy(adamw))
+    found["bfloat16"] = norm_in_bfloat16(group, 1 if rank else 1024)
     found["events"] = order_of_sums_and_backward(group)
 
     uneven, reports = new_solver(group, tests=[(residual_net(), [batch()])], snapshot_prefix=f"rank{rank}/run"), []

@@ -56,6 +56,7 @@ def test_two_ranks(tmp_path):
         torch.testing.assert_close(*found["resumed"][:2], rtol=0, atol=0)
         assert found["resumed"][2] == 6
         torch.testing.assert_close(*found["adamw"])
+        assert found["bfloat16"] == 1025 / 2
         assert "one of several ranks" in found["copied"]
         assert "gone: cannot be read" in found["errors"][0]
         assert "The ranks differ" in found["errors"][1]

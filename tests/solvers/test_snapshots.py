@@ -1,3 +1,4 @@
+import os
 import shutil
 from pathlib import Path
 
@@ -117,6 +118,52 @@ def test_a_failed_restore_says_why_and_changes_nothing(solver_file, format):
     net = Path("net.prototxt")
     net.write_text(net.read_text().replace("num_output: 2", "num_output: 3"))
     refused(state, r'\(2, 16\) for layer "scores"', td.Solver.load(solver_file()))
+
+
+def folders_during(action, folder, monkeypatch):
+    """Copies of the folder as a kill would leave it: before and after each rename or removal."""
+    copies = []
+
+    def watched(change):
+        def call(*args, **options):
+            copies.append(shutil.copytree(folder, folder.with_name(f"killed{len(copies)}")))
+            change(*args, **options)
+            copies.append(shutil.copytree(folder, folder.with_name(f"killed{len(copies)}")))
+
+        return call
+
+    with monkeypatch.context() as patch:
+        patch.setattr(os, "replace", watched(os.replace))
+        patch.setattr(Path, "unlink", watched(Path.unlink))
+        action()
+    return copies
+
+
+@pytest.mark.parametrize("format", FORMATS)
+@pytest.mark.parametrize("overwrites", ["nothing", "another run", "itself"])
+def test_a_kill_leaves_no_state_beside_other_weights(overwrites, format, tmp_path, monkeypatch):
+    net, feeds, folder = residual_net(), batch(), tmp_path / "runs"
+    old, new = (td.Solver(net, td.Scope(), td.SGD(lr, 0.9), snapshot_format=format) for lr in (0.01, 0.1))
+    old.step(feeds), new.step(feeds)
+    if overwrites != "nothing":
+        (new if overwrites == "itself" else old).snapshot(folder / "run")
+    folders = folders_during(lambda: new.snapshot(folder / "run"), folder, monkeypatch)
+
+    def after_its_history(solver):
+        solver.lr = 0
+        solver.step(feeds)
+        return solver
+
+    runs, found = {"old": after_its_history(old), "new": after_its_history(new)}, []
+    for killed in folders:
+        resumed = td.Solver(net, td.Scope(), td.SGD(0, 0.9), snapshot_prefix=killed / "run")
+        if resumed.restore() is None:
+            found.append("none")
+        else:
+            after_its_history(resumed)
+            found.append(next((name for name, run in runs.items() if same_weights(run, resumed)), "mixed"))
+    expected = {"nothing": ["none", "new"], "another run": ["old", "none", "new"], "itself": ["new"]}
+    assert list(dict.fromkeys(found)) == expected[overwrites]
 
 
 @pytest.mark.parametrize("test_net", [0, 1])

@@ -3,6 +3,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import torch
 
 import torchdag as td
 
@@ -31,3 +32,17 @@ def test_a_snapshot_goes_on_as_it_did(folder, suffix):
     solver.solve(callbacks=[reports.append])
     expected = np.load(folder / "expected.npz")["training/losses"]
     np.testing.assert_allclose([report.loss for report in reports], expected, rtol=1e-4)
+
+
+@pytest.mark.parametrize("folder", sorted(HERE.glob("*-half")), ids=lambda path: path.name)
+@pytest.mark.parametrize("name", ["bfloat16", "float16"])
+def test_a_snapshot_and_a_module_in_a_half_type(folder, name):
+    script, expected = runpy.run_path(str(HERE / "record_half.py")), torch.load(folder / "expected.pt")[name]
+    dtype = script["DTYPES"][name]
+    solver, rounding = script["new_solver"](dtype), 2 * torch.finfo(dtype).eps
+    solver.restore(folder / f"{name}_iter_4.solverstate")
+    found = script["resumed_results"](solver)
+    torch.testing.assert_close(found["weights"], expected["weights"], rtol=0, atol=0)
+    np.testing.assert_allclose(found["losses"], expected["losses"], rtol=rounding)
+    module = torch.load(folder / f"{name}.module.pt", weights_only=False)
+    torch.testing.assert_close(script["module_results"](module, dtype), expected["module"], rtol=rounding, atol=0)

@@ -9,7 +9,7 @@ from google.protobuf.message import DecodeError
 
 from torchdag.errors import FileError
 from torchdag.formats.blobs import decode_blob, encode_blob, require_room
-from torchdag.formats.files import FilePath, is_binary, known_mistake, read_bytes, replacing
+from torchdag.formats.files import FilePath, First, is_binary, known_mistake, read_bytes, replacing
 from torchdag.formats.schema import Message, binary_message
 from torchdag.formats.stored import LayerWeights, Stored, caffe_array, caffe_dtype
 from torchdag.graph.filtering import unique_names
@@ -32,10 +32,10 @@ def read_caffemodel(path: FilePath) -> Stored:
     }
 
 
-def write_caffemodel(path: FilePath, net_name: str, layers: Sequence[LayerWeights]) -> None:
+def write_caffemodel(path: FilePath, net_name: str, layers: Sequence[LayerWeights], first: First = None) -> None:
     tensors = [tensor for layer in layers for tensor in layer.blobs]
     require_room(path, sum(tensor.numel() * caffe_dtype(tensor).itemsize for tensor in tensors), _TOO_LARGE)
-    with replacing(path) as file:
+    with replacing(path, first) as file:
         file.write(binary_message("Net")(name=net_name.encode()).SerializeToString())
         # Messages laid end to end read as one, so only one layer's copy is in memory at a time.
         for layer in layers:

@@ -18,6 +18,7 @@ from torchdag import limits
 from torchdag.errors import FileError
 
 FilePath = str | os.PathLike[str]
+First = Callable[[Path], None] | None  # gets a new file that is whole, before that takes the old one's place
 
 _HEAD = 4096
 SAFETENSORS = rb"(?s).{4}\0{4}\{"  # the length of a JSON header in eight bytes, and then the header
@@ -101,7 +102,7 @@ def holding(path: FilePath) -> Iterator[None]:
 
 
 @contextmanager
-def replacing(path: FilePath, first: Callable[[], None] | None = None) -> Iterator[BinaryIO]:
+def replacing(path: FilePath, first: First = None) -> Iterator[BinaryIO]:
     """A new file that takes the place of `path` once the block ends well. Until then, the old one stays whole.
 
     `first` runs when the new file is safely on the disk, just before it takes that place.
@@ -111,7 +112,7 @@ def replacing(path: FilePath, first: Callable[[], None] | None = None) -> Iterat
 
 
 @contextmanager
-def replacing_by_name(path: FilePath, first: Callable[[], None] | None = None) -> Iterator[Path]:
+def replacing_by_name(path: FilePath, first: First = None) -> Iterator[Path]:
     """`replacing`, for a library that takes a path to write to."""
     try:
         target = Path(os.path.realpath(path))  # keeps a symbolic link a link
@@ -129,7 +130,7 @@ def replacing_by_name(path: FilePath, first: Callable[[], None] | None = None) -
                 os.fsync(file.fileno())
             _set_mode(draft, mode)  # a library may have put a file of its own in the draft's place
             if first:
-                first()
+                first(draft)
             os.replace(draft, target)
         finally:
             draft.unlink(missing_ok=True)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import io
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -11,7 +11,7 @@ import numpy as np
 
 from torchdag import limits
 from torchdag.errors import FileError
-from torchdag.formats.files import FilePath, holding, known_mistake, read_bytes, replacing
+from torchdag.formats.files import FilePath, First, holding, known_mistake, read_bytes, replacing
 from torchdag.optional import need
 
 
@@ -42,7 +42,7 @@ def read_dataset(dataset: Any) -> np.ndarray:
 
 
 @contextmanager
-def create_hdf5(path: FilePath, first: Callable[[], None] | None = None) -> Iterator[Any]:
+def create_hdf5(path: FilePath, first: First = None) -> Iterator[Any]:
     """A new h5py.File, which takes the place of `path` as in `replacing`."""
     h5py = need("h5py", "data", f"Writing {path} as HDF5")
     with replacing(path, first) as draft:

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 
 from torchdag.errors import FileError
-from torchdag.formats.files import FilePath
+from torchdag.formats.files import FilePath, First
 from torchdag.formats.hdf5 import create_hdf5, open_hdf5, read_dataset
 from torchdag.formats.stored import LayerWeights, Stored, caffe_array, split_key
 
@@ -41,8 +41,8 @@ def read_hdf5_weights(path: FilePath) -> Stored:
     return stored
 
 
-def write_hdf5_weights(path: FilePath, layers: Sequence[LayerWeights]) -> None:
-    with create_hdf5(path) as file:
+def write_hdf5_weights(path: FilePath, layers: Sequence[LayerWeights], first: First = None) -> None:
+    with create_hdf5(path, first) as file:
         file.create_group("data")
         for layer in layers:
             for index, tensor in enumerate(layer.blobs):

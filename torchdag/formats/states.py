@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import filecmp
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -11,9 +13,12 @@ from google.protobuf.message import DecodeError
 
 from torchdag.errors import FileError
 from torchdag.formats.blobs import decode_blob, encode_blob, require_room, stored_bytes
+from torchdag.formats.caffemodel import write_caffemodel
 from torchdag.formats.files import FilePath, is_binary, read_bytes, read_checked, replacing
 from torchdag.formats.hdf5 import create_hdf5, is_hdf5, open_hdf5, read_dataset
+from torchdag.formats.hdf5_weights import write_hdf5_weights
 from torchdag.formats.schema import binary_message
+from torchdag.formats.stored import LayerWeights
 
 _WEIGHTS = (
     "holds weights, as a caffemodel does, not a solver state. To resume, give the .solverstate file; "
@@ -29,9 +34,25 @@ class SavedState(NamedTuple):
     progress: bytes  # ours alone: Caffe skips it
 
 
-def write_state(path: FilePath, state: SavedState, write_weights: Callable[[], None]) -> None:
-    """Neither file replaces an old one until both are written. The weights go first, since the state names them."""
-    if os.fspath(path).endswith(".h5"):
+def write_state(path: FilePath, state: SavedState, layers: Sequence[LayerWeights], net_name: str) -> None:
+    """Write the state and its weights. Wherever a kill stops this, no state lies beside other weights than its own.
+
+    Both files are written before either is renamed. Then an old state goes, the weights come, and the new state comes.
+    """
+    hdf5, model = os.fspath(path).endswith(".h5"), state.learned_net
+
+    def remove_old_state(new_weights: Path) -> None:
+        # A run that stops where it resumed writes the same weights again, and must not lose its only state.
+        if not (os.path.isfile(model) and filecmp.cmp(new_weights, model, shallow=False)):
+            Path(os.path.realpath(path)).unlink(missing_ok=True)
+
+    def write_weights(new_state: Path) -> None:
+        if hdf5:
+            write_hdf5_weights(model, layers, remove_old_state)
+        else:
+            write_caffemodel(model, net_name, layers, remove_old_state)
+
+    if hdf5:
         with create_hdf5(path, write_weights) as file:
             file["iter"], file["current_step"] = np.array([[state.iteration], [state.current_step]], np.int32)
             file["learned_net"] = _c_string(os.fsencode(state.learned_net))

@@ -12,6 +12,7 @@ from torchdag.errors import RunError
 from torchdag.graph.backward import diff_flow, index_readers, passes_gradient
 from torchdag.graph.parameters import Parameter, Slot
 from torchdag.interop.module_layout import Entry, Phase
+from torchdag.layers.tensors import wide_dtype
 from torchdag.net import engine_of, graph_of
 from torchdag.runtime import refs
 from torchdag.runtime.params import Stored
@@ -55,7 +56,7 @@ class TorchKeys(RandomStream):
 
 
 class _Tensors(Stored):
-    """One call's parameters, and new zeros for each diff that a plan asks for."""
+    """One call's parameters, and new zeros for each diff that a plan asks for. Autograd rounds those to a half type."""
 
     def __init__(self, params: Mapping[Slot, Tensor], frozen: frozenset[Ref]) -> None:
         self.params, self.frozen, self.diffs = params, frozen, dict[Slot, Tensor]()
@@ -65,7 +66,7 @@ class _Tensors(Stored):
         if ref.kind == "param":
             return self.params[slot]
         if slot not in self.diffs:
-            self.diffs[slot] = torch.zeros_like(self.params[slot])
+            self.diffs[slot] = torch.zeros_like(self.params[slot], dtype=wide_dtype(self.params[slot].dtype))
         return self.diffs[slot]
 
 

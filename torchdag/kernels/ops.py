@@ -34,7 +34,7 @@ _define(twins.split_backward, "Tensor[] top_diffs, Tensor(a!) bottom_diff")
 _define(
     twins.update,
     "str rule, Tensor(a!)[] data, Tensor(b!)[] diffs, Tensor(c!)[] history, float[] lr_mults, float[] decays, "
-    "Tensor rate, Tensor? diff_scale, float momentum, float momentum2, float delta, bool l1=False",
+    "Tensor rate, Tensor? diff_scale, float momentum, float momentum2, float delta, bool l1, Tensor(d!)[] masters",
 )
 _define(twins.indices, "Tensor labels, SymInt count, int? ignore_label, Tensor(a!) out")
 _define(twins.gemm, "Tensor a, Tensor b, Tensor? start, int flipped, Tensor(a!) out")

@@ -139,11 +139,14 @@ def update(
     momentum: float,
     momentum2: float,
     delta: float,
-    l1: bool = False,
+    l1: bool,
+    masters: Sequence[Tensor],
 ) -> None:
     """Applies one of the update rules to every parameter, then zeroes its diff.
 
-    ``history`` holds every parameter's first slot, then every second slot, in float32 for the half types.
+    ``history`` holds every parameter's first slot, then every second slot. For the half types, it and the diffs are
+    float32, and so are the ``masters``: the data before it was rounded. A master counts where it still rounds to the
+    data, which may have been changed since.
     ``rate`` is a float64 CPU tensor, so that a replayed call sees the current one; for Adam it includes the bias
     correction. RMSProp takes its ``rms_decay`` as ``momentum2``. AdamW has a third slot, a float64 CPU number that
     counts the parameter's updates, and makes its own corrections from that.
@@ -166,26 +169,33 @@ def update(
     math_dtype = _math_dtype("update: data", data[0])
     if diff_scale is not None:
         _check("update: diff_scale", diff_scale, math_dtype, device)
+    master_count = 0 if dtype == math_dtype else count
+    _require(len(masters) == master_count, f"update: the data needs {master_count} masters, got {len(masters)}")
     for index, values in enumerate(data):
         _check_contiguous("update: data", values, dtype, device, values.shape)
-        _check_contiguous("update: a diff", diffs[index], dtype, device, values.shape)
+        _check_contiguous("update: a diff", diffs[index], math_dtype, device, values.shape)
+        if masters:
+            _check_contiguous("update: a master", masters[index], math_dtype, device, values.shape)
         for slot in history[index::count]:
             _check_contiguous("update: a history tensor", slot, math_dtype, device, values.shape)
 
     base_rate = rate.item()
-    for index, (values, diff) in enumerate(zip(data, diffs, strict=True)):
-        gradient = diff.to(math_dtype)  # May be the diff itself, which is about to be zeroed anyway.
+    for index, (values, gradient) in enumerate(zip(data, diffs, strict=True)):
         if diff_scale is not None:
             gradient *= diff_scale.reshape(())
-        start, pull = values.to(math_dtype), values.sign() if l1 else values
+        start = masters[index].where(masters[index].to(dtype) == values, values) if masters else values
+        pull = start.sign() if l1 else start
         settings = _Settings(base_rate * lr_mults[index], momentum, momentum2, delta)
         if rule == "AdamW":
             start = start.sub(pull, alpha=settings.rate * decays[index])
             settings = _count_step(step_counts[index], settings)
         elif decays[index]:
             gradient.add_(pull, alpha=decays[index])
-        values.copy_(start - step(gradient, history[index::count], settings))
-        diff.zero_()
+        result = start - step(gradient, history[index::count], settings)
+        values.copy_(result)
+        if masters:
+            masters[index].copy_(result)
+        gradient.zero_()
 
 
 def indices(labels: Tensor, count: int, ignore_label: int | None, out: Tensor) -> None:

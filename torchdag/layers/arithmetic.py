@@ -14,7 +14,7 @@ from torchdag.layers.base import Context, Layer, Param, Shape, canonical_axis, r
 from torchdag.layers.fillers import Filler, check_fillers
 from torchdag.layers.options import as_tuple, check_choice, check_floats, check_ints, real_number
 from torchdag.layers.registry import register_layer
-from torchdag.layers.tensors import reshaped, scaled, wide_dtype, widened
+from torchdag.layers.tensors import as_terms, reshaped, scaled, wide_dtype, widened
 
 EltwiseOp = Literal["PROD", "SUM", "MAX"]
 ReductionOp = Literal["SUM", "ASUM", "SUMSQ", "MEAN"]
@@ -49,10 +49,10 @@ class Eltwise(Layer):
 
     def forward(self, ctx: Context, *bottoms: Tensor) -> Tensor:
         if self.operation == "SUM":
-            coeffs = self.coeff or (1,) * len(bottoms)
-            top = scaled(bottoms[0], coeffs[0])
-            for bottom, coeff in zip(bottoms[1:], coeffs[1:], strict=True):
-                top = torch.add(top, bottom, alpha=coeff)
+            terms, coeffs = as_terms(bottoms), self.coeff or (1,) * len(bottoms)
+            top = scaled(terms[0], coeffs[0])
+            for term, coeff in zip(terms[1:], coeffs[1:], strict=True):
+                top = torch.add(top, term, alpha=coeff)
             return top
         if self.operation == "PROD":
             ctx.save(*bottoms)

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from torchdag.layers.base import Context, Layer, Shape, require
 from torchdag.layers.registry import register_layer
-from torchdag.layers.tensors import summed_to
+from torchdag.layers.tensors import as_terms, summed_to
 
 
 @register_layer
@@ -24,7 +24,7 @@ class Add(Layer):
         return [broadcast_shape(bottoms, "the shapes")]
 
     def forward(self, ctx: Context, *bottoms: Tensor) -> Tensor:
-        return reduce(torch.add, bottoms)
+        return reduce(torch.add, as_terms(bottoms))
 
     def backward(self, ctx: Context, top_diff: Tensor) -> Sequence[Tensor | None]:
         return [summed_to(top_diff, shape) if ctx.needs_diff[i] else None for i, shape in enumerate(ctx.bottom_shapes)]

@@ -27,6 +27,11 @@ def widened(tensor: Tensor) -> Tensor:
     return tensor.to(wide_dtype(tensor.dtype))
 
 
+def as_terms(tensors: Sequence[Tensor]) -> Sequence[Tensor]:
+    """The tensors in a dtype in which their sum is rounded only once."""
+    return [*map(widened, tensors)] if len(tensors) > 2 else tensors
+
+
 def summed_to(tensor: Tensor, shape: Sequence[int]) -> Tensor:
     """The tensor summed over the axes along which `shape` was broadcast to it."""
     added = tensor.dim() - len(shape)

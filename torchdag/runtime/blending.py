@@ -8,9 +8,10 @@ from numbers import Real
 from typing import NamedTuple
 from weakref import WeakKeyDictionary
 
+import torch
 from torch import Tensor
 
-from torchdag.blobs import ParamBlob, ParamBlock
+from torchdag.blobs import ParamBlob, ParamBlock, unrounded
 from torchdag.dense import plain_tensors
 from torchdag.errors import RunError
 from torchdag.runtime.params import seen_params
@@ -20,7 +21,8 @@ from torchdag.runtime.state import ScopeState
 class _Pair(NamedTuple):
     target: Tensor
     source: Tensor
-    is_statistics: bool
+    block: ParamBlock  # the target's, and where in it that lies
+    span: slice
 
 
 class _Pairing(NamedTuple):
@@ -41,9 +43,15 @@ def blend(target: ScopeState, source: ScopeState, tau: float) -> None:
         versions = target.shared.version, source.shared.version
         if source not in known or known[source].versions != versions:
             known[source] = _Pairing(versions, _pair_stretches(target, source))
-        for mine, theirs, is_statistics in known[source].pairs:
-            if tau == 1 or is_statistics:
+        for mine, theirs, block, span in known[source].pairs:
+            if tau == 1 or block.wide:
                 mine.copy_(theirs)
+                if block.master is not None:
+                    block.master[span].copy_(mine)
+            elif block.is_half:  # it would round a small share away
+                master = block.make_master()[span]
+                torch.lerp(unrounded(mine, master), theirs.to(master), float(tau), out=master)
+                mine.copy_(master)
             else:
                 mine.lerp_(theirs.to(mine), float(tau))
 
@@ -60,8 +68,9 @@ class _Stretch:
             for first, blob in ((self.target, target), (self.source, source))
         )
 
-    def within(self, first: ParamBlob) -> Tensor:
-        return first.block.data[first.offset : first.offset + self.length]
+    def pair(self) -> _Pair:
+        mine, theirs = (slice(first.offset, first.offset + self.length) for first in (self.target, self.source))
+        return _Pair(self.target.block.data[mine], self.source.block.data[theirs], self.target.block, mine)
 
 
 def _pair_stretches(target: ScopeState, source: ScopeState) -> list[_Pair]:
@@ -72,11 +81,7 @@ def _pair_stretches(target: ScopeState, source: ScopeState) -> list[_Pair]:
             found[-1].length = mine.offset + size - found[-1].target.offset
         else:
             found.append(_Stretch(mine, theirs, size))
-    return [
-        _Pair(stretch.within(stretch.target), stretch.within(stretch.source), block.wide)
-        for block, found in stretches.items()
-        for stretch in found
-    ]
+    return [stretch.pair() for found in stretches.values() for stretch in found]
 
 
 def _pair_blobs(target: ScopeState, source: ScopeState) -> list[tuple[ParamBlob, ParamBlob]]:

@@ -5,7 +5,8 @@ from __future__ import annotations
 import hashlib
 import math
 from collections import defaultdict
-from collections.abc import Collection, Hashable, Iterable
+from collections.abc import Collection, Hashable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -91,9 +92,11 @@ def copy_params(source: ScopeState, target: ScopeState) -> None:
             fresh = ParamBlock([old.shape for old in olds], device, target.dtype, wide=block.wide)
             for old, new in zip(olds, fresh.blobs(), strict=True):
                 copies[old.place] = new
-                new.data.copy_(old.data)
+                # A copy in another dtype has the values that users see, so that it computes with the same.
+                is_alike = fresh.data.dtype == block.data.dtype
+                new.load(old.exact_data() if is_alike else old.data, exact=is_alike and block.master is not None)
                 if block.diff is not None:
-                    new.diff.copy_(old.diff)
+                    new.load_diff(old.exact_diff() if is_alike else old.exact_diff().to(block.data.dtype))
         target.params = {slot: copies[blob.place].shaped(blob.shape) for slot, blob in seen.items()}
         target.frozen = {slot: True for slot in seen if source.is_frozen(slot)}
 
@@ -103,9 +106,25 @@ class Stored:
 
     frozen: frozenset[Ref] = frozenset()  # what ops must leave as it is
     placement: Hashable = ()  # the devices and dtypes of the tensors, which plans depend on
+    half_spans: Sequence[tuple[ParamBlock, slice]] = ()  # where users see the diffs rounded
 
     def __getitem__(self, ref: Ref) -> Tensor:
         raise NotImplementedError
+
+    def for_user(self, ref: Ref) -> Tensor:
+        """The tensor as a user's code gets it, which for a diff is in its parameter's dtype."""
+        return self[ref]
+
+    @contextmanager
+    def using_diffs(self) -> Iterator[None]:
+        """Keeps the rounded diffs in step with a run that uses the float32 ones. The root's lock must be held."""
+        for block, span in self.half_spans:
+            block.take_written_diffs(span)
+        try:
+            yield
+        finally:
+            for block, span in self.half_spans:
+                block.show_diffs(span)
 
     def unfrozen(self, parameters: Iterable[Parameter]) -> set[Parameter]:
         return {parameter for parameter in parameters if refs.param(parameter.slot) not in self.frozen}
@@ -128,6 +147,7 @@ class Binding(Stored):
         self._tensors: dict[Ref, Tensor] = {}
         self.placement = tuple((blob.block.data.device, blob.block.data.dtype) for blob in self.blobs.values())
         self._spans = _spans(self.blobs.values())
+        self.half_spans = [(block, slice(start, end)) for block, start, end in self._spans if block.is_half]
         self.frozen = frozenset(
             refs.param(parameter.slot)
             for parameter in found
@@ -137,8 +157,15 @@ class Binding(Stored):
     def __getitem__(self, ref: Ref) -> Tensor:
         if ref not in self._tensors:
             blob = self._by_slot[ref.subject]
-            self._tensors[ref] = blob.data if ref.kind == "param" else blob.diff
+            if ref.kind == "param":
+                self._tensors[ref] = blob.data
+            else:
+                flat = blob.block.make_master() if ref.kind == "master" else blob.block.make_diff()
+                self._tensors[ref] = blob.within(flat)
         return self._tensors[ref]
+
+    def for_user(self, ref: Ref) -> Tensor:
+        return self._by_slot[ref.subject].diff if ref.kind == "param_diff" else self[ref]
 
     def by_layer(self, graph: Graph) -> dict[str, list[ParamBlob]]:
         """Each layer's parameters, in Caffe's order and in that layer's shapes."""
@@ -151,6 +178,8 @@ class Binding(Stored):
         for block, start, end in self._spans:
             if block.diff is not None:
                 block.diff[start:end].zero_()
+            if block.rounded_diff is not None:
+                block.rounded_diff[start:end].zero_()
 
 
 def _spans(blobs: Iterable[ParamBlob]) -> list[Any]:

@@ -38,8 +38,9 @@ def pack(scope: ScopeState) -> dict[str, Any]:
             "blocks": [
                 {
                     "is_statistics": block.wide,
-                    "data": {slot: blob.data.clone() for slot, blob in blobs.items()},
-                    "diffs": {slot: blob.diff.clone() for slot, blob in blobs.items() if _has_diff(blob)},
+                    # In float32, if a half type has a master.
+                    "data": {slot: blob.exact_data().clone() for slot, blob in blobs.items()},
+                    "diffs": {slot: blob.exact_diff().clone() for slot, blob in blobs.items() if _has_diff(blob)},
                 }
                 for block, blobs in blocks.items()
             ],
@@ -51,7 +52,7 @@ def pack(scope: ScopeState) -> dict[str, Any]:
 
 def _has_diff(blob: ParamBlob) -> bool:
     """After an update all diffs are zeros, which need not double the size."""
-    return blob.block.diff is not None and not blob.block.diff.is_meta and bool(blob.diff.any())
+    return blob.block.diff is not None and not blob.block.diff.is_meta and bool(blob.exact_diff().any())
 
 
 def unpack(packed: dict[str, Any], parent: ScopeState | None) -> ScopeState:
@@ -69,9 +70,9 @@ def unpack(packed: dict[str, Any], parent: ScopeState | None) -> ScopeState:
             block = ParamBlock(shapes, tensors[0].device, scope.dtype, wide=stored["is_statistics"])
             for (slot, tensor), blob in zip(stored["data"].items(), block.blobs(), strict=True):
                 scope.params[slot] = blob
-                blob.data.copy_(tensor)
+                blob.load(tensor, exact=tensor.dtype != block.data.dtype)
                 if slot in stored["diffs"]:
-                    blob.diff.copy_(stored["diffs"][slot])
+                    blob.load_diff(stored["diffs"][slot])
     seen = seen_params(scope)
     scope.params |= {slot: seen[owner].shaped(shape) for slot, (owner, shape) in packed["shared"].items()}
     scope.frozen = dict(packed["frozen"])

@@ -22,7 +22,7 @@ class Ref(NamedTuple):
     @property
     def is_stored(self) -> bool:
         """Whether the value outlasts runs, in a scope or a solver."""
-        return self.kind in ("param", "param_diff", "history", "rate", "iteration", "gradient_norm")
+        return self.kind in ("param", "param_diff", "master", "history", "rate", "iteration", "gradient_norm")
 
 
 LOSS = Ref("loss")
@@ -63,6 +63,11 @@ def param(slot: Slot) -> Ref:
 
 def param_diff(slot: Slot) -> Ref:
     return Ref("param_diff", slot)
+
+
+def master(slot: Slot) -> Ref:
+    """The float32 values of a parameter in a half type, which updates go to."""
+    return Ref("master", slot)
 
 
 def history(slot: Slot, index: int) -> Ref:

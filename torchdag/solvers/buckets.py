@@ -39,7 +39,7 @@ def _fill(parameters: Sequence[Parameter], binding: Binding) -> list[_Bucket]:
         block, end = blob.block, blob.offset + math.prod(blob.shape)
         last = buckets[-1] if buckets else None
         adjoins = last and last.block is block and last.start == block.aligned(end)
-        if last and adjoins and (last.end - last.start) * block.data.element_size() < BUCKET_BYTES:
+        if last and adjoins and (last.end - last.start) * block.make_diff().element_size() < BUCKET_BYTES:
             last.start = blob.offset
             last.parameters.append(parameter)
         else:

@@ -60,7 +60,9 @@ def save(step: TrainingStep, losses: deque[float], nets: Nets, prefix: FilePath,
     current_step = steps(step.iteration - 1) if steps and step.iteration else 0
     progress = json.dumps(progress_of(step, losses, nets)).encode()
     state = SavedState(step.iteration, model, current_step, arrays, progress)
-    write_state(path, state, lambda: weights.save_weights(_all_holders(step), step.scope, model))
+    graph = _all_holders(step)
+    with step.scope.shared.lock, plain_tensors():
+        write_state(path, state, weights.layer_weights(graph, step.scope, exact=True), graph.name)
     return path
 
 
@@ -106,7 +108,8 @@ def restore(step: TrainingStep, losses: deque[float], nets: Nets, path: FilePath
     except (ValueError, TypeError, KeyError, AttributeError, RuntimeError, OverflowError) as error:
         raise FileError(f"{path}: its data position is damaged ({error!r}). Use an earlier snapshot.") from None
     if state.learned_net:
-        weights.load_weights(_all_holders(step), step.scope, [_find_weights(state.learned_net, path)], True, 0)
+        model = _find_weights(state.learned_net, path)
+        weights.load_weights(_all_holders(step), step.scope, [model], True, 0, exact=True)
     with plain_tensors():
         for array, (parameter, tensor) in zip(state.history, slots, strict=True):
             if tensor is not None:

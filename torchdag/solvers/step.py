@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from torchdag import limits
+from torchdag.blobs import is_half
 from torchdag.dense import plain_tensors
 from torchdag.errors import DefinitionError, RunError
 from torchdag.graph.cut import whole
@@ -165,7 +166,8 @@ class TrainingStep:
         unfrozen = state.unfrozen(state.parameters)
         trained = [parameter for parameter in state.parameters if parameter.lr_mult and parameter in unfrozen]
         optimizer, clip = replace(self.optimizer, schedule=None), self.clip_gradients  # plans outlive the solver
-        ops_for = partial(update_ops, optimizer, iter_size=self.iter_size, clip=clip, ranks=ranks)
+        half = is_half(self.scope.dtype)
+        ops_for = partial(update_ops, optimizer, iter_size=self.iter_size, clip=clip, ranks=ranks, half=half)
         zeroed = []
         if any(graph.force_backward for graph in self.graphs):  # which gives diffs even to those with lr_mult 0
             zeroed = [item for item in state.parameters if item.learned and not item.lr_mult]

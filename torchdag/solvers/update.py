@@ -9,7 +9,7 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from torchdag.blobs import ParamBlock
+from torchdag.blobs import ParamBlock, is_half
 from torchdag.dense import plain_tensors
 from torchdag.errors import DefinitionError
 from torchdag.graph.parameters import Parameter
@@ -29,9 +29,10 @@ class SolverState(Stored):
 
     def __init__(self, binding: Binding, scope: ScopeState, optimizer: Optimizer | None) -> None:
         self.binding, self.parameters = binding, _distinct(binding)
-        self.placement = binding.placement
+        self.placement, self.half_spans = binding.placement, binding.half_spans
         self.history: dict[Ref, Tensor] = {}
         learned = [parameter for parameter in self.parameters if parameter.lr_mult]
+        self._masters = master_refs(learned) if is_half(scope.dtype) else ()
         count = 0 if optimizer is None else history_size(optimizer)
         for device, group in _by_device([binding[refs.param(item.slot)] for item in learned]).items():
             slots = [(learned[position], index) for index in range(count) for position in group]
@@ -51,9 +52,13 @@ class SolverState(Stored):
     def __getitem__(self, ref: Ref) -> Tensor:
         return self._own[ref] if ref in self._own else self.binding[ref]
 
+    def for_user(self, ref: Ref) -> Tensor:
+        return self._own[ref] if ref in self._own else self.binding.for_user(ref)
+
     def tensors(self) -> list[Tensor]:
-        """The parameters and their history."""
-        return [*(self[refs.param(parameter.slot)] for parameter in self.parameters), *self.history.values()]
+        """The parameters, their masters and their history."""
+        params = [refs.param(parameter.slot) for parameter in self.parameters]
+        return [self[ref] for ref in (*params, *self._masters, *self.history)]
 
 
 def _distinct(binding: Binding) -> list[Parameter]:
@@ -82,6 +87,10 @@ def diff_refs(parameters: Sequence[Parameter]) -> tuple[Ref, ...]:
     return tuple(refs.param_diff(parameter.slot) for parameter in parameters)
 
 
+def master_refs(parameters: Sequence[Parameter]) -> tuple[Ref, ...]:
+    return tuple(refs.master(parameter.slot) for parameter in parameters)
+
+
 def history_refs(optimizer: Optimizer, parameters: Sequence[Parameter]) -> tuple[Ref, ...]:
     """In the kernel's order: each parameter's first tensor, then each one's second, and last any counts of steps."""
     count = history_size(optimizer) + counts_steps(optimizer)
@@ -98,9 +107,18 @@ def zero_op(parameters: Sequence[Parameter]) -> Op:
 
 
 def update_ops(
-    optimizer: Optimizer, learned: Sequence[Parameter], iter_size: int, clip: float | None, ranks: int = 1
+    optimizer: Optimizer,
+    learned: Sequence[Parameter],
+    iter_size: int,
+    clip: float | None,
+    ranks: int = 1,
+    *,
+    half: bool,
 ) -> list[Op]:
-    """As in Caffe: clip the summed diffs, divide them by `iter_size`, decay, apply. The diffs end as zeros."""
+    """As in Caffe: clip the summed diffs, divide them by `iter_size`, decay, apply. The diffs end as zeros.
+
+    For a scope in a `half` type, the parameters' masters are updated too.
+    """
     # The ranks' diffs come summed, and it is their mean that is clipped.
     batches, limit = iter_size * ranks, math.inf if clip is None else clip * ranks
     count, scaled = len(learned), clip is not None or batches > 1
@@ -122,6 +140,7 @@ def update_ops(
             data, diffs, *slots = (
                 [state[start + position] for position in group] for start in range(0, len(state), count)
             )
+            masters = slots.pop() if half else []
             torch.ops.torchdag.update(
                 type(optimizer).__name__,
                 data,
@@ -133,6 +152,7 @@ def update_ops(
                 None if diff_scale is None else diff_scale.to(device),
                 *coefficients(optimizer),
                 optimizer.regularization_type == "L1",
+                masters,
             )
         return []
 
@@ -142,6 +162,7 @@ def update_ops(
         *(refs.param(parameter.slot) for parameter in learned),
         *diff_refs(learned),
         *history_refs(optimizer, learned),
+        *(master_refs(learned) if half else ()),
     )
     reads = (refs.RATE, DIFF_SCALE) if scaled else (refs.RATE,)
     update = Op("update", "update", type(optimizer).__name__, apply, reads, updates=state)

@@ -20,6 +20,8 @@ from torchdag.runtime.tracer.body import values_in
 from torchdag.runtime.tracer.places import refuse
 from torchdag.runtime.tracer.tracer import Tracer, current_tracer
 
+_NORM_FORWARDS = nn.BatchNorm1d.forward, nn.InstanceNorm1d.forward  # the same for any number of axes
+
 
 class Weight(NamedTuple):
     """One of a model's parameters or buffers."""
@@ -144,6 +146,12 @@ class Code:
     def __repr__(self) -> str:
         function = getattr(self._function, "function", self._function)
         return f"Code({getattr(function, '__qualname__', type(function).__name__)})"
+
+    def running_statistics(self) -> set[Tensor]:
+        """The buffers of torch's own batch and instance norms, which may be wider than the values that they serve."""
+        roots = [root for _, root in _roots("", self._function) if isinstance(root, nn.Module)]
+        norms = [module for root in roots for module in root.modules() if type(module).forward in _NORM_FORWARDS]
+        return {buffer for norm in norms for buffer in norm.buffers(recurse=False) if buffer.is_floating_point()}
 
     def runner(self, training: bool, names: Sequence[str], module_names: dict[int, str]) -> Callable[..., list[Tensor]]:
         """A function from the inputs and the weights to the results that have these `names`, or else to all."""

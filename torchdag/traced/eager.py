@@ -19,6 +19,7 @@ from torchdag.graph.build import build_graph
 from torchdag.interop.module import refuse_double_backward, refuse_transforms
 from torchdag.interop.module_requests import TorchKeys
 from torchdag.layers.definition import NetDef
+from torchdag.layers.tensors import wide_dtype
 from torchdag.runtime import refs
 from torchdag.runtime.engine import Engine
 from torchdag.runtime.ops.composite import announcer
@@ -104,14 +105,15 @@ class _Backward(NamedTuple):
         def run(setting: Setting, saved: Saved, *diffs: Tensor) -> list[Tensor]:
             values, shapes = saved.layout.body.inputs, saved.layout.shapes
             totals = {
-                index: torch.zeros(shapes[values[index]], dtype=values[index].dtype, device=setting.device)
+                index: torch.zeros(shapes[values[index]], dtype=wide_dtype(values[index].dtype), device=setting.device)
                 for index in self.wanted
                 if index in self.weights
             }
             others = [index for index in self.wanted if index not in totals]
             given = dict(zip(seeded, diffs, strict=True))
             found = run_backward(saved, given, others, totals, setting.device, announcer())
-            return [(totals | dict(zip(others, found, strict=True)))[index] for index in self.wanted]
+            gradients = totals | dict(zip(others, found, strict=True))
+            return [gradients[index].to(values[index].dtype) for index in self.wanted]
 
         op = Op("backward", "scan", "Unroll", run, (_SAVED, *map(refs.fed, fed)), tuple(results))
         return Job([op], fed, {str(index): ref for index, ref in enumerate(results)}, own_dtypes=results)

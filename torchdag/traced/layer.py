@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from torchdag.blobs import is_half
 from torchdag.dense import plain_tensors
 from torchdag.errors import DefinitionError, Error, RunError
 from torchdag.layers.base import Context, Param, Shape
@@ -137,7 +138,12 @@ class Traced(Composite):
         bottoms = [
             converted(it, example.dtype) for it, example in zip(bottoms, self._present(self.examples), strict=True)
         ]
-        weights = [converted(it, weight.values.dtype) for it, weight in zip(ctx.params, self.code.weights, strict=True)]
+        # In a half type, a running mean would stop short of where it is heading.
+        kept_wide = self.code.running_statistics() if is_half(ctx.dtype) else set()
+        weights = [
+            param if weight.values in kept_wide else converted(param, weight.values.dtype)
+            for param, weight in zip(ctx.params, self.code.weights, strict=True)
+        ]
         if self.has_bottom is None or all(self.has_bottom):
             return self._part(self._capture([*bottoms, *weights])), [*bottoms, *weights]
         self._refuse_reading_absent_sizes(self.has_bottom)

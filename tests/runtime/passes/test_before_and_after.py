@@ -7,7 +7,7 @@ import torch
 from torch.nn import functional as F
 
 import torchdag as td
-from torchdag.runtime.passes import TRACE_PASSES, usable
+from torchdag.runtime.passes import REQUIRED_PASSES, TRACE_PASSES, usable
 
 PASSES = [function.__name__ for function in TRACE_PASSES]
 WEIGHT, FILTERS, STATISTICS = torch.ones(4, 4), torch.ones(2, 2, 3, 3), (torch.zeros(2), torch.ones(2))
@@ -32,7 +32,7 @@ def net_of(function, shape):
 
 def before_and_after(name, net, shape):
     """The printed lines, without their origins."""
-    if name not in {*usable(frozenset()), "accurate_batch_norm"}:
+    if name not in {*usable(frozenset()), *(function.__name__ for function in REQUIRED_PASSES)}:
         pytest.skip("this machine lacks the pass's kernel")
     text = td.explain(lambda: net.predict(td.Scope(), {"x": torch.ones(shape)}), "recorded", *PASSES)
     stages = {}
@@ -45,6 +45,11 @@ def before_and_after(name, net, shape):
 def calls(lines):
     """The name of each call, with the steps of a fused one."""
     return " ".join(re.match(r"\w+", line.rpartition(" = ")[2].strip())[0] for line in lines)
+
+
+def through_a_half_part(x):
+    half, total, part = x.bfloat16(), x[:, :2].clone(), x.new_zeros((2, 2), dtype=torch.bfloat16)
+    return total.add_(part.addmm_(half, half.t()))
 
 
 CASES = {
@@ -79,6 +84,8 @@ CASES = {
         "mean sub pow mean add rsqrt sub mul copy_ copy_ copy_ copy_",
     ),
     "drop_dead_calls": (lambda x: (x.sin(), x.cos())[1], (2,), "sin cos copy_", "cos copy_"),
+    "sum_in_float32": (through_a_half_part, (2, 4), "copy_ copy_ fill_ addmm_ add_ copy_", "copy_ copy_ addmm_ copy_"),
+    "round_half_products": (through_a_half_part, (2, 4), "copy_ copy_ addmm_ copy_", "copy_ copy_ mm add_ copy_"),
     "fold_sums": (lambda x: x @ WEIGHT + x, (2, 4), "mm add copy_", "addmm copy_"),
     "elide_copies": (lambda x: x.sin().clone(), (2,), "sin copy_ copy_", "sin"),
     "direct_gemm": (lambda x: x @ WEIGHT, (2, 4), "mm", "gemm"),

@@ -14,6 +14,7 @@ from torchdag.graph.graph import Graph
 from torchdag.graph.node import Node, Step
 from torchdag.graph.parameters import Parameter
 from torchdag.layers import Shape
+from torchdag.layers.tensors import wide_dtype
 from torchdag.runtime import refs
 from torchdag.runtime.ops.composite import CompositeBackward, CompositeForward
 from torchdag.runtime.ops.dynamic import DynamicForward
@@ -67,10 +68,10 @@ def loss_op(weights: Mapping[str, float]) -> Op:
     def total(setting: Setting, *tops: Tensor) -> list[Tensor]:
         terms = []
         for top, weight in zip(tops, weights.values(), strict=True):
-            top = top.to(setting.device, setting.dtype)
+            top = top.to(setting.device, wide_dtype(setting.dtype))
             term = top.reshape(()) if top.numel() == 1 else top.sum()
             terms.append(term if weight == 1 else term * weight)
-        return [_add(terms)] if terms else _zeros((), setting)
+        return [_add(terms).to(setting.dtype)] if terms else _zeros((), setting)
 
     return Op("forward", "loss", "Loss", total, tuple(map(refs.blob, weights)), (refs.LOSS,))
 

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from torchdag import kernels
+from torchdag.blobs import is_half
 from torchdag.dense import check_memory
 from torchdag.errors import RunError
 from torchdag.graph.backward import Need
@@ -220,6 +221,19 @@ class LayerBackward(LayerOp):
         return diffs
 
     def run(
+        self, setting: Setting, saved: Saved, top_diffs: list[Tensor], params: list[Tensor], param_diffs: list[Tensor]
+    ) -> list[Tensor]:
+        if not is_half(setting.dtype) or lacks_backward(self.node.layer):
+            return self.call_layer(setting, saved, top_diffs, params, param_diffs)
+        # The diffs are float32, but a layer counts on the scope's dtype. So it adds to zeros, which then join them.
+        # The pass `sum_in_float32` takes out that detour where it can.
+        parts = [torch.zeros_like(total, dtype=setting.dtype) for total in param_diffs]
+        diffs = self.call_layer(setting, saved, top_diffs, params, parts)
+        for total, part in zip(param_diffs, parts, strict=True):
+            total.add_(part)
+        return diffs
+
+    def call_layer(
         self, setting: Setting, saved: Saved, top_diffs: list[Tensor], params: list[Tensor], param_diffs: list[Tensor]
     ) -> list[Tensor]:
         ctx, rest = self.context(setting, saved, params), iter(param_diffs)

@@ -16,6 +16,7 @@ from torchdag.runtime.passes.dead_calls import drop_dead_calls
 from torchdag.runtime.passes.folding import fold_sums
 from torchdag.runtime.passes.fusion.grouping import fuse_elementwise
 from torchdag.runtime.passes.gemm import direct_gemm
+from torchdag.runtime.passes.half_sums import round_half_products, sum_in_float32
 from torchdag.runtime.passes.hoist import hoist_from_loops
 from torchdag.runtime.passes.joins import join_in_place
 from torchdag.runtime.passes.lowering.batch_norm import accurate_batch_norm, expand_batch_norm
@@ -35,7 +36,9 @@ TRACE_PASSES = (
     expand_batch_norm,
     accurate_batch_norm,
     drop_dead_calls,
+    sum_in_float32,
     hoist_from_loops,
+    round_half_products,
     fold_sums,
     elide_copies,
     direct_gemm,
@@ -44,7 +47,7 @@ TRACE_PASSES = (
     fuse_elementwise,
     split_rows,
 )
-REQUIRED_PASSES = (accurate_batch_norm,)
+REQUIRED_PASSES = (accurate_batch_norm, sum_in_float32, round_half_products)
 _SWITCHES = [function.__name__ for function in TRACE_PASSES if function not in REQUIRED_PASSES]
 OPTIMIZATIONS = (*_SWITCHES, "symbolic_sizes", "reuse_memory", "native_replay")
 _NEED_VECTORS = {"channels_last", "direct_convolution", "direct_pooling", "direct_layer_norm", "direct_gemm"}

@@ -46,7 +46,11 @@ class BoundPlan:
         if plan.remembered:
             given += self._recall(scope)
 
-        results = self._replay(scope, given)
+        if plan.uses_half_diffs:
+            with scope.shared.lock, stored.using_diffs():
+                results = self._replay(scope, given)
+        else:
+            results = self._replay(scope, given)
         if handles:
             self._take_handles(scope, handles, sessions)
         returned = dict(zip(plan.returns, results))  # noqa: B905  # the keyword would double this line's time

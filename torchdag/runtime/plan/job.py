@@ -84,7 +84,7 @@ class Stage:
         def read(ref: Ref) -> Any:
             if ref in refs.AMBIENT:
                 return scope.new_random_key() if ref == refs.RANDOM_KEY else None
-            return stored[ref] if ref.is_stored else earlier.value(ref)
+            return stored.for_user(ref) if ref.is_stored else earlier.value(ref)
 
         op, start = self.op, time.monotonic_ns()
         assert op.between_plans is not None

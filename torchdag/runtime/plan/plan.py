@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from torchdag import kernels
+from torchdag.blobs import is_half
 from torchdag.dense import plain_tensors
 from torchdag.graph.graph import Graph
 from torchdag.layers.definition import NetDef
@@ -108,6 +109,7 @@ class Plan:
         if net.debug_info:
             needed.append(refs.LOG)
         self._stored = [ref for ref in needed if ref.is_stored]
+        self.uses_half_diffs = is_half(setting.dtype) and any(ref.kind == "param_diff" for ref in self._stored)
         self.ambient = [ref for ref in needed if ref in refs.AMBIENT]
 
         others = {ref: exactly(stored[ref]) for ref in self._stored}

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from torchdag import kernels
 from torchdag.layers import Shape
+from torchdag.layers.tensors import wide_dtype
 from torchdag.runtime.trace.recorder import Recorder
 from torchdag.runtime.trace.scan import Frame, scan
 from torchdag.runtime.trace.schemas import aten
@@ -71,6 +72,11 @@ class Backward:
         if isinstance(diff, Deferred):
             if total is not None and total.dtype == value.dtype:
                 return diff.add_to(total)
+            if total is not None and total.dtype == wide_dtype(value.dtype):
+                part = torch.zeros_like(total, dtype=value.dtype)  # the pass sum_in_float32 takes this detour out
+                diff.add_to(part)
+                total.add_(part)
+                return None
             diff = diff.tensor()
         diff = _summed_to(diff, self.shapes[value]).to(value.dtype)
         if total is None:
@@ -105,7 +111,11 @@ class Backward:
         carried = [index for index, state in enumerate(states) if state in self.active]
         emitted = [index for index, value in enumerate(frames) if value in self.active]
         # What all frames read gets the sum of their diffs.
-        own = {value: self.zeros(value) for value in step.captured if value in self.active and value not in self.totals}
+        own = {
+            value: torch.zeros(self.shapes[value], dtype=wide_dtype(value.dtype), device=self.device)
+            for value in step.captured
+            if value in self.active and value not in self.totals
+        }
 
         def run_frame(later: list[Tensor], frame: Frame) -> tuple[list[Tensor], list[Tensor]]:
             saved = {value: frame(tensor) if value in inner else tensor for value, tensor in self.saved.items()}

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from torchdag.layers import Shape
+from torchdag.layers.tensors import wide_dtype, widened
 from torchdag.runtime.trace.schemas import aten
 from torchdag.runtime.tracer.aliases import inverse_order
 from torchdag.runtime.tracer.gradients.table import Deferred, rule
@@ -104,9 +105,15 @@ for _axes in (1, 2, 3):
 # Indexing
 
 
+def _wide_zeros(diff: Tensor, shape: Shape) -> Tensor:
+    """An index may come up more often than a half type can count."""
+    return diff.new_zeros(shape, dtype=wide_dtype(diff.dtype))
+
+
 def _added_rows(diff: Tensor, self_shape: Shape, dim: int, index: Tensor) -> Deferred:
     return Deferred(
-        lambda: diff.new_zeros(self_shape).index_add(dim, index, diff), lambda total: total.index_add_(dim, index, diff)
+        lambda: _wide_zeros(diff, self_shape).index_add(dim, index, widened(diff)),
+        lambda total: total.index_add_(dim, index, diff),
     )
 
 
@@ -134,14 +141,18 @@ rule("index_select", index=None, self=_added_rows)
 rule(
     "gather",
     index=None,
-    self=lambda diff, self_shape, dim, index: diff.new_zeros(self_shape).scatter_add(dim, index, diff),
+    self=lambda diff, self_shape, dim, index: _wide_zeros(diff, self_shape).scatter_add(dim, index, widened(diff)),
 )
 rule(
     "index.Tensor",
     indices=None,
-    self=lambda diff, self_shape, indices: aten.index_put(diff.new_zeros(self_shape), indices, diff, True),
+    self=lambda diff, self_shape, indices: aten.index_put(_wide_zeros(diff, self_shape), indices, widened(diff), True),
 )
-rule("take", index=None, self=lambda diff, self_shape, index: diff.new_zeros(self_shape).put(index, diff, True))
+rule(
+    "take",
+    index=None,
+    self=lambda diff, self_shape, index: _wide_zeros(diff, self_shape).put(index, widened(diff), True),
+)
 rule("index_put", indices=None, self=_not_overwritten, values=_indexed)
 rule("scatter.src scatter.value", index=None, self=lambda diff, dim, index: diff.scatter(dim, index, 0), src=_scattered)
 rule("scatter_add", index=None, self=lambda diff: diff, src=_scattered)

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+from torchdag.blobs import is_half
 from torchdag.runtime.trace.schemas import aten
 from torchdag.runtime.tracer.ctc import CTC
 from torchdag.runtime.tracer.places import refuse
@@ -110,9 +111,22 @@ def _rms_norm(x: Tensor, shape: Sequence[int], gain: Tensor | None, eps: float |
 
 
 @rewrite("batch_norm")
-def _batch_norm(x: Tensor, *rest: Any) -> Any:
+def _batch_norm(x: Tensor, gain: Any, bias: Any, means: Any, *rest: Any) -> Any:
     """Never cuDNN's, so that there is one op to know. For an empty batch torch calls no kernel."""
-    return NotImplemented if 0 in x.shape else aten.native_batch_norm(x, *rest[:-1])[0]
+    if 0 in x.shape:
+        return NotImplemented
+    if means is not None and is_half(x.dtype):  # float32 statistics go only with a float32 gain and bias
+        gain, bias = (None if it is None else it.to(means.dtype) for it in (gain, bias))
+    return aten.native_batch_norm(x, gain, bias, means, *rest[:-1])[0]
+
+
+@rewrite("instance_norm")
+def _instance_norm(x: Tensor, gain: Any, bias: Any, means: Any, *rest: Any) -> Any:
+    """torch would round float32 statistics to a half type before it updates them."""
+    if means is None or means.dtype == x.dtype or not is_half(x.dtype):
+        return NotImplemented
+    wide = (None if it is None else it.to(means.dtype) for it in (x, gain, bias))
+    return aten.instance_norm(*wide, means, *rest).to(x.dtype)
 
 
 @rewrite("native_batch_norm")

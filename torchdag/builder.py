@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import itertools
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
@@ -13,6 +12,7 @@ import torch
 from torch.utils._pytree import tree_leaves
 from typing_extensions import Unpack
 
+from torchdag import unnamed
 from torchdag.errors import DefinitionError, suggest
 from torchdag.graph.build import Assembler, build_graph
 from torchdag.graph.filtering import filter_layers, name_uniquely
@@ -26,8 +26,6 @@ from torchdag.renaming import relocated, with_named_params, with_own_params
 from torchdag.tops import Top
 from torchdag.traced.applying import applied
 from torchdag.traced.code import Code, tensors_held
-
-_unnamed = itertools.count(1)
 
 
 class LayerOptions(TypedDict, total=False):
@@ -48,7 +46,7 @@ class Builder:
 
     def __init__(self, name: str | None = None) -> None:
         # Nets of one name would share their automatically named layers' parameters by accident.
-        name = name or f"net{next(_unnamed)}"
+        name = name or unnamed.new_name()
         self._net = NetDef(name, state=State("train"))
         self._layers: list[LayerDef] = []
         self._tops: dict[str, Top] = {}

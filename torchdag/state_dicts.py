@@ -21,6 +21,7 @@ from torchdag.layers.composite import Composite, Holding
 from torchdag.runtime.params import Binding, create_params, find_param, seen_params
 from torchdag.runtime.state import ScopeState
 from torchdag.runtime.trace.recorder import is_built_in
+from torchdag.unnamed import renumbered
 
 # Those of the module from `as_module`. No layer's key may be one of them.
 _MODULE_ATTRIBUTES = {
@@ -91,15 +92,17 @@ def write_state(
             f"A state dict maps keys to tensors, but this is a {type(state).__name__}. Give model.state_dict(), or "
             "read a file with net.load_weights(scope, path)."
         )
+    shapes = shapes_of(graphs, entries)
+    state = under_own_keys(state, shapes, strict)
     with plain_tensors():
         # Copies, since a module's tensors may be the very memory that is about to be overwritten.
         values = {key: dense(f'"{key}"', state[key]).clone() for key in entries if key in state}
     missing = [key for key, entry in entries.items() if key not in state and not entry.is_idle]
     unexpected = [key for key in state if key not in entries]
     problems = [
-        f'"{key}" has the shape {tuple(value.shape)}, but the net needs {shape}'
+        f'"{key}" has the shape {tuple(value.shape)}, but the net needs {shapes[key]}'
         for key, value in values.items()
-        if value.shape != (shape := _shape(graphs, entries[key].slot))
+        if value.shape != shapes[key]
     ]
     hint = "To keep the net's own values for such keys, take them out and pass strict=False."
     if strict and (missing or unexpected):
@@ -130,6 +133,15 @@ def _with_other_phase(
         for graph in graphs:
             create_params(graph, scope, 0)
     return seen_params(scope)
+
+
+def under_own_keys(state: Mapping[str, Any], shapes: Mapping[str, Shape], strict: bool) -> dict[str, Any]:
+    """The state, with the keys that an unnamed net had when it was saved changed to those that it has now."""
+    return renumbered(state, shapes, lambda value: tuple(getattr(value, "shape", ())), strict=strict)
+
+
+def shapes_of(graphs: Sequence[Graph], entries: Mapping[str, Entry]) -> dict[str, Shape]:
+    return {key: _shape(graphs, entry.slot) for key, entry in entries.items()}
 
 
 def _shape(graphs: Sequence[Graph], slot: Slot) -> Shape:

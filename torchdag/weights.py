@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import math
 import warnings
 from collections.abc import Sequence
+from functools import partial
 from pathlib import Path
 
 import torch
@@ -20,7 +22,8 @@ from torchdag.graph.parameters import Parameter, Slot, Use
 from torchdag.layers import BatchNorm
 from torchdag.runtime.params import Binding, create_params, draw
 from torchdag.runtime.state import ScopeState
-from torchdag.state_dicts import entries_of, read_state, some_keys
+from torchdag.state_dicts import entries_of, read_state, shapes_of, some_keys, under_own_keys
+from torchdag.unnamed import renumbered
 
 _ABSENT = "not in the file"
 FINE_TUNING_HINT = "To fine-tune, pass strict=False, which fills those layers as init would."
@@ -33,7 +36,7 @@ def load_weights(
     if not paths:
         raise FileError("The list of weights files is empty. Give at least one path, or call net.init(scope).")
     with plain_tensors():
-        values, problems = _gather(graph, paths)
+        values, problems = _gather(graph, paths, strict)
     if problems and strict:
         listing = "".join(f'\n  "{layer}": {problem}' for layer, problem in problems.items())
         raise FileError(
@@ -54,7 +57,7 @@ def load_weights(
 def overlay_weights(graph: Graph, scope: ScopeState, path: FilePath) -> list[str]:
     """As Caffe loads: the layers that the file lacks stay as they are, and are returned. A misfit is an error."""
     with scope.shared.lock, plain_tensors():
-        values, problems = _gather(graph, [path])
+        values, problems = _gather(graph, [path], strict=False)
         if misfits := [f'\n  "{layer}": {problem}' for layer, problem in problems.items() if problem != _ABSENT]:
             raise FileError(
                 f"{path} does not fit {len(misfits)} layer(s):{''.join(misfits)}\nTo train them afresh, rename them."
@@ -66,12 +69,15 @@ def overlay_weights(graph: Graph, scope: ScopeState, path: FilePath) -> list[str
     return list(problems)
 
 
-def _gather(graph: Graph, paths: Sequence[FilePath]) -> tuple[dict[Parameter, Tensor], dict[str, str]]:
+def _gather(graph: Graph, paths: Sequence[FilePath], strict: bool) -> tuple[dict[Parameter, Tensor], dict[str, str]]:
     """What the files hold for the net, and what is wrong with each layer that they do not fill."""
     taken: list[tuple[Slot, Tensor]] = []
     misfits: dict[str, str] = {}
+    strict = strict and len(paths) == 1  # one of several files need not fill the net
     for path in paths:
-        stored, strays = _read_checkpoint(graph, path) if is_checkpoint(path) else (read_weights(path), {})
+        stored, strays = (
+            _read_checkpoint(graph, path, strict) if is_checkpoint(path) else (_read(graph, path, strict), {})
+        )
         for layer in filter(stored.__contains__, graph.holders):
             blobs, uses = stored[layer], graph.holders[layer][1]
             if layer not in strays and _fit(graph, blobs, uses):
@@ -96,10 +102,19 @@ def _gather(graph: Graph, paths: Sequence[FilePath]) -> tuple[dict[Parameter, Te
     }
 
 
-def _read_checkpoint(graph: Graph, path: FilePath) -> tuple[Stored, dict[str, list[str]]]:
+def _read(graph: Graph, path: FilePath, strict: bool) -> Stored:
+    def sizes(blobs: dict[int, Tensor]) -> tuple[int, ...]:
+        return tuple(blobs[index].numel() for index in sorted(blobs))
+
+    wanted = {layer: tuple(math.prod(use.param.shape) for use in uses) for layer, (_, uses) in graph.holders.items()}
+    return renumbered(read_weights(path), wanted, sizes, strict=strict)
+
+
+def _read_checkpoint(graph: Graph, path: FilePath, strict: bool) -> tuple[Stored, dict[str, list[str]]]:
     """A torch file's tensors by layer; and the keys that a layer has there but not here, such as a bias."""
     entries = entries_of(graph)
-    state = read_checkpoint(path, entries) if entries else {}
+    rekey = partial(under_own_keys, shapes=shapes_of([graph], entries), strict=strict)
+    state = read_checkpoint(path, entries, rekey) if entries else {}
     layers = {key.rpartition(".")[0]: entry.slot[0] for key, entry in entries.items() if "." in key}
     stored: Stored = {}
     strays: dict[str, list[str]] = {}

@@ -12,7 +12,7 @@ from weakref import WeakKeyDictionary
 import torch
 
 from torchdag.errors import RunError
-from torchdag.runtime.state import whole_seed
+from torchdag.runtime.random import whole_seed
 from torchdag.scope import Scope, state_of
 
 _uses_gpu, _gpu = False, 0

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 import zipfile
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -18,6 +18,8 @@ from torchdag.formats.files import SAFETENSORS, FilePath, holding, read_bytes, r
 SUFFIXES = (".pt", ".pth")
 _WRAPPERS = re.compile(r"^((module|_orig_mod)\.)+")  # what DataParallel and torch.compile put before each key
 _SAVE_AGAIN = "If you trust it, load it with torch, and write torch.save(model.state_dict(), path)."
+
+Rekey = Callable[[dict[str, Tensor]], dict[str, Tensor]]
 
 
 def is_checkpoint(path: FilePath) -> bool:
@@ -36,13 +38,13 @@ def write_checkpoint(path: FilePath, state: Mapping[str, Tensor]) -> None:
             raise OSError(str(error.__context__ or error)) from error
 
 
-def read_checkpoint(path: FilePath, keys: Collection[str]) -> dict[str, Tensor]:
-    """The one state dict in the file that has any of a net's `keys`."""
+def read_checkpoint(path: FilePath, keys: Collection[str], rekey: Rekey) -> dict[str, Tensor]:
+    """The one state dict in the file that has any of a net's `keys`, once `rekey` has renamed its own."""
     content = _load(path)
     if not isinstance(content, Mapping):
         raise FileError(f"{path} holds a {type(content).__name__}, not a state dict. Save model.state_dict() instead.")
     found = dict(_state_dicts(content, "checkpoint", set()))
-    fitting = {place: fitted for place, state in found.items() if (fitted := _unwrapped(state, keys))}
+    fitting = {place: fitted for place, state in found.items() if (fitted := _unwrapped(state, keys, rekey))}
     if len(fitting) > 1:
         raise FileError(
             f"{path} holds several state dicts for this net: {', '.join(fitting)}. Read it with "
@@ -96,8 +98,8 @@ def _state_dicts(content: Mapping[Any, Any], place: str, seen: set[int]) -> Iter
             yield from _state_dicts(value, f"{place}[{key!r}]", seen)
 
 
-def _unwrapped(state: dict[str, Tensor], keys: Collection[str]) -> dict[str, Tensor] | None:
+def _unwrapped(state: dict[str, Tensor], keys: Collection[str], rekey: Rekey) -> dict[str, Tensor] | None:
     """The state dict as it is or without a wrapper's prefix, whichever has more of the keys, if either has any."""
     bare = {_WRAPPERS.sub("", key): value for key, value in state.items()}
-    best = max(state, bare, key=lambda it: sum(key in keys for key in it))
+    best = max(rekey(state), rekey(bare), key=lambda it: sum(key in keys for key in it))
     return best if any(key in keys for key in best) else None

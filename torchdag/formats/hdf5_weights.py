@@ -12,7 +12,7 @@ import torch
 from torchdag.errors import FileError
 from torchdag.formats.files import FilePath, First
 from torchdag.formats.hdf5 import create_hdf5, open_hdf5, read_dataset
-from torchdag.formats.stored import LayerWeights, Stored, caffe_array, split_key
+from torchdag.formats.stored import LayerWeights, Stored, caffe_array, in_order, split_key
 
 # No name in HDF5 can hold a slash. Groups within groups would not do: "fc/0" is a layer's name as well as a blob's.
 _SLASH = "%2F"
@@ -38,12 +38,12 @@ def read_hdf5_weights(path: FilePath) -> Stored:
                 "Give a file that Caffe or save_weights wrote."
             )
         file["data"].visititems(take)
-    return stored
+        return in_order(stored, [name.replace(_SLASH, "/") for name in file["data"] if isinstance(name, str)])
 
 
 def write_hdf5_weights(path: FilePath, layers: Sequence[LayerWeights], first: First = None) -> None:
     with create_hdf5(path, first) as file:
-        file.create_group("data")
+        file.create_group("data", track_order=True)
         for layer in layers:
             for index, tensor in enumerate(layer.blobs):
                 file[f"data/{layer.name.replace('/', _SLASH)}/{index}"] = caffe_array(tensor)

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from torchdag.errors import FileError
 from torchdag.formats.files import FilePath, replacing_by_name
-from torchdag.formats.stored import LayerWeights, Stored, split_key
+from torchdag.formats.stored import LayerWeights, Stored, in_order, split_key
 from torchdag.optional import need
 
 
@@ -18,7 +18,7 @@ def read_safetensors(path: FilePath) -> Stored:
     stored: Stored = {}
     try:
         with library.safe_open(os.fspath(path), "pt") as file:
-            keys = file.keys()
+            keys, metadata = file.keys(), file.metadata() or {}
             for key in keys:
                 if slot := split_key(key):
                     stored.setdefault(slot[0], {})[slot[1]] = file.get_tensor(key)
@@ -29,7 +29,7 @@ def read_safetensors(path: FilePath) -> Stored:
             f'{path} has tensors such as "{keys[0]}", where weights are named by layer and position, as in "conv1/0". '
             "Rename them, or copy them into net.params(scope)."
         )
-    return stored
+    return in_order(stored, metadata.get("layers", "").splitlines())
 
 
 def write_safetensors(path: FilePath, layers: Sequence[LayerWeights]) -> None:
@@ -42,8 +42,9 @@ def write_safetensors(path: FilePath, layers: Sequence[LayerWeights]) -> None:
             # The library refuses two names for the same memory, as a shared parameter has.
             tensors[f"{layer.name}/{index}"] = tensor.to("cpu", copy=tensor.data_ptr() in seen)
             seen.add(tensor.data_ptr())
+    metadata = {"layers": "\n".join(layer.name for layer in layers)}  # the library sorts the tensors
     with replacing_by_name(path) as draft:
         try:
-            save_file(tensors, str(draft))  # `save` would hold two more copies in memory
+            save_file(tensors, str(draft), metadata)  # `save` would hold two more copies in memory
         except library.SafetensorError as error:
             raise OSError(str(error)) from error

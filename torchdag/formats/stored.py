@@ -29,6 +29,11 @@ def caffe_array(tensor: Tensor) -> np.ndarray:
     return tensor.to("cpu", caffe_dtype(tensor)).numpy()
 
 
+def in_order(stored: Stored, layers: Sequence[str]) -> Stored:
+    """With these layers first. Order tells apart the layers of unnamed nets that are otherwise alike."""
+    return {layer: stored[layer] for layer in layers if layer in stored} | stored
+
+
 def split_key(key: str) -> tuple[str, int] | None:
     """The layer and the position in a key such as "conv1/0"."""
     layer, _, index = key.rpartition("/")

@@ -20,9 +20,10 @@ from torchdag.interop.module_layout import Phase, lay_out, upgraded
 from torchdag.interop.module_requests import ModuleScope, Route
 from torchdag.net import Net, graph_of
 from torchdag.runtime.feeds import name_list
-from torchdag.runtime.state import RandomStream, ScopeState, Shared
+from torchdag.runtime.random import RandomStream
+from torchdag.runtime.state import ScopeState, Shared
 from torchdag.scope import Scope, state_of
-from torchdag.state_dicts import layer_keys
+from torchdag.state_dicts import layer_keys, under_own_keys
 
 
 def as_module(net: Net, scope: Scope, outputs: Iterable[str] | None = None) -> NetModule:
@@ -138,9 +139,17 @@ class NetModule(nn.Module):
         self._scopes = {place: self._scopes[place]} if place in self._scopes else {}
         return self
 
+    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *rest: Any, **options: Any) -> None:
+        """torch calls this with a dict of its own, from which it then serves the submodules."""
+        stored = {key: state_dict.pop(key) for key in list(state_dict) if key.startswith(prefix)}
+        shapes = {key: tuple(tensor.shape) for key, tensor in self.state_dict(prefix=prefix).items()}
+        state_dict.update(under_own_keys(stored, shapes, strict=False))  # torch does not say whether it is strict
+        super()._load_from_state_dict(state_dict, prefix, *rest, **options)
+
     def __getstate__(self) -> dict[str, Any]:
         calls = {key: cursor.calls for key, cursor in self._data.cursors.items()}
-        return super().__getstate__() | {"_scopes": {}, "_data": (self._data.shared.random.seed, calls)}
+        seed, _ = self._data.shared.random.pickled_position()
+        return super().__getstate__() | {"_scopes": {}, "_data": (seed, calls)}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         seed, calls = state["_data"]

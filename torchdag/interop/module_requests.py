@@ -17,11 +17,12 @@ from torchdag.net import engine_of, graph_of
 from torchdag.runtime import refs
 from torchdag.runtime.params import Stored
 from torchdag.runtime.plan.job import Inputs, Job
+from torchdag.runtime.random import RandomStream
 from torchdag.runtime.refs import Ref
 from torchdag.runtime.requests.backward import backward_job
 from torchdag.runtime.requests.forward import forward_job
 from torchdag.runtime.results import Result
-from torchdag.runtime.state import RandomStream, ScopeState, Shared
+from torchdag.runtime.state import ScopeState, Shared
 
 
 @dataclass(frozen=True)

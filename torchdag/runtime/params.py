@@ -18,8 +18,9 @@ from torchdag.errors import DefinitionError, RunError
 from torchdag.graph.graph import Graph
 from torchdag.graph.parameters import Parameter, Slot
 from torchdag.runtime import refs
+from torchdag.runtime.random import whole_seed
 from torchdag.runtime.refs import Ref
-from torchdag.runtime.state import ScopeState, resolve_device, whole_seed
+from torchdag.runtime.state import ScopeState, resolve_device
 
 
 def find_param(parameter: Parameter, scope: ScopeState) -> ParamBlob | None:

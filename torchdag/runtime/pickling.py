@@ -34,7 +34,7 @@ def pack(scope: ScopeState) -> dict[str, Any]:
             "version": VERSION,
             # A tensor stands for the device and the dtype, so that torch.load's map_location moves the scope.
             "like": torch.empty(0, device=scope.device, dtype=scope.dtype),
-            "random": (*random.position, random.is_seeded) if scope.parent is None else None,
+            "random": (*random.pickled_position(), random.is_seeded) if scope.parent is None else None,
             "blocks": [
                 {
                     "is_statistics": block.wide,

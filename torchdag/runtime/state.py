@@ -2,13 +2,11 @@
 
 from __future__ import annotations
 
-import itertools
 import threading
 from collections.abc import Hashable, Iterator
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from functools import cached_property
-from numbers import Integral
 from typing import Any
 from weakref import ReferenceType, WeakKeyDictionary
 
@@ -21,41 +19,11 @@ from torchdag.graph.graph import Graph
 from torchdag.graph.parameters import Slot
 from torchdag.layers.base import Cursor
 from torchdag.runtime.debug import DebugInfo
+from torchdag.runtime.random import RandomStream
 from torchdag.runtime.replay.executors import Resources
 from torchdag.runtime.results import Run
 
 DTYPES = (torch.float32, torch.float64, torch.bfloat16, torch.float16)
-
-
-class RandomStream:
-    """Gives each run the key of its random draws."""
-
-    def __init__(self, seed: int = 0) -> None:
-        self.seed = seed  # data layers and fillers draw from this, and not from the keys
-        self.is_seeded = False
-        self._keys = itertools.count()
-
-    def next_key(self) -> int:
-        return next(self._keys) % 2**62
-
-    def restart(self, seed: int) -> None:
-        seed = whole_seed(seed)
-        self.position = seed, seed * 0x9E3779B97F4A7C15
-
-    def follow(self, other: RandomStream) -> None:
-        """Draw what the other stream will."""
-        self.position, self.is_seeded = other.position, other.is_seeded
-
-    @property
-    def position(self) -> tuple[int, int]:
-        """The seed and the next key, which decide all draws to come."""
-        key = next(self._keys)
-        self._keys = itertools.count(key)
-        return self.seed, key
-
-    @position.setter
-    def position(self, position: tuple[int, int]) -> None:
-        self.is_seeded, self.seed, self._keys = True, position[0], itertools.count(position[1])
 
 
 @dataclass(eq=False)
@@ -140,12 +108,6 @@ class ScopeState:
                 del self.runs[dead]
         if run is not None:
             self.runs[graph] = run
-
-
-def whole_seed(seed: Any) -> int:
-    if not isinstance(seed, Integral):
-        raise RunError(f"A seed is a whole number, not {seed!r}.")
-    return int(seed)
 
 
 def resolve_device(device: torch.device | str) -> torch.device:

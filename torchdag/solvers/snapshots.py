@@ -6,7 +6,7 @@ import json
 import os
 import re
 from collections import deque
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -28,6 +28,7 @@ from torchdag.runtime import refs
 from torchdag.runtime.state import ScopeState
 from torchdag.solvers.optimizers import history_size
 from torchdag.solvers.step import TrainingStep
+from torchdag.unnamed import renumbered
 
 Nets = Sequence[tuple[Graph, ScopeState]]  # the nets that train, then the test nets
 
@@ -70,7 +71,7 @@ def progress_of(step: TrainingStep, losses: deque[float], nets: Nets) -> dict[st
     """What a run needs to go on, besides its weights, history and iteration, in plain lists and numbers."""
     return {
         "version": 1,
-        "draws": step.scope.shared.random.position,
+        "draws": step.scope.shared.random.pickled_position(),
         "losses": list(losses),
         "nets": [_place(graph, scope) for graph, scope in nets],
         "steps": step.state.steps.tolist(),
@@ -161,6 +162,11 @@ def _place(graph: Graph, scope: ScopeState) -> dict[str, Any]:
     }
 
 
+def _by_layer(stored: dict[str, Any], layers: Iterable[str]) -> dict[str, Any]:
+    """What was stored for each layer, under the name that it has now if its net is unnamed."""
+    return renumbered(stored, dict.fromkeys(layers), lambda _: None, strict=True)
+
+
 def read_progress(progress: dict[str, Any], step: TrainingStep, losses: deque[float], nets: Nets) -> Callable[[], None]:
     if progress["version"] != 1:
         raise ValueError(f"version {progress['version']} needs a newer torchdag")
@@ -171,14 +177,17 @@ def read_progress(progress: dict[str, Any], step: TrainingStep, losses: deque[fl
         raise ValueError(f"its counts of steps do not fit the {step.state.steps.size} parameters that are trained")
     stored_losses, calls, states = [float(loss) for loss in progress["losses"]], [], []
     for (graph, scope), place in zip(nets, progress["nets"], strict=False):  # test nets may have been added or dropped
-        for name, cursor in scope.cursors_of(graph).items():
-            calls.append((cursor, max(int(place["calls"].get(name, 0)), 0)))
+        cursors = scope.cursors_of(graph)
+        counts = _by_layer(place["calls"], cursors)
+        carried = _by_layer(place["states"], [node.name for node in graph.nodes if node.step is not None])
+        for name, cursor in cursors.items():
+            calls.append((cursor, max(int(counts.get(name, 0)), 0)))
         for node in graph.nodes:
             if node.step is not None:
                 with plain_tensors():
                     tensors = [
                         torch.tensor(values, dtype=scope.dtype, device=node.device or scope.device)
-                        for values in place["states"].get(node.name, ())
+                        for values in carried.get(node.name, ())
                     ]
                 states.append((scope, node.step.graph, dict(enumerate(tensors))))
 

@@ -99,13 +99,33 @@ def test_torchrun_shards_the_data_layers(solver_file, plain_net):
     assert_equals_one_process("solver_iter_12.caffemodel", 12)
 
 
+def follower_of(process):
+    children = Path(f"/proc/{process.pid}/task/{process.pid}/children").read_text().split()
+    (follower,) = (pid for pid in children if b"spawn_main" in Path(f"/proc/{pid}/cmdline").read_bytes())
+    return int(follower)
+
+
+def test_sigterm_stops_all_ranks_with_a_snapshot_that_resumes_to_the_same_bits(solver_file):
+    def stopped_by(send, *flags):
+        process = start(*TRAIN, "--device", "cpu,cpu", *flags, start_new_session=True)
+        next(line for line in process.stdout if line.startswith("Iteration"))
+        send(process)
+        return int(finish(process).rpartition("Stopped at iteration ")[2].rstrip(".\n"))
+
+    solver_file("momentum: 0.5 max_iter: 99999999 display: 1")
+    first = stopped_by(lambda process: os.kill(follower_of(process), signal.SIGTERM))
+    last = stopped_by(lambda process: os.killpg(process.pid, signal.SIGTERM), "--resume")
+    assert 0 < first < last
+    solver_file(f'momentum: 0.5 max_iter: {last} snapshot_prefix: "unbroken"')
+    finish(start(*TRAIN, "--device", "cpu,cpu"))
+    assert Path(f"solver_iter_{last}.caffemodel").read_bytes() == Path(f"unbroken_iter_{last}.caffemodel").read_bytes()
+
+
 def test_a_dead_rank_ends_the_run_which_then_resumes(solver_file, plain_net):
     write_solvers(solver_file, "max_iter: 99999999 display: 1000 snapshot: 20")
     process = start(*TRAIN, "--device", "cpu,cpu")
     next(line for line in process.stdout if line.startswith("Snapshot"))
-    children = Path(f"/proc/{process.pid}/task/{process.pid}/children").read_text().split()
-    (follower,) = (pid for pid in children if b"spawn_main" in Path(f"/proc/{pid}/cmdline").read_bytes())
-    os.kill(int(follower), signal.SIGKILL)
+    os.kill(follower_of(process), signal.SIGKILL)
     log = finish(process, 1)
     assert "from the last snapshot" in log
     assert "Traceback" not in log

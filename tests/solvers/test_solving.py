@@ -1,4 +1,5 @@
 import io
+import multiprocessing
 import os
 import signal
 import sys
@@ -94,6 +95,26 @@ def test_ctrl_c_finishes_the_iteration_and_snapshots(solver_file):
     with pytest.raises(KeyboardInterrupt):
         solver.solve(callbacks=at(6, lambda: [signal.raise_signal(signal.SIGINT) for _ in range(2)]))
     assert signal.getsignal(signal.SIGINT) is before
+
+
+def test_sigterm_stops_a_run_only_where_that_was_asked_for(solver_file):
+    before, handlers = signal.getsignal(signal.SIGTERM), []
+    solver = td.Solver.load(solver_file("max_iter: 50 snapshot_after_train: false"))
+    solver.solve(max_iter=1, callbacks=at(0, lambda: handlers.append(signal.getsignal(signal.SIGTERM))))
+    twice = at(3, lambda: [signal.raise_signal(signal.SIGTERM) for _ in range(2)])  # as a launcher and a cluster do
+    solver.solve(sigterm_effect="stop", callbacks=twice)
+    assert (solver.iteration, stems()) == (4, ["solver_iter_4"])
+    assert handlers == [before] == [signal.getsignal(signal.SIGTERM)]
+
+
+@pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
+@pytest.mark.filterwarnings("ignore:.*fork")
+def test_sigterm_still_ends_a_process_that_the_run_has_forked():
+    context = multiprocessing.get_context("fork")
+    helper = context.Process(target=signal.raise_signal, args=(signal.SIGTERM,))
+    new_solver(progress=False).solve([batch()], sigterm_effect="stop", callbacks=at(0, helper.start))
+    helper.join()
+    assert helper.exitcode == -signal.SIGTERM
 
 
 def test_a_signal_can_snapshot_and_go_on(solver_file):

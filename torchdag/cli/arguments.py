@@ -48,6 +48,7 @@ _FLAGS: dict[str, dict[str, Any]] = {
     "iterations": {"type": count, "default": 50, "help": "how many to run (default: 50)"},
     "sigint_effect": {"choices": _EFFECTS, "default": "stop", "help": "what Ctrl-C does (default: stop)"},
     "sighup_effect": {"choices": _EFFECTS, "default": "snapshot", "help": "what SIGHUP does (default: snapshot)"},
+    "sigterm_effect": {"choices": _EFFECTS, "default": "stop", "help": "what SIGTERM does (default: stop)"},
     "device": {"type": _names, "help": "a torch device, such as cpu or cuda:1; train takes several"},
     "allow_python": {"action": "store_true", "help": "let Python layers import the modules that the net names"},
     "rankdir": {"type": str.upper, "choices": DIRECTIONS, "default": "TB", "help": "the way data flows (default: TB)"},
@@ -95,7 +96,8 @@ def make_parser() -> argparse.ArgumentParser:
         return sub
 
     state, place = "level stage allow_python", "gpu device"
-    command(training.train, "solver", f"snapshot resume weights sigint_effect sighup_effect {state} {place}")
+    signals = "sigint_effect sighup_effect sigterm_effect"
+    command(training.train, "solver", f"snapshot resume weights {signals} {state} {place}")
     command(commands.test, "model weights", f"iterations {state} {place}")
     command(commands.time, "model", f"weights iterations phase {state} {place}")
     command(commands.device_query, "", "gpu")

@@ -59,4 +59,6 @@ def _solve(args: Namespace, solver: Solver, meeting: dict[str, Any] | None) -> N
         join_group(solver, group)
         if not (args.resume and solver.restore()) and args.snapshot:
             solver.restore(args.snapshot)
-        solver.solve(sigint_effect=args.sigint_effect, sighup_effect=args.sighup_effect)
+        solver.solve(
+            sigint_effect=args.sigint_effect, sighup_effect=args.sighup_effect, sigterm_effect=args.sigterm_effect
+        )

@@ -44,6 +44,7 @@ class Settings:
     snapshot_after_train: bool = True
     sigint_effect: SignalEffect | None = "stop"
     sighup_effect: SignalEffect | None = None  # None leaves the process's own handler
+    sigterm_effect: SignalEffect | None = None
 
     def __post_init__(self) -> None:
         check_ints(self, "display", "test_interval", "snapshot", least=0)
@@ -51,7 +52,7 @@ class Settings:
         if self.max_iter is not None:
             whole_number("max_iter", self.max_iter, least=0)
         check_choice("snapshot_format", self.snapshot_format, SnapshotFormat)
-        for name in ("sigint_effect", "sighup_effect"):
+        for name in ("sigint_effect", "sighup_effect", "sigterm_effect"):
             if getattr(self, name) is not None:
                 check_choice(name, getattr(self, name), SignalEffect)
         if not (isinstance(self.callbacks, Sequence) and all(map(callable, self.callbacks))):

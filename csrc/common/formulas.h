@@ -26,6 +26,7 @@
   X(sqrt, std::sqrt(a))                       \
   X(rsqrt, 1 / std::sqrt(a))                  \
   X(exp, exponential(a))                      \
+  X(expm1, exponential_less_one(a))           \
   X(log1p, log_of_one_plus(a))                \
   X(erf, error_function(a))                   \
   X(sigmoid, 1 / (1 + exponential(-a)))       \
@@ -75,6 +76,14 @@ TORCHDAG_FORMULA float exponential(float x) {
   return (1 + e.rest) * power_of_two(e.power >> 1) * power_of_two(e.power - (e.power >> 1));
 }
 
+// Half of the result comes first, as 2^128 is no float. Near 0 the rest is the result, with all of its digits.
+TORCHDAG_FORMULA float exponential_less_one(float x) {
+  const float low = x < -20.f ? -20.f : x;
+  const Reduced e = reduce(low > 89.f ? 89.f : low);
+  const float half = power_of_two(e.power - 1), far = 2 * (half * e.rest + (half - 0.5f));
+  return std::copysign(e.power == 0 ? e.rest : far, x);
+}
+
 TORCHDAG_FORMULA float hyperbolic_tangent(float x) {
   const float size = std::fabs(x);
   const Reduced e = reduce(size > 10.f ? 20.f : 2 * size);
@@ -110,6 +119,7 @@ TORCHDAG_FORMULA float error_function(float x) {
 TORCHDAG_FORMULA double log_of_one_plus(double x) { return std::log1p(x); }
 TORCHDAG_FORMULA double error_function(double x) { return std::erf(x); }
 TORCHDAG_FORMULA double exponential(double x) { return std::exp(x); }
+TORCHDAG_FORMULA double exponential_less_one(double x) { return std::expm1(x); }
 TORCHDAG_FORMULA double hyperbolic_tangent(double x) { return std::tanh(x); }
 
 }  // namespace torchdag

@@ -1,4 +1,4 @@
-// Labels to range-checked indices. The check is part of an op so that a replayed plan still makes it.
+// Labels to range-checked indices, and checked masks. Each check is part of an op so that a replayed plan makes it too.
 #include <torch/library.h>
 
 #include <iomanip>
@@ -45,8 +45,38 @@ void indices_cpu(const at::Tensor& labels, int64_t count, std::optional<int64_t>
   }
 }
 
+template <typename T>
+void find_zeros(const at::Tensor& mask, bool* __restrict out) {
+  constexpr int kAdditive = -10;  // as in torchdag/kernels/twins.py
+  const auto contiguous = mask.expect_contiguous();
+  const T* values = contiguous->const_data_ptr<T>();
+  int is_additive = 0;
+  for (int64_t position = 0, size = mask.numel(); position < size; ++position) {
+    is_additive |= values[position] <= kAdditive;
+    out[position] = values[position] == 0;
+  }
+  TORCH_CHECK_VALUE(!is_additive, "the mask has values of ", kAdditive,
+                    " or less, like torch's additive masks, but here 0 hides a place and any other value keeps it. "
+                    "Feed mask == 0, or add the mask to the scores instead.");
+}
+
+void masked_places_cpu(const at::Tensor& mask, const at::Tensor& out) {
+  check_memory("masked_places: mask", mask);
+  TORCH_CHECK(!mask.is_complex(), "masked_places: mask has dtype ", mask.scalar_type(), ", expected a real one");
+  check_contiguous("masked_places: out", out, at::kBool, mask);
+  bool* target = out.mutable_data_ptr<bool>();
+  switch (mask.scalar_type()) {
+    case at::kLong: return find_zeros<int64_t>(mask, target);
+    case at::kDouble: return find_zeros<double>(mask, target);
+    default: return find_zeros<float>(mask.to(at::kFloat), target);
+  }
+}
+
 }  // namespace
 
-TORCH_LIBRARY_IMPL(torchdag, CPU, library) { library.impl("indices", TORCH_FN(indices_cpu)); }
+TORCH_LIBRARY_IMPL(torchdag, CPU, library) {
+  library.impl("indices", TORCH_FN(indices_cpu));
+  library.impl("masked_places", TORCH_FN(masked_places_cpu));
+}
 
 }  // namespace torchdag

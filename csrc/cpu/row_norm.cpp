@@ -55,6 +55,17 @@ void for_each_row(const at::Tensor& like, const Body& body) {
   });
 }
 
+// For a row whose squares leave float32's range. Returns the mean and the inverse deviation.
+std::pair<float, float> normalize_in_float64(const float* x, int64_t columns, double eps, float* y) {
+  double centre = 0, variance = 0;
+  for (int64_t i = 0; i < columns; ++i) centre += x[i];
+  centre /= columns;
+  for (int64_t i = 0; i < columns; ++i) variance += (x[i] - centre) * (x[i] - centre);
+  const double factor = 1 / std::sqrt(variance / columns + eps);
+  for (int64_t i = 0; i < columns; ++i) y[i] = (x[i] - centre) * factor;
+  return {centre, factor};
+}
+
 void normalize_rows_cpu(const at::Tensor& bottom, double eps, const at::Tensor& out, const at::Tensor& inverse_std,
                         const std::optional<at::Tensor>& means) {
   const int64_t columns = bottom.size(-1);
@@ -68,6 +79,12 @@ void normalize_rows_cpu(const at::Tensor& bottom, double eps, const at::Tensor& 
     const float first = x[0], centre = first + mean(columns, [=](int64_t i) { return x[i] - first; });
     if (means) *centres[row] = centre;
     const float variance = mean(columns, [=](int64_t i) { return (x[i] - centre) * (x[i] - centre); });
+    if (!std::isnormal(variance + float(eps))) {
+      // Without `means`, the centre goes where the factor then does.
+      const auto [wide_centre, wide_factor] = normalize_in_float64(x, columns, eps, y);
+      *centres[row] = wide_centre, *factors[row] = wide_factor;
+      return;
+    }
     const float factor = *factors[row] = 1 / std::sqrt(variance + float(eps));
     _Pragma("omp simd") for (int64_t i = 0; i < columns; ++i) y[i] = (x[i] - centre) * factor;
   });
@@ -84,8 +101,9 @@ void normalize_rows_backward_cpu(const at::Tensor& top_diff, const at::Tensor& r
     float *dy = dys[row], *x = xs[row], *dx = dxs[row], factor = *factors[row];
     const float centre = means ? *centres[row] : 0, scale = means ? factor : 1;
     const float shift = mean(columns, [=](int64_t i) { return dy[i]; });
-    const float slope = mean(columns, [=](int64_t i) { return dy[i] * (x[i] - centre); }) * scale * scale;
-    _Pragma("omp simd") for (int64_t i = 0; i < columns; ++i) dx[i] = (dy[i] - shift - (x[i] - centre) * slope) * factor;
+    const auto top = [=](int64_t i) { return (x[i] - centre) * scale; };  // first, so that no product leaves the range
+    const float slope = mean(columns, [=](int64_t i) { return dy[i] * top(i); });
+    _Pragma("omp simd") for (int64_t i = 0; i < columns; ++i) dx[i] = (dy[i] - shift - top(i) * slope) * factor;
   });
 }
 

@@ -129,6 +129,15 @@ def test_a_mask_declared_for_one_row_takes_any_number(tmp_path):
         model.assert_predicts({"scores": torch.randn(4, 5), "mask": torch.eye(rows, 5) == 0})
 
 
+def test_an_additive_mask_gives_nan_and_not_the_opposite(tmp_path):
+    b = td.Builder("masked")
+    b.add(Softmax(), b.input("scores", (2, 2)), b.input("mask", (2, 2)))
+    td.export_onnx(b.build(), td.Scope(), path := tmp_path / "net.onnx")
+    feeds = {"scores": torch.zeros(2, 2).numpy(), "mask": torch.tensor([[0, -1e9], [1, -1]]).numpy()}
+    top = torch.from_numpy(onnxruntime.InferenceSession(path).run(None, feeds)[0])
+    assert top[0, 1].isnan() and top[1].tolist() == [0.5, 0.5]
+
+
 class Leaky(ReLU):
     def forward(self, ctx, bottom):
         return bottom / 2

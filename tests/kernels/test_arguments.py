@@ -30,6 +30,8 @@ CALLS = {
     "split_backward": lambda: [[ones(2, 3), ones(2, 3)], ones(2, 3)],
     "update": lambda: ["SGD", [ones(3)], [ones(3)], [ones(3)], [1.0], [0.0], ones(1).double(), ones(1), 0.9, 0.0, 0.0],
     "indices": lambda: [ones(3), 2, None, ones(3).long()],
+    "masked_places": lambda: [ones(3), ones(3).bool()],
+    "mend_convolution_diff": lambda: [image(2), ones(3, 3, 3, 3), [1, 1], [0, 0], [1, 1], image(4)],
     "gemm": lambda: [ones(1, 2, 3), ones(1, 3, 4), ones(1, 2, 4), 0, ones(1, 2, 4)],
     "fused": lambda: [[0, 1, 0, 0, 0, SUM, 0, 1, 0, 0], [], [ones(2, 3)], [ones(2, 3)], [ones(3)]],
     "max_pool": lambda: [image(4), WINDOW, image(2), image(2)],
@@ -66,7 +68,7 @@ def test_strides_cannot_wrap_around(native, stride):
     assert "inside its storage" in message
 
 
-@pytest.mark.parametrize("name", sorted(CALLS.keys() - {"update", "fused"}))
+@pytest.mark.parametrize("name", sorted(CALLS.keys() - {"update", "fused", "mend_convolution_diff"}))
 def test_an_expanded_or_negated_result_is_refused(native, name):
     *arguments, out = CALLS[name]()
     axis = 1 if name == "gemm" else 0

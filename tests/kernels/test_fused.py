@@ -15,7 +15,7 @@ REFERENCES = {
     "threshold_backward": lambda a, b, c: torch.where(b <= c, 0, a),
     **{
         name: lambda a, b, c, name=name: getattr(aten, name)(a)
-        for name in ("relu", "abs", "sqrt", "rsqrt", "exp", "log1p", "erf", "sigmoid", "tanh")
+        for name in ("relu", "abs", "sqrt", "rsqrt", "exp", "expm1", "log1p", "erf", "sigmoid", "tanh")
     },
     **{
         name: lambda a, b, c, name=name: getattr(aten, name)(a, b)
@@ -76,7 +76,7 @@ def test_each_formula_on_all_kinds_of_numbers(ops, name, dtype, device):
     assert_close(out, REFERENCES[name](*inputs).to(dtype), equal_nan=True)
 
 
-@pytest.mark.parametrize("name", ["exp", "sigmoid", "tanh", "log1p", "erf"])
+@pytest.mark.parametrize("name", ["exp", "expm1", "sigmoid", "tanh", "log1p", "erf"])
 def test_float32_functions_are_good_to_a_few_units_in_the_last_place(ops, name, device):
     sizes = torch.logspace(-44, 38, 50_000, dtype=torch.float64).float()
     x = torch.cat([sizes, -sizes, torch.linspace(-110, 95, 200_000), torch.linspace(-2, 2, 200_000)])[None]

@@ -56,6 +56,15 @@ def test_a_bad_integer_label_is_named(ops, device, label):
         convert(ops, torch.tensor([label], device=device), 10)
 
 
+@pytest.mark.parametrize("mask_dtype", [torch.int64, torch.int8, *FLOATS], ids=str)
+def test_a_mask_hides_its_zeros_unless_it_is_additive(ops, device, mask_dtype):
+    mask = torch.tensor([[0, -1], [3, -9]], dtype=mask_dtype, device=device).t()
+    ops.masked_places(mask, out := torch.empty(2, 2, dtype=torch.bool, device=device))
+    assert out.tolist() == [[True, False], [False, False]]
+    with pytest.raises(ValueError, match="-10 or less"):
+        ops.masked_places(mask - 1, out)
+
+
 def test_bad_arguments(ops, device):
     labels, out = torch.zeros(4, device=device), torch.zeros(8, dtype=torch.int64, device=device)
     for arguments, message in [

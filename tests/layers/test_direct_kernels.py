@@ -86,3 +86,31 @@ def test_layer_norm_makes_zeros_of_a_constant_row(width):
     x = torch.tensor([[123.1], [-0.7], [98765.4]]).expand(3, width)
     net = one_layer(LayerNorm(scale_term=False, bias_term=False), x.shape)
     assert not net.predict(td.Scope(), {"x": x})["y"].any()
+
+
+@pytest.mark.parametrize(("scale", "eps"), [(1e20, 1e-5), (3e37, 1e-5), (1e-25, 0)])
+def test_layer_norm_takes_rows_whose_squares_leave_float32(scale, eps):
+    x, seed_diff = torch.randn(2, 3, 40, generator=torch.Generator().manual_seed(0))
+    x[1] *= scale
+    net, scope = one_layer(LayerNorm(eps=eps, scale_term=False, bias_term=False), x.shape), td.Scope()
+    traced, _ = td.from_torch(lambda x: {"y": F.layer_norm(x, [40], eps=eps)}, x)
+    y = F.layer_norm(leaf := x.double().requires_grad_(), [40], eps=eps)
+    y.backward(seed_diff)
+    unit = torch.tensor([[1], [scale], [1]])
+    for each in net, traced:
+        assert_close(each.forward(scope, {"x": x})["y"], y.float())
+        assert_close(each.backward(scope, {"y": seed_diff}, ["x"])["x"] * unit, leaf.grad.float() * unit)
+
+
+@pytest.mark.parametrize(("stride", "pad", "group"), [(1, 0, 1), (1, 1, 1), (2, 0, 1), (2, 1, 2), (3, 2, 1)])
+def test_an_infinite_weight_reaches_only_the_diffs_that_it_touches(stride, pad, group):
+    x = torch.ones(2, 4, 7, 6)
+    net = one_layer(Convolution(num_output=4, kernel_size=3, stride=stride, pad=pad, group=group), x.shape)
+    scope = ready(net, dtype=torch.float32)
+    weight, seed_diff = net.params(scope)["y"][0].data, torch.ones(net.shapes["y"])
+    for tap in range(9):
+        weight.fill_(1)[3, 1, tap // 3, tap % 3] = torch.inf
+        leaf = x.double().requires_grad_()
+        F.conv2d(leaf, weight.double(), None, stride, pad, 1, group).backward(seed_diff)
+        net.forward(scope, {"x": x})
+        assert torch.equal(net.backward(scope, {"y": seed_diff}, ["x"])["x"], leaf.grad)

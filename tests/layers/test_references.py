@@ -18,6 +18,7 @@ from torchdag.layers import (
     Clip,
     InfogainLoss,
     LayerNorm,
+    Log,
     LSTMUnit,
     MatMul,
     Multiply,
@@ -145,6 +146,33 @@ def test_masked_places_take_no_part_whatever_they_hold(nonzero, dtype, device):
 
     replayed = net.forward(scope, {"x0": torch.zeros(3, 4), "x1": torch.ones_like(kept) * nonzero})
     assert replayed["y0"].tolist() == [[0.25] * 4] * 3
+
+
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+def test_an_additive_mask_is_refused_by_a_replayed_plan_too(dtype, device):
+    net, scope, feeds = one_layer(Softmax(), [torch.zeros(2, 2), torch.ones(2, 2, dtype=dtype).tril()], dtype, device)
+    for low in -math.inf, torch.finfo(dtype).min, -1e4, -100:
+        assert net.predict(scope, feeds)["y0"].tolist() == [[1, 0], [0.5, 0.5]]
+        with pytest.raises(td.Error, match=r"(?s)tested.*additive.*mask == 0"):
+            net.predict(scope, feeds | {"x1": torch.full((2, 2), low, dtype=dtype).triu(1)})
+    assert not net.predict(scope, feeds | {"x1": torch.zeros(2, 2, dtype=dtype)})["y0"].any()
+
+
+@pytest.mark.parametrize(
+    ("layer", "reference"),
+    [
+        (ELU(alpha=2), lambda x: F.elu(x, 2)),
+        (BNLL(), F.softplus),
+        (Log(scale=1e-2, shift=1), lambda x: (x / 100).log1p()),
+    ],
+)
+def test_small_tops_and_diffs_keep_their_digits(layer, reference):
+    x = -torch.logspace(-30, 1.8, 200, dtype=torch.float64).float().double().requires_grad_()
+    net, scope, feeds = one_layer(layer, [x], torch.float32)
+    top = reference(x)
+    assert_close(net.forward(scope, feeds)["y0"], top.float(), rtol=1e-6, atol=0)
+    diffs = net.backward(scope, {"y0": torch.ones(200)}, wrt=["x0"])["x0"], torch.autograd.grad(top.sum(), x)[0].float()
+    assert_close(*diffs, rtol=1e-6, atol=0)
 
 
 def test_a_nan_that_takes_part_spoils_only_the_places_that_take_part():

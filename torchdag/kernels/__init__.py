@@ -4,6 +4,6 @@ The ops live under ``torch.ops.torchdag`` and write into outputs that they are g
 """
 
 from torchdag.kernels.extension import load_extension
-from torchdag.kernels.ops import indices, sum_diffs, uniform
+from torchdag.kernels.ops import indices, masked_places, sum_diffs, uniform
 
-__all__ = ["indices", "load_extension", "sum_diffs", "uniform"]
+__all__ = ["indices", "load_extension", "masked_places", "sum_diffs", "uniform"]

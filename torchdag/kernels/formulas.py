@@ -30,6 +30,7 @@ FORMULAS: dict[str, Callable[[Tensor, Tensor, Tensor], Tensor]] = {
     "sqrt": lambda a, b, c: a.sqrt(),
     "rsqrt": lambda a, b, c: a.rsqrt(),
     "exp": lambda a, b, c: a.exp(),
+    "expm1": lambda a, b, c: a.expm1(),
     "log1p": lambda a, b, c: a.log1p(),
     "erf": lambda a, b, c: a.erf(),
     "sigmoid": lambda a, b, c: a.sigmoid(),

@@ -37,6 +37,7 @@ _define(
     "Tensor rate, Tensor? diff_scale, float momentum, float momentum2, float delta, bool l1, Tensor(d!)[] masters",
 )
 _define(twins.indices, "Tensor labels, SymInt count, int? ignore_label, Tensor(a!) out")
+_define(twins.masked_places, "Tensor mask, Tensor(a!) out")
 _define(twins.gemm, "Tensor a, Tensor b, Tensor? start, int flipped, Tensor(a!) out")
 _define(twins.fused, "int[] code, float[] constants, Tensor[] inputs, Tensor(a!)[] outputs, Tensor(b!)[] sums")
 _define(twins.max_pool, "Tensor bottom, SymInt[] window, Tensor(a!) out, Tensor(b!)? winners")
@@ -44,6 +45,10 @@ _define(twins.max_pool_backward, "Tensor top_diff, Tensor winners, SymInt[] wind
 _define(twins.normalize_rows, "Tensor bottom, float eps, Tensor(a!) out, Tensor(b!) inverse_std, Tensor(c!)? mean=None")
 _define(
     twins.normalize_rows_backward, "Tensor top_diff, Tensor rows, Tensor inverse_std, Tensor(a!) out, Tensor? mean=None"
+)
+_define(
+    twins.mend_convolution_diff,
+    "Tensor top_diff, Tensor weight, int[] stride, int[] pad, int[] dilation, Tensor(a!) diff",
 )
 _define(twins.uniform, "Tensor key, int stream, Tensor(a!) out")
 
@@ -62,6 +67,15 @@ def indices(labels: Tensor, count: int, ignore_label: int | None = None) -> Tens
     """
     out = torch.empty(labels.shape, dtype=torch.int64, device=labels.device)
     torch.ops.torchdag.indices(labels, count, ignore_label, out)
+    return out
+
+
+def masked_places(mask: Tensor) -> Tensor:
+    """Where the mask is 0. Raises ValueError for one of torch's additive masks, whose zeros mean the opposite."""
+    if not mask.dtype.is_signed:
+        return mask == 0
+    out = torch.empty(mask.shape, dtype=torch.bool, device=mask.device)
+    torch.ops.torchdag.masked_places(mask, out)
     return out
 
 

@@ -22,6 +22,8 @@ _MATH_DTYPES = {
     torch.float64: torch.float64,
 }
 
+ADDITIVE = -10  # a mask with a value this low is meant to be added to scores; csrc/cpu/indices.cpp has it too
+
 
 def _require(condition: bool, message: str) -> None:
     if not condition:
@@ -220,6 +222,18 @@ def indices(labels: Tensor, count: int, ignore_label: int | None, out: Tensor) -
     out.copy_(result)
 
 
+def masked_places(mask: Tensor, out: Tensor) -> None:
+    """Writes where the mask is 0. An additive mask is refused, since its zeros mean the opposite."""
+    _require(not mask.is_complex(), f"masked_places: mask has dtype {mask.dtype}, expected a real one")
+    _check_contiguous("masked_places: out", out, torch.bool, mask.device, mask.shape)
+    if not mask.is_meta and (mask.float() <= ADDITIVE).any():
+        raise ValueError(
+            f"the mask has values of {ADDITIVE} or less, like torch's additive masks, but here 0 hides a place and any "
+            "other value keeps it. Feed mask == 0, or add the mask to the scores instead."
+        )
+    out.copy_(mask == 0)
+
+
 def gemm(a: Tensor, b: Tensor, start: Tensor | None, flipped: int, out: Tensor) -> None:
     """Overwrites ``out``, which may be ``start``, with ``start + a @ b``.
 
@@ -255,6 +269,7 @@ def fused(
 
 def normalize_rows(bottom: Tensor, eps: float, out: Tensor, inverse_std: Tensor, mean: Tensor | None = None) -> None:
     """Gives the last axis a mean of 0 and a variance of 1. ``inverse_std`` and ``mean`` have one column."""
+    bottom = bottom.double()  # squares leave float32's range
     centre = bottom[..., :1] + (bottom - bottom[..., :1]).mean(-1, keepdim=True)
     if mean is not None:
         mean.copy_(centre)
@@ -269,6 +284,18 @@ def normalize_rows_backward(
     top = rows if mean is None else (rows - mean) * inverse_std
     shift, slope = top_diff.mean(-1, keepdim=True), (top_diff * top).mean(-1, keepdim=True)
     out.copy_((top_diff - shift - top * slope) * inverse_std)
+
+
+def mend_convolution_diff(
+    top_diff: Tensor, weight: Tensor, stride: Sequence[int], pad: Sequence[int], dilation: Sequence[int], diff: Tensor
+) -> None:
+    """Has torch compute a convolution's bottom diff again if a weight is not finite.
+
+    Our product pads the top's diff with zeros, and such a weight makes NaN of those.
+    """
+    if not weight.isfinite().all():
+        window = stride, pad, dilation, False, [0] * len(pad), diff.shape[1] // weight.shape[1]
+        diff.copy_(torch.ops.aten.convolution_backward(top_diff, diff, weight, None, *window, [True, False, False])[0])
 
 
 def _window_parts(window: Sequence[int], bottom: Tensor, top: Tensor) -> Iterator[tuple[tuple[slice, ...], ...]]:

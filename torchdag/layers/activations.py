@@ -8,6 +8,7 @@ from math import copysign, inf
 import torch
 from torch import Tensor
 
+from torchdag import kernels
 from torchdag.layers.base import Context, Layer, Param, Shape, canonical_axis, require
 from torchdag.layers.broadcasting import broadcast_shape
 from torchdag.layers.fillers import Filler, check_fillers
@@ -84,13 +85,13 @@ class ELU(Layer):
         check_floats(self, "alpha")
 
     def forward(self, ctx: Context, bottom: Tensor) -> Tensor:
-        top = aten.elu(bottom, self.alpha)
-        ctx.save(top, top if self.alpha >= 0 else bottom)
-        return top
+        ctx.save(bottom)
+        return aten.elu(bottom, self.alpha)
 
     def backward(self, ctx: Context, top_diff: Tensor) -> Tensor:
-        top, signed = ctx.saved
-        return torch.where(signed > 0, top_diff, top_diff * (top + self.alpha))
+        (bottom,) = ctx.saved
+        # The slope is also top + alpha, but that sum loses its digits as the top nears -alpha.
+        return torch.where(bottom > 0, top_diff, top_diff * scaled(bottom.exp(), self.alpha))
 
 
 @register_layer
@@ -231,7 +232,8 @@ class Dropout(Layer):
 class Softmax(Layer):
     """exp(x), normalised to sum to 1 along an axis.
 
-    A second bottom is a mask that broadcasts to the first. Where it is 0, the top and the diff are 0.
+    A second bottom is a mask that broadcasts to the first. Where it is 0, the top and the diff are 0. A mask that is
+    meant to be added is refused: it cannot be told from this kind in a batch in which it hides nothing.
     """
 
     axis: int = 1
@@ -251,7 +253,7 @@ class Softmax(Layer):
         return [bottoms[0]]
 
     def forward(self, ctx: Context, bottom: Tensor, mask: Tensor | None = None) -> Tensor:
-        masked = None if mask is None else mask == 0
+        masked = None if mask is None else kernels.masked_places(mask)
         # The second fill clears the NaNs of a row that is masked throughout.
         top = _filled(torch.softmax(_filled(bottom, masked, -inf), self.axis), masked, 0)
         ctx.save(top, masked)

@@ -93,6 +93,8 @@ class Log(Layer):
 
     def forward(self, ctx: Context, bottom: Tensor) -> Tensor:
         ctx.save(bottom)
+        if self.shift == 1:  # adding it would round a small bottom away
+            return scaled(_affine(bottom, self.scale, 0).log1p(), 1 / ln(self.base))
         return scaled(_affine(bottom, self.scale, self.shift).log(), 1 / ln(self.base))
 
     def backward(self, ctx: Context, top_diff: Tensor) -> Tensor:

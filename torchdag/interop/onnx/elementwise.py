@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-from math import inf
+from math import inf, nan
 
 import numpy as np
 
 from torchdag import layers
 from torchdag.interop.onnx.writer import Blob, NodeContext, Operand, converts
+from torchdag.kernels.twins import ADDITIVE
 from torchdag.layers.base import Layer, require
 from torchdag.layers.elementary import ln
 from torchdag.layers.recurrent import Continue
@@ -74,7 +75,9 @@ def softmax(layer: layers.Softmax, ctx: NodeContext, bottom: Blob, mask: Blob | 
     if mask is None:
         return ctx.op("Softmax", bottom, axis=layer.axis)
     masked = ctx.op("Equal", mask, 0)
-    return ctx.op("Where", masked, 0, ctx.op("Softmax", ctx.op("Where", masked, -inf, bottom), axis=layer.axis))
+    # A model cannot refuse an additive mask, as the layer does, so the rows that it would invert become NaN.
+    scores = ctx.op("Where", ctx.op("LessOrEqual", mask, ADDITIVE), nan, ctx.op("Where", masked, -inf, bottom))
+    return ctx.op("Where", masked, 0, ctx.op("Softmax", scores, axis=layer.axis))
 
 
 @converts(layers.Power)

@@ -160,6 +160,7 @@ _RULES: dict[Any, Rule] = {
     aten.addmm.default: _product,
     aten.index_select.default: _lookup,
     _ours.indices.default: _indices,
+    _ours.masked_places.default: _indices,
 }
 _ACCUMULATIONS: dict[Any, Rule] = {
     aten.add_.Tensor: _add_sum,

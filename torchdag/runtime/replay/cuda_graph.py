@@ -15,7 +15,7 @@ from torchdag.runtime.trace.ir import View
 from torchdag.runtime.trace.schemas import schema_of
 from torchdag.runtime.trace.sizes import Sizes
 
-_WAIT_FOR_THE_DEVICE = ("torchdag::host", "torchdag::indices", "aten::_linalg_check_errors")
+_WAIT_FOR_THE_DEVICE = ("torchdag::host", "torchdag::indices", "torchdag::masked_places", "aten::_linalg_check_errors")
 
 
 class CudaGraphs:

@@ -59,7 +59,7 @@ def _leaky(value: Expression, sign: Expression, slope: float) -> Expression:
 
 
 def _elu(self: Expression, alpha: float = 1, scale: float = 1, input_scale: float = 1) -> Expression:
-    below = ("sub", ("exp", _times(self, input_scale)), 1)
+    below = ("expm1", _times(self, input_scale))
     return _times(("where", ("gt", self, 0), self, _times(below, alpha)), scale)
 
 
@@ -89,9 +89,9 @@ _COMPARISONS: dict[str, Callable[..., Expression]] = {
 }
 _ARITHMETIC: dict[str, Callable[..., Expression]] = {
     **{name: _same(name) for name in ("mul", "div", "maximum", "minimum", "where", "relu", "abs", "sqrt", "rsqrt")},
-    **{name: _same(name) for name in ("exp", "log1p", "erf", "sigmoid", "tanh", "sigmoid_backward", "tanh_backward")},
+    **{name: _same(name) for name in ("exp", "expm1", "log1p", "erf", "sigmoid", "tanh")},
+    **{name: _same(name) for name in ("sigmoid_backward", "tanh_backward", "threshold_backward")},
     **dict.fromkeys(("clamp", "clamp_min", "clamp_max"), _clamp),
-    "threshold_backward": _same("threshold_backward"),
     "add": _add,
     "sub": _sub,
     "rsub": lambda self, other, alpha=1: _sub(other, self, alpha),

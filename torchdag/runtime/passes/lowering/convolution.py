@@ -7,6 +7,7 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from torchdag.runtime.passes.lowering import products
@@ -67,9 +68,10 @@ def _lower(call: Call, copies: PaddedCopies) -> list[Call]:
         if wanted[1]:
             weight_gradient = products.weight_gradient(source, top_diff, weight.shape, stride, dilation)
         if wanted[0]:
-            diff = products.bottom_diff(
-                top_diff, weight.contiguous(), map_numbers(as_size, bottom.shape), stride, pad, dilation
-            )
+            weight = weight.contiguous()
+            diff = products.bottom_diff(top_diff, weight, map_numbers(as_size, bottom.shape), stride, pad, dilation)
+            if any(size != 1 for size in kernel):  # only then does a weight meet zeros around the top's diff
+                torch.ops.torchdag.mend_convolution_diff(top_diff, weight, stride, pad, dilation, diff)
         return diff, weight_gradient, bias_gradient
 
     if call.op is BACKWARD and (is_depthwise or any(min(pair) > 1 for pair in zip(stride, dilation, strict=True))):

@@ -16,11 +16,10 @@ from torchdag.graph.graph import Graph
 from torchdag.graph.node import Node
 from torchdag.graph.parameters import Parameter, Slot
 from torchdag.layers import LSTM, RNN, BatchNorm, Bias, LayerNorm, Scale, Shape
-from torchdag.layers.base import Layer
+from torchdag.layers.base import Layer, is_built_in
 from torchdag.layers.composite import Composite, Holding
 from torchdag.runtime.params import Binding, create_params, find_param, seen_params
 from torchdag.runtime.state import ScopeState
-from torchdag.runtime.trace.recorder import is_built_in
 from torchdag.unnamed import renumbered
 
 # Those of the module from `as_module`. No layer's key may be one of them.

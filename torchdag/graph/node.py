@@ -34,6 +34,25 @@ class Outlet(NamedTuple):
     sources: frozenset[str] = frozenset()  # the step's inputs that it depends on, through any number of frames
 
 
+class Masking(NamedTuple):
+    """What a step needs from its loop for a mask. See masking.py."""
+
+    mask: str
+    reset: str | None
+    stand_ins: Mapping[str, tuple[str, int]]  # a further input -> the one that it stands in for, and its rows' axis
+    row_axes: Mapping[str, int]  # of the values that have a row for each sequence
+    trusted: frozenset[str]  # the layers that may mix rows, since they leave out the masked ones or read the mask
+
+
+class LiveRows(NamedTuple):
+    """For a layer that gets only the rows which are not masked."""
+
+    mask: str
+    bottom_axes: tuple[int | None, ...]  # of the rows; None for a blob that has none
+    top_axes: tuple[int | None, ...]
+    is_total: bool  # its first top is one number for all rows
+
+
 @dataclass(frozen=True, eq=False)
 class Step:
     graph: Graph
@@ -42,6 +61,19 @@ class Step:
     states: Mapping[str, str]  # an input -> the value that it takes in the next frame
     reverse: bool
     recompute: bool
+    masking: Masking | None = None
+
+    @property
+    def stand_ins(self) -> dict[str, tuple[str, int]]:
+        """Those of the inputs that a cut has left."""
+        inputs = {*(inlet.value for inlet in self.inlets), *self.states}
+        stand_ins = self.masking.stand_ins if self.masking else {}
+        return {stand_in: source for stand_in, source in stand_ins.items() if source[0] in inputs}
+
+    @property
+    def fed(self) -> list[str]:
+        """The values that the loop gives to each frame."""
+        return [*(inlet.value for inlet in self.inlets), *self.states, *self.stand_ins]
 
 
 @dataclass(frozen=True, eq=False)
@@ -76,6 +108,8 @@ class Node:
     step: Step | None = None
     bottom_names: tuple[str, ...] = ()  # for messages: as the definition has them, whatever the passes put between
     inside: Inside | None = None
+    live_rows: LiveRows | None = None
+    in_float32: bool = False  # it computes in that where the scope has a half type
 
     @property
     def is_input(self) -> bool:

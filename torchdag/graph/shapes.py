@@ -7,7 +7,7 @@ from contextlib import contextmanager
 
 from torchdag import limits
 from torchdag.errors import DefinitionError
-from torchdag.graph.node import Node
+from torchdag.graph.node import Node, Outlet
 from torchdag.layers import Param, Shape
 
 
@@ -32,3 +32,15 @@ def node_shapes(node: Node, bottoms: Sequence[Shape]) -> tuple[list[Shape], list
     if len(tops) != len(node.tops):
         raise DefinitionError(f"{node}: top_shapes gave {len(tops)} shape(s) for {len(node.tops)} top(s).")
     return tops, params
+
+
+def frame_count(sequences: Sequence[Sequence[int]]) -> int:
+    lengths = [shape[0] if shape else None for shape in sequences]
+    if None in lengths or any(length != lengths[0] for length in lengths):
+        raise DefinitionError(f"its sequences must all have the same length on their first axis, not {lengths}.")
+    limits.FRAMES.check(sequences[0][0], "each sequence")
+    return sequences[0][0]
+
+
+def outlet_shape(outlet: Outlet, frame: Shape, count: int) -> Shape:
+    return (count, *frame) if outlet.kind == "stacked" else frame

@@ -6,13 +6,14 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 
 from torchdag import limits
-from torchdag.errors import DefinitionError, suggest
+from torchdag.errors import suggest
 from torchdag.graph.backward import index_readers, passes_gradient
 from torchdag.graph.filtering import filter_layers, name_uniquely
 from torchdag.graph.graph import Graph
 from torchdag.graph.masking import Wiring, apply_mask, apply_reset
 from torchdag.graph.node import Inlet, Node, Outlet, Step
 from torchdag.graph.parameters import Use, collect_uses
+from torchdag.graph.shapes import frame_count, outlet_shape
 from torchdag.graph.wiring import wire
 from torchdag.layers import InitialState, Input, Shape, Unroll
 from torchdag.layers.base import require
@@ -40,19 +41,19 @@ def build_step(
     for earlier, later in wiring.states.items():
         before, after = graph.shapes[earlier], graph.shapes[later]
         require(before == after, f'the state "{earlier}" has the shape {before}, but "{later}" has {after}.')
-    if loop.reset or loop.mask:
-        reset, mask = (name and wiring.inputs[loop.input.index(name)] for name in (loop.reset, loop.mask))
-        if mask:
-            padded = [value for value in wiring.inputs[: len(loop.input)] if value not in (reset, mask)]
-            apply_mask(wiring, mask, padded, graph)
-        if reset:
-            apply_reset(wiring, reset)
+    masking = None
+    reset, mask = (name and wiring.inputs[loop.input.index(name)] for name in (loop.reset, loop.mask))
+    if mask:
+        masking = apply_mask(wiring, mask, reset, len(loop.input), graph)
+        frames += [frames[wiring.inputs.index(value)] for value, _ in masking.stand_ins.values()]
+    elif reset:
+        apply_reset(wiring, reset)
+    if mask or reset:
         graph = graph_of(wiring)
 
     outlets = _outlets(loop, wiring, graph)[: len(node.tops)]
-    step = Step(
-        graph, _inlets(loop, wiring, graph)[: len(bottoms)], outlets, wiring.states, loop.reverse, loop.recompute
-    )
+    inlets = _inlets(loop, wiring, graph)[: len(bottoms)]
+    step = Step(graph, inlets, outlets, wiring.states, loop.reverse, loop.recompute, masking)
     tops = [outlet_shape(outlet, graph.shapes[outlet.value], count) for outlet in outlets]
     for shape in tops:
         limits.check_shape(shape, "a top")
@@ -64,18 +65,6 @@ def build_step(
     owned = iter(uses)
     graph = replace(graph, uses={name: [next(owned) for _ in inner] for name, inner in graph.uses.items()})
     return replace(step, graph=graph), tops, uses
-
-
-def frame_count(sequences: Sequence[Sequence[int]]) -> int:
-    lengths = [shape[0] if shape else None for shape in sequences]
-    if None in lengths or any(length != lengths[0] for length in lengths):
-        raise DefinitionError(f"its sequences must all have the same length on their first axis, not {lengths}.")
-    limits.FRAMES.check(sequences[0][0], "each sequence")
-    return sequences[0][0]
-
-
-def outlet_shape(outlet: Outlet, frame: Shape, count: int) -> Shape:
-    return (count, *frame) if outlet.kind == "stacked" else frame
 
 
 def _wire(node: Node, layer: Looping, loop: Unroll, state: State) -> Wiring:

@@ -136,6 +136,10 @@ class Layer:
         raise DefinitionError(f"{type(self).__name__} has no backward method; write one.")
 
 
+def is_built_in(layer: object) -> bool:
+    return type(layer).__module__.startswith("torchdag.")
+
+
 def require(condition: object, problem: str) -> None:
     """Refuse options or shapes. The engine adds the layer's name and its bottoms' shapes."""
     if not condition:

@@ -39,6 +39,7 @@ class LSTMUnit(Layer):
         i, f, o, g = (gates.narrow(-1, index * hidden, hidden) for index in range(4))
         i, f, o, g = torch.sigmoid(i), torch.sigmoid(f), torch.sigmoid(o), torch.tanh(g)
         cont = cont.unsqueeze(-1)
+        c_prev = torch.where(cont == 0, 0, c_prev)  # multiplying would keep a NaN
         c = torch.addcmul(i * g, cont * f, c_prev)
         tanh_c = torch.tanh(c)
         ctx.save(c_prev, cont, i, f, o, g, tanh_c)
@@ -47,7 +48,7 @@ class LSTMUnit(Layer):
     def backward(self, ctx: Context, c_diff: Tensor, h_diff: Tensor) -> Sequence[Tensor | None]:
         c_prev, cont, i, f, o, g, tanh_c = ctx.saved
         cell_diff = c_diff + aten.tanh_backward(h_diff * o, tanh_c)
-        carried_diff = cell_diff * cont
+        carried_diff = torch.where(cont == 0, 0, cell_diff * cont)
         c_prev_diff = carried_diff * f if ctx.needs_diff[0] else None
         if not ctx.needs_diff[1]:
             return c_prev_diff, None, None

@@ -8,17 +8,19 @@ import torch
 from torch import Tensor
 
 from torchdag.layers.base import Context, Layer, Shape, require
-from torchdag.layers.tensors import reshaped
+from torchdag.layers.tensors import along
 
 
 class PickRows(Layer):
     """Chooses rows by flags. Its bottoms are one flag for each row, a blob, and perhaps another.
 
     It takes the blob's rows whose flag is `flag`, or none for None. The rest come from the other blob, or are `fill`.
+    The rows lie along `axis`. With None the blob has no rows, and is taken if any flag is `flag`.
     """
 
     flag: bool | None = True
     fill: int = 0
+    axis: int | None = 0
 
     bottom_count = (2, 3)
     index_bottoms = (0,)
@@ -27,7 +29,8 @@ class PickRows(Layer):
     def top_shapes(self, bottoms: Sequence[Shape], tops: int) -> Sequence[Shape]:
         flags, blob = bottoms[:2]
         require(
-            flags == blob[:1], "a reset or a mask has the shape (T, batch), with the batch of the blobs' first axis."
+            self.axis is None or flags == blob[self.axis : self.axis + 1],
+            "a reset or a mask has the shape (T, batch), with the batch of the blobs' first axis.",
         )
         return [blob]
 
@@ -35,7 +38,8 @@ class PickRows(Layer):
         if self.flag is None:
             return _filled(blob, self.fill)
         # Choosing, unlike multiplying, also stops a NaN in the padding.
-        taken = reshaped(flags != 0 if self.flag else flags == 0, (blob.shape[0], *[1] * (blob.dim() - 1)))
+        taken = flags != 0 if self.flag else flags == 0
+        taken = taken.any() if self.axis is None else along(taken, self.axis, blob)
         ctx.save(taken)
         if self.fill and not blob.is_floating_point():
             blob = blob.long()  # an unsigned type cannot hold ignore_label

@@ -46,8 +46,12 @@ class BatchNorm(Layer):
         per_channel = Param(bottoms[0][1:2] or (1,), learned=False)
         return [per_channel, per_channel, Param((1,), learned=False)]
 
+    def uses_batch(self, training: bool) -> bool:
+        """Whether it normalises by the batch's own statistics."""
+        return training if self.use_global_stats is None else not self.use_global_stats
+
     def _uses_stored(self, ctx: Context) -> bool:
-        return not ctx.training if self.use_global_stats is None else self.use_global_stats
+        return not self.uses_batch(ctx.training)
 
     def forward(self, ctx: Context, bottom: Tensor) -> Tensor:
         if bottom.numel() == 0:

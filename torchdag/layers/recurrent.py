@@ -5,9 +5,12 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import ClassVar
 
+import torch
+from torch import Tensor
+
 from torchdag.layers.activations import TanH
-from torchdag.layers.arithmetic import Eltwise, Scale
-from torchdag.layers.base import Layer, Shape, require
+from torchdag.layers.arithmetic import Eltwise
+from torchdag.layers.base import Context, Layer, Shape, require
 from torchdag.layers.definition import LayerDef, NetDef
 from torchdag.layers.fillers import Filler, check_fillers
 from torchdag.layers.linear import InnerProduct
@@ -19,10 +22,19 @@ from torchdag.layers.shaping import Reshape
 from torchdag.layers.wiring import Input
 
 
-class Continue(Scale):
-    """Multiplies by `cont`, which is a flag and has no gradient."""
+class Continue(Layer):
+    """Multiplies a state (1, N, H) by `cont` (1, N), which has no gradient. A 0 clears even a NaN."""
 
+    bottom_count = (2, 2)
     index_bottoms = (1,)
+
+    def forward(self, ctx: Context, state: Tensor, cont: Tensor) -> Tensor:
+        ctx.save(cont := cont.to(ctx.dtype).unsqueeze(-1))
+        return torch.where(cont == 0, 0, state * cont)
+
+    def backward(self, ctx: Context, top_diff: Tensor) -> Sequence[Tensor | None]:
+        (cont,) = ctx.saved
+        return torch.where(cont == 0, 0, top_diff * cont), None
 
 
 def _step(top: str, layer: Layer, *bottoms: str) -> LayerDef:
@@ -66,7 +78,7 @@ class Recurrent(Looping):
         layers = [
             LayerDef("inputs", Input(), (), ("x", "cont", *static, *earlier)),
             _step("flags", Reshape(shape=(1, -1)), "cont"),
-            _step("h_continued", Continue(axis=0), "h_prev", "flags"),
+            _step("h_continued", Continue(), "h_prev", "flags"),
             _step("h_rows", Reshape(shape=(-1, self.num_output)), "h_continued"),
             _step("from_x", self._product(width, bias=True), "x"),
             *(_step("from_static", self._product(width, bias=False), name) for name in static),

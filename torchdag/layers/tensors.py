@@ -14,6 +14,11 @@ def reshaped(tensor: Tensor, shape: Sequence[int]) -> Tensor:
     return tensor if tensor.shape == tuple(shape) else tensor.reshape(shape)
 
 
+def along(flags: Tensor, axis: int, like: Tensor) -> Tensor:
+    """A flag for each row, shaped to broadcast over a tensor whose rows lie along `axis`."""
+    return reshaped(flags, (flags.shape[0], *[1] * (like.dim() - 1 - axis)))
+
+
 def scaled(tensor: Tensor, factor: float) -> Tensor:
     return tensor if factor == 1 else tensor * factor
 

@@ -111,7 +111,7 @@ def eltwise(layer: layers.Eltwise, ctx: NodeContext, *bottoms: Blob) -> str:
     return ctx.chain("Mul" if layer.operation == "PROD" else "Max", *bottoms)
 
 
-@converts(layers.Scale, layers.Bias, Continue)
+@converts(layers.Scale, layers.Bias)
 def spanning(layer: layers.Scale | layers.Bias, ctx: NodeContext, bottom: Blob, *given: Blob) -> str:
     """The operands are the second bottom, if there is one, and then the parameters."""
     trailing = len(bottom.dims) - layer.operand_axes([blob.shape for blob in (bottom, *given)]).stop
@@ -121,9 +121,15 @@ def spanning(layer: layers.Scale | layers.Bias, ctx: NodeContext, bottom: Blob, 
     return ctx.chain("Add", top, *operands)
 
 
+@converts(Continue)
+def continued(layer: Layer, ctx: NodeContext, state: Blob, cont: Blob) -> str:
+    flags = ctx.unsqueeze(cont, 1)
+    return ctx.op("Where", ctx.op("Equal", flags, 0), 0, ctx.op("Mul", state, flags))
+
+
 @converts(layers.LSTMUnit)
 def lstm_unit(layer: layers.LSTMUnit, ctx: NodeContext, c_prev: Blob, gates: Blob, cont: Blob) -> list[str]:
     *logits, g = ctx.ops("Split", 4, gates, axis=-1)
     i, f, o = (ctx.op("Sigmoid", gate) for gate in logits)
-    c = ctx.op("Add", ctx.op("Mul", i, ctx.op("Tanh", g)), ctx.chain("Mul", ctx.unsqueeze(cont, 1), f, c_prev))
+    c = ctx.op("Add", ctx.op("Mul", i, ctx.op("Tanh", g)), ctx.op("Mul", f, continued(layer, ctx, c_prev, cont)))
     return [c, ctx.op("Mul", o, ctx.op("Tanh", c))]

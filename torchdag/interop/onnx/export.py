@@ -15,8 +15,8 @@ from torchdag.graph.cut import cut_graph
 from torchdag.graph.graph import Graph
 from torchdag.graph.node import Node
 from torchdag.graph.parameters import Parameter
+from torchdag.graph.sizes import Axis, Dim, Sizes, Varying, find_sizes, step_nodes
 from torchdag.interop.onnx.model import Array, Body, Op, Port, model_proto
-from torchdag.interop.onnx.sizes import Axis, Dim, Sizes, Varying, find_sizes, step_nodes
 from torchdag.interop.onnx.writer import NeedsFixed, Writer
 from torchdag.layers import DetectionOutput, InitialState, Shape
 from torchdag.layers.options import as_tuple, whole_number

@@ -7,8 +7,8 @@ from collections.abc import Sequence
 import numpy as np
 
 from torchdag import layers
+from torchdag.graph.sizes import Dim, step_nodes
 from torchdag.interop.onnx.model import Body, Port
-from torchdag.interop.onnx.sizes import Dim, step_nodes
 from torchdag.interop.onnx.writer import Blob, NodeContext, converts
 from torchdag.layers.base import Layer
 from torchdag.layers.masking import DiscountMasked, PickRows
@@ -32,6 +32,7 @@ def loop(layer: Layer, ctx: NodeContext, *bottoms: Blob) -> list[str]:
 
     scanned = [*step.states, *sequences]  # the body reads the static inputs from the graph around it
     names = fed | {value: writer.new_name(f"{ctx.node.name}/{value}") for value in scanned}
+    names.update((stand_in, ctx.name(0)) for stand_in in step.stand_ins)  # with no backward, any values will do
     body = Body(writer.new_name(ctx.node.name), inputs=[port(names[value], value) for value in scanned])
     outer, writer.body = writer.body, body
     writer.convert(step.graph, step_nodes(step), names)
@@ -74,7 +75,7 @@ def initial_state(layer: layers.InitialState, ctx: NodeContext, *bottoms: Blob) 
 def pick_rows(layer: PickRows, ctx: NodeContext, flags: Blob, blob: Blob, other: Blob | None = None) -> str:
     if layer.flag is None:
         return ctx.op("Expand", layer.fill, ctx.shape(blob.dims, blob))
-    unset, rest = ctx.unsqueeze(ctx.op("Equal", flags, 0), len(blob.dims) - 1), other or layer.fill
+    unset, rest = ctx.unsqueeze(ctx.op("Equal", flags, 0), len(blob.dims) - 1 - (layer.axis or 0)), other or layer.fill
     return ctx.op("Where", unset, rest, blob) if layer.flag else ctx.op("Where", unset, blob, rest)
 
 

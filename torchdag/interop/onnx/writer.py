@@ -12,10 +12,10 @@ from torchdag.errors import DefinitionError
 from torchdag.graph.graph import Graph
 from torchdag.graph.node import Node
 from torchdag.graph.parameters import Parameter
+from torchdag.graph.sizes import Dim, Sizes, Varying
 from torchdag.interop.onnx.model import Array, Body, Op
-from torchdag.interop.onnx.sizes import Dim, Sizes, Varying
 from torchdag.layers import Shape
-from torchdag.layers.base import Layer
+from torchdag.layers.base import Layer, require
 from torchdag.layers.composite import Composite
 
 Converter = TypeVar("Converter", bound=Callable[..., Any])
@@ -96,6 +96,7 @@ class Writer:
             bottoms = [Blob(names[bottom], self.sizes.dims(graph, bottom)) for bottom in node.bottoms]
             start = len(self.body.ops)
             try:
+                require(node.live_rows is None, "it must not see the masked rows, which ONNX cannot leave out.")
                 converter = CONVERTERS.get(type(node.layer), _refuse)
                 result = converter(node.layer, NodeContext(self, graph, node), *bottoms)
             except DefinitionError as error:

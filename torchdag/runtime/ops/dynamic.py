@@ -13,7 +13,7 @@ from torch import Tensor
 
 from torchdag.dense import check_memory
 from torchdag.errors import RunError
-from torchdag.graph.backward import index_readers
+from torchdag.graph.labels import exact_values
 from torchdag.runtime import refs
 from torchdag.runtime.ops.layers import LayerForward, as_list
 from torchdag.runtime.ops.op import Op, Setting
@@ -34,7 +34,7 @@ class DynamicForward(LayerForward):
     @cached_property
     def labels(self) -> set[str]:
         """The tops that hold labels. They keep their dtype, since half types cannot count far."""
-        return set(self.node.tops).intersection(index_readers(self.graph))
+        return set(self.node.tops).intersection(exact_values(self.graph))
 
     @cached_property
     def unused(self) -> set[str]:

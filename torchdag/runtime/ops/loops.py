@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import math
 import zlib
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property, partial
-from itertools import compress
+from itertools import compress, islice
 from typing import Any, NamedTuple
 
 import torch
@@ -16,19 +16,21 @@ from torch import Tensor
 from torchdag.errors import RunError
 from torchdag.graph.backward import Need
 from torchdag.graph.node import Step
-from torchdag.graph.steps import frame_count
+from torchdag.graph.shapes import frame_count
 from torchdag.layers import Shape
 from torchdag.layers.looping import Looping
 from torchdag.layers.tensors import wide_dtype
 from torchdag.runtime import refs
 from torchdag.runtime.ops.evaluate import evaluate
 from torchdag.runtime.ops.layers import LayerOp
+from torchdag.runtime.ops.masks import MixingWatch, masked_statics
 from torchdag.runtime.ops.op import Op, Setting
 from torchdag.runtime.refs import Ref
 from torchdag.runtime.trace.ir import Saved, map_views
 from torchdag.runtime.trace.placeholders import apply, as_number, map_numbers
 from torchdag.runtime.trace.recorder import Recorder
 from torchdag.runtime.trace.scan import Frame, assembled, scan
+from torchdag.runtime.trace.stand_ins import add_if_any_live, masking_calls
 from torchdag.runtime.trace.views import new_view
 
 PREDICT_FRAMES = 32  # how many frames' worth of memory a loop takes when no backward will follow
@@ -73,7 +75,8 @@ class LoopLayout(NamedTuple):
     layers: dict[Ref, Saved]  # with True in the place of each tensor
     chunk: int = 0  # the frames between checkpoints, if it recomputes
     statics: tuple[Ref, ...] = ()
-    sequences: tuple[Ref, ...] = ()
+    sequences: tuple[Ref, ...] = ()  # with the tops of the layers that run only once, and what those saved
+    statistics: tuple[Ref, ...] = ()  # each checkpoint has these after the states
 
 
 def _named(keys: Iterable[Ref], values: Iterable[Any]) -> Values:
@@ -91,28 +94,72 @@ class LoopOp(LayerOp):
 
     step: Step
     forward_ops: Sequence[Op]
+    exact: Collection[str]  # the step's values that hold labels
 
     @cached_property
     def states(self) -> dict[Ref, Ref]:
         """Each input of the step that is a state, and the value that it takes in the next frame."""
         return {refs.blob(state): refs.blob(later) for state, later in self.step.states.items()}
 
+    @cached_property
+    def mask(self) -> Ref | None:
+        """None also where a cut has left nothing that depends on the mask."""
+        masking = self.step.masking
+        return refs.blob(masking.mask) if masking and masking.mask in self.step.fed else None
+
+    @cached_property
+    def remembers(self) -> bool:
+        """Whether it, or a loop inside it, keeps states in the scope."""
+        inner = any(isinstance(op.run, LoopOp) and op.run.remembers for op in self.forward_ops)
+        return inner or sum(inlet.kind == "state" for inlet in self.step.inlets) < len(self.states)
+
+    @cached_property
+    def run_once(self) -> list[Op]:
+        """The ops that `recompute` does not run again, since they might not give the same: those that run Python code
+        or keep states, and those that share a statistic with one of these.
+        """
+        once = [
+            op
+            for op in self.forward_ops
+            if refs.SESSION in op.reads or (isinstance(op.run, LoopOp) and op.run.remembers)
+        ]
+        while True:
+            statistics = {ref for op in once for ref in op.updates}
+            more = [op for op in self.forward_ops if op in once or not statistics.isdisjoint(op.updates)]
+            if len(more) == len(once):
+                return once
+            once = more
+
+    @cached_property
+    def run_again(self) -> list[Op]:
+        return [op for op in self.forward_ops if op not in self.run_once]
+
     def forward_frames(
-        self, setting: Setting, fixed: Values, sequences: Values, states: Sequence[Tensor], *, saving: bool
+        self,
+        setting: Setting,
+        fixed: Values,
+        sequences: Values,
+        states: Sequence[Tensor],
+        ops: Sequence[Op],
+        savers: Sequence[Op],
+        wanted: Sequence[Ref] = (),
     ) -> tuple[list[Tensor], Values, list[Tensor], dict[Ref, Saved]]:
-        """The last states, the step's results stacked, what its layers saved stacked too, and whose that is."""
-        results = list(dict.fromkeys(refs.blob(outlet.value) for outlet in self.step.outlets if outlet.kind != "final"))
+        """The last states; the step's results and the `wanted` values, stacked; what the `savers` saved, stacked too;
+        and whose that is.
+        """
+        results = [refs.blob(outlet.value) for outlet in self.step.outlets if outlet.kind != "final"]
+        results = list(dict.fromkeys([*results, *wanted]))
         layers: dict[Ref, Saved] = {}
 
         def step(states: list[Tensor], frame: Frame) -> tuple[list[Tensor], list[Tensor]]:
             values = fixed | _named(sequences, map(frame, sequences.values())) | _named(self.states, states)
-            saved = []
-            for op in self.forward_ops:
-                evaluate(op, values, setting)
-                if saving:
-                    ref = refs.saved(op.name)
-                    saved += [tensor for tensor in values[ref].tensors if tensor is not None]
-                    layers[ref] = map_views(lambda _: True, values[ref], Tensor)
+            saved, watch = [], MixingWatch(self.step.masking, values)
+            for op in ops:
+                with watch.over(op):
+                    evaluate(op, values, setting)
+            for ref in (refs.saved(op.name) for op in savers):
+                saved += [tensor for tensor in values[ref].tensors if tensor is not None]
+                layers[ref] = map_views(lambda _: True, values[ref], Tensor)
             for later, state in zip(self.states.values(), states, strict=True):
                 if values[later].shape != state.shape:
                     raise RunError(
@@ -130,6 +177,7 @@ class LoopOp(LayerOp):
 @dataclass(frozen=True, eq=False)
 class LoopForward(LoopOp):
     saving: bool
+    omitted: Sequence[str]  # the first states that the caller has left out
 
     @cached_property
     def fixed(self) -> tuple[Ref, ...]:
@@ -144,40 +192,68 @@ class LoopForward(LoopOp):
         )
 
     def __call__(self, setting: Setting, *values: Tensor) -> list[Tensor | Saved]:
-        step, bottoms = self.step, values[: len(self.node.bottoms)]
+        try:
+            return self.record(setting, values[: len(self.node.bottoms)], values[len(self.node.bottoms) :])
+        except RunError as error:
+            declared = (self.graph.shapes[bottom][2:] for bottom in self.node.bottoms)
+            if self.omitted and any(it.shape[2:] != shape for it, shape in zip(values, declared, strict=False)):
+                hint = "keep their declared sizes, apart from the batch. For inputs of other sizes, feed them."
+                raise RunError(f"{error} First states that are left out, here {list(self.omitted)}, {hint}") from error
+            raise
+
+    def record(self, setting: Setting, bottoms: Sequence[Tensor], others: Sequence[Tensor]) -> list[Tensor | Saved]:
+        step = self.step
         fed: dict[str, Values] = {"sequence": {}, "static": {}, "state": {}}
         for inlet, bottom in zip(step.inlets, bottoms, strict=True):
             fed[inlet.kind][refs.blob(inlet.value)] = bottom
         sequences, statics = fed["sequence"], fed["static"]
         count = frame_count([sequence.shape for sequence in sequences.values()])
-        fixed = statics | _named(self.fixed, values[len(bottoms) :])
+        memory = self.memory(setting, bottoms)
+        states = memory or [fed["state"][state].to(self.dtype_of(state.subject, setting)) for state in self.states]
+        if self.mask is not None:
+            statics = masked_statics(step, sequences, statics, _named(self.states, states))
+        fixed = statics | _named(self.fixed, others)
         if (key := fixed.pop(refs.RANDOM_KEY, None)) is not None:
             spacing = zlib.crc32(self.node.name.encode()) * 0x7F4A7C15 | 1  # far from the keys of other runs and loops
             sequences[refs.RANDOM_KEY] = key + torch.arange(1, count + 1, device=key.device).unsqueeze(1) * spacing
-        memory = self.memory(setting, bottoms)
-        states = memory or [fed["state"][state].to(setting.dtype) for state in self.states]
 
-        layout = LoopLayout(count, [tuple(state.shape) for state in states], {})
+        ops, layout = self.forward_ops, LoopLayout(count, [tuple(state.shape) for state in states], {})
         if self.saving and step.recompute and count:
-            layout = layout._replace(
-                chunk=apply(math.isqrt, count - 1) + 1, statics=(*statics,), sequences=(*sequences,)
-            )
-            last, stacks, checkpoints = self.forward_chunks(setting, fixed, sequences, states, layout.chunk)
+            changing = dict.fromkeys(ref for op in self.run_again for ref in op.updates if ref not in setting.frozen)
+            layout = layout._replace(chunk=apply(math.isqrt, count - 1) + 1, statistics=(*changing,))
+            last, stacks, checkpoints = self.forward_chunks(setting, fixed, sequences, states, layout)
+            sequences |= {ref: stacks[ref] for ref in stacks if ref.kind == "kept" or ref in self.kept_tops}
+            layout = layout._replace(statics=(*statics,), sequences=(*sequences,))
             saved = [*statics.values(), *sequences.values(), *checkpoints]
         elif self.saving or count <= PREDICT_FRAMES:
-            last, stacks, saved, layers = self.forward_frames(setting, fixed, sequences, states, saving=self.saving)
+            savers = ops if self.saving else ()
+            last, stacks, saved, layers = self.forward_frames(setting, fixed, sequences, states, ops, savers)
             layout = layout._replace(layers=layers)
         else:
-            last, stacks, saved = self.forward_chunks(setting, fixed, sequences, states, PREDICT_FRAMES)
+            in_chunks = layout._replace(chunk=PREDICT_FRAMES)
+            last, stacks, saved = self.forward_chunks(setting, fixed, sequences, states, in_chunks)
         for target, state in zip(memory, last, strict=False):
             target.copy_(state)
+        if self.saving and self.mask is not None:
+            with masking_calls():
+                saved.append((sequences[self.mask] != 0).any())
 
         finals, tops = _named(self.states, last), []
         for outlet in step.outlets:
             top = (finals if outlet.kind == "final" else stacks)[refs.blob(outlet.value)]
-            tops.append(top.sum(0, dtype=wide_dtype(top.dtype)).to(setting.dtype) if outlet.kind == "summed" else top)
+            if outlet.kind == "summed":
+                top = top.sum(0, dtype=wide_dtype(setting.dtype)).to(self.dtype_of(outlet.value, setting))
+            tops.append(top)
         bottom_shapes, top_shapes = ([tuple(blob.shape) for blob in blobs] for blobs in (bottoms, tops))
         return [*tops, Saved(tuple(saved), bottom_shapes, top_shapes, layout)]
+
+    def dtype_of(self, value: str, setting: Setting) -> torch.dtype:
+        return wide_dtype(setting.dtype) if value in self.exact else setting.dtype
+
+    @cached_property
+    def kept_tops(self) -> list[Ref]:
+        """With `recompute`, these are saved for all frames."""
+        return [ref for op in self.run_once for ref in op.writes if ref.kind == "blob"]
 
     def memory(self, setting: Setting, bottoms: Sequence[Tensor]) -> list[Tensor]:
         """The states that stay in the scope from call to call."""
@@ -190,17 +266,21 @@ class LoopForward(LoopOp):
         ]
 
     def forward_chunks(
-        self, setting: Setting, fixed: Values, sequences: Values, states: list[Tensor], length: int
+        self, setting: Setting, fixed: Values, sequences: Values, states: list[Tensor], layout: LoopLayout
     ) -> tuple[list[Tensor], Values, list[Tensor]]:
-        """Record a loop of short loops that share their memory. For a backward, save the states before each."""
-        count, reverse = next(iter(sequences.values())).shape[0], self.step.reverse
+        """Record a loop of short loops that share their memory. For a backward, save a checkpoint before each."""
+        count, length, reverse = layout.frames, layout.chunk, self.step.reverse
+        savers, wanted = (self.run_once, self.kept_tops) if self.saving else ((), ())
         wholes: Values = {}
 
         def chunk(span: Span, states: list[Tensor], frame: Frame) -> tuple[list[Tensor], list[Tensor]]:
-            parts = span.frames(sequences, frame)
-            last, stacks, _, _ = self.forward_frames(setting, fixed, parts, states, saving=False)
-            span.store(stacks, wholes, count, frame)
-            return last, states if self.saving else []
+            parts, statistics = span.frames(sequences, frame), [fixed[ref].clone() for ref in layout.statistics]
+            last, stacks, saved, layers = self.forward_frames(
+                setting, fixed, parts, states, self.forward_ops, savers, wanted
+            )
+            layout.layers.update(layers)
+            span.store(stacks | {Ref("kept", index): it for index, it in enumerate(saved)}, wholes, count, frame)
+            return last, [*states, *statistics] if self.saving else []
 
         checkpoints = []
         for span in spans(count, length, reverse):
@@ -219,9 +299,7 @@ class LoopBackward(LoopOp):
     @cached_property
     def fixed(self) -> tuple[Ref, ...]:
         """What every frame reads besides the bottoms."""
-        # Whatever runs forward again needs the session, be it this loop or one inside it.
-        ops = [*(self.forward_ops if self.step.recompute else ()), *self.backward_ops]
-        return (*self.params, *_read_by(ops, refs.SESSION))
+        return (*self.params, *_read_by(self.backward_ops, refs.SESSION))
 
     @cached_property
     def param_diffs(self) -> tuple[Ref, ...]:
@@ -247,11 +325,20 @@ class LoopBackward(LoopOp):
                 _add_to(seeds, refs.given(outlet.value), diff)
         fixed = _named((*self.fixed, *self.param_diffs), rest)
         wanted = list(compress(zip(step.inlets, saved.bottom_shapes, strict=True), self.need.bottoms))
-        totals = {refs.diff(inlet.value): zeros(shape) for inlet, shape in wanted if inlet.kind == "static"}
+        statics = {refs.diff(inlet.value): shape for inlet, shape in wanted if inlet.kind == "static"}
+        totals = {ref: zeros(shape, dtype=wide_dtype(setting.dtype)) for ref, shape in statics.items()}
+        sums = fixed | totals
+        if self.mask is not None:  # the frames add to sums of their own, which count only if a row was live
+            fixed |= {ref: torch.zeros_like(fixed[ref]) for ref in self.param_diffs}
+            totals = {ref: torch.zeros_like(total) for ref, total in totals.items()}
 
         run = self.backward_chunks if layout.chunk else self.backward_frames
         first, stacks = run(setting, fixed, layout, saved.tensors, seeds, list(carries.values()), totals)
-        diffs = stacks | totals | _named(map(refs.diff, step.states), first)
+        if self.mask is not None:
+            for ref in dict.fromkeys((*self.param_diffs, *totals)):
+                add_if_any_live(sums[ref], (fixed | totals)[ref], saved.tensors[-1])
+        diffs = stacks | {ref: sums[ref].to(setting.dtype) for ref in totals}
+        diffs |= _named(map(refs.diff, step.states), first)
         shapes = {refs.diff(inlet.value): shape for inlet, shape in wanted}
         return [diffs[ref] if ref in diffs else zeros(shape) for ref, shape in shapes.items()]
 
@@ -300,23 +387,28 @@ class LoopBackward(LoopOp):
         carries: list[Tensor],
         totals: Values,
     ) -> tuple[list[Tensor], Values]:
-        """As `backward_frames`, but each chunk first runs forward again, with its old draws and frozen statistics."""
+        """As `backward_frames`, but each chunk first runs forward again, with its old draws and statistics."""
         rest, reverse = iter(saved), self.step.reverse
         fixed, sequences = fixed | _named(layout.statics, rest), _named(layout.sequences, rest)
-        again = setting._replace(frozen=setting.frozen.union(compress(self.params, self.is_statistic)), log=None)
+        again = setting._replace(frozen=frozenset(self.params).difference(layout.statistics), log=None)
         wholes: Values = {}
 
         def chunk(
             span: Span, checkpoints: list[Tensor], carries: list[Tensor], frame: Frame
         ) -> tuple[list[Tensor], Any]:
             inputs, diffs = span.frames(sequences, frame), span.frames(seeds, frame)
-            _, _, saved, layers = self.forward_frames(again, fixed, inputs, [*map(frame, checkpoints)], saving=True)
-            short = LoopLayout(span.length, layout.state_shapes, layers)
+            before = [*map(frame, checkpoints)]
+            states, scratch = before[: len(carries)], [statistic.clone() for statistic in before[len(carries) :]]
+            ops, then = self.run_again, fixed | _named(layout.statistics, scratch)
+            _, _, saved, layers = self.forward_frames(again, then, inputs, states, ops, ops)
+            saved += [tensor for ref, tensor in inputs.items() if ref.kind == "kept"]
+            short = LoopLayout(span.length, layout.state_shapes, layers | layout.layers)
             carries, stacks = self.backward_frames(setting, fixed, short, saved, diffs, carries, totals)
             span.store(stacks, wholes, layout.frames, frame)
             return carries, ()
 
-        stretches = [(span, [next(rest) for _ in carries]) for span in spans(layout.frames, layout.chunk, reverse)]
+        size = len(carries) + len(layout.statistics)
+        stretches = [(span, [*islice(rest, size)]) for span in spans(layout.frames, layout.chunk, reverse)]
         for span, checkpoints in reversed(stretches):
             options = {"reverse": not reverse, "batchable": False, "history": False}
             carries, _ = scan(partial(chunk, span, checkpoints), span.chunks, carries, **options)

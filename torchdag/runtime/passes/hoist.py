@@ -110,7 +110,10 @@ def _dependencies(items: list[Item], clock: Clock, local: set[Buffer]) -> tuple[
                 fixed.add(view.buffer)
 
     before: list[set[int]] = [set() for _ in items]
-    pinned: set[int] = set()
+    # Python code may share what no buffer shows, such as torch's generator. So its calls keep their order.
+    pinned = {index for index, item in enumerate(items) if any(call.op is HOST for call in all_calls([item]))}
+    for index in pinned:
+        before[index].update(pinned)
     for buffer, written_by in writers.items():
         if buffer in fixed:
             # Sums, such as parameters' diffs, may be added up in any order.

@@ -22,4 +22,5 @@ def blaming(op: Origin) -> Iterator[None]:
             message = limits.out_of_memory(error)
         if op is not NO_ORIGIN and not (ours and f'"{op.name}"' in message):
             message = f"{op}: {message}"
-        raise RunError(message) from (error.__cause__ if ours else error)
+        kind = type(error) if isinstance(error, RunError) else RunError
+        raise kind(message) from (error.__cause__ if ours else error)

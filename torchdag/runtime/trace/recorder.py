@@ -19,6 +19,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from torchdag.dense import check_memory, extent
 from torchdag.errors import RunError
+from torchdag.layers.base import is_built_in
 from torchdag.runtime.trace.host import HOST, find_handle
 from torchdag.runtime.trace.ir import NO_ORIGIN, Buffer, Call, Origin, Trace, View, copy_call
 from torchdag.runtime.trace.known_values import KnownValues
@@ -45,10 +46,6 @@ _SCATTERS = {
     aten.diagonal_scatter.default: aten.diagonal.default,
 }
 _current: ContextVar[Recorder] = ContextVar("recorder")
-
-
-def is_built_in(layer: object) -> bool:
-    return type(layer).__module__.startswith("torchdag.")
 
 
 class Recorder(TorchDispatchMode):

@@ -8,8 +8,7 @@ from typing import Any
 
 from torch import Tensor
 
-from torchdag.layers.base import Context, Layer, Shape
-from torchdag.runtime.trace.recorder import is_built_in
+from torchdag.layers.base import Context, Layer, Shape, is_built_in
 from torchdag.runtime.tracer.body import as_results
 from torchdag.runtime.tracer.capture import capture
 from torchdag.runtime.tracer.rewrites.table import tracer

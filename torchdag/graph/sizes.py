@@ -11,8 +11,7 @@ from torchdag.errors import DefinitionError
 from torchdag.graph.cut import cut_graph
 from torchdag.graph.graph import Graph
 from torchdag.graph.node import Node, Step
-from torchdag.graph.shapes import explaining, node_shapes
-from torchdag.graph.steps import frame_count, outlet_shape
+from torchdag.graph.shapes import explaining, frame_count, node_shapes, outlet_shape
 from torchdag.layers import Shape
 from torchdag.layers.base import require
 from torchdag.layers.looping import Looping
@@ -82,7 +81,7 @@ def find_sizes(graph: Graph, nodes: Sequence[Node], inputs: Mapping[str, Shape],
         axis, failures = left.pop(0), []
         # It may need a group that does not need it, as when a mask would also broadcast.
         groups = [*(frozenset([other]) for other in left), *sizes.grown]
-        for others in _subsets([group for group in groups if size(min(group)) == size(axis)]):
+        for others in subsets([group for group in groups if size(min(group)) == size(axis)]):
             trial = _Trial(graph, frozenset([axis]).union(*others))
             try:
                 trial.run(graph, nodes, inputs)
@@ -97,7 +96,15 @@ def find_sizes(graph: Graph, nodes: Sequence[Node], inputs: Mapping[str, Shape],
     return sizes
 
 
-def _subsets(groups: Sequence[Group]) -> Iterator[tuple[Group, ...]]:
+def grow(graph: Graph, group: Group) -> dict[str, Shape]:
+    """The shapes of all values when some axes of the inputs grow. Raises where a layer does not allow that."""
+    trial, nodes = _Trial(graph, group), [node for node in graph.nodes if not node.is_input]
+    trial.run(graph, nodes, {value: graph.shapes[value] for value in graph.required_inputs.values()})
+    return {value: trial.shapes[graph, value] for value in graph.shapes}
+
+
+def subsets(groups: Sequence[Group]) -> Iterator[tuple[Group, ...]]:
+    """The smallest come first."""
     counts = range(len(groups) + 1)
     orders = [counts, counts[::-1]] if 2 ** len(groups) > _TRIALS else [counts]
     for order in orders:
@@ -106,9 +113,8 @@ def _subsets(groups: Sequence[Group]) -> Iterator[tuple[Group, ...]]:
 
 def step_nodes(step: Step) -> Sequence[Node]:
     """The step's nodes that the loop's tops need."""
-    fed = [*(inlet.value for inlet in step.inlets), *step.states]
     wanted = [*(outlet.value for outlet in step.outlets), *step.states.values()]
-    return cut_graph(step.graph, fed, wanted, losses=False).nodes
+    return cut_graph(step.graph, step.fed, wanted, losses=False).nodes
 
 
 @dataclass
@@ -149,6 +155,7 @@ class _Trial:
         count = frame_count([shape for inlet, shape in fed if inlet.kind == "sequence"])
         frames = {inlet.value: shape[1:] if inlet.kind == "sequence" else shape for inlet, shape in fed}
         frames.update(zip(step.states, node.layer.remembered(bottoms), strict=False))
+        frames.update((stand_in, frames[value]) for stand_in, (value, _) in step.stand_ins.items())
         self.run(step.graph, step_nodes(step), frames)
         self.node = node
         for earlier, later in step.states.items():

@@ -1,0 +1,131 @@
+"""Follow a batch's rows through recorded calls, to find a call by which one row affects another.
+
+Under a mask, such a call would count the masked rows too. Sizes are those of the shape at hand, so this adds no guard.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from typing import NamedTuple
+
+import torch
+
+from torchdag.errors import RunError
+from torchdag.runtime.trace.host import HOST
+from torchdag.runtime.trace.ir import Buffer, Call, Item, View, all_calls, views_in
+from torchdag.runtime.trace.schemas import aten, describe_op
+from torchdag.runtime.trace.sizes import Number, assumptions
+from torchdag.runtime.trace.stand_ins import MASK
+
+# The last axes of a product's left and right factor, by its name. Those before them are batch axes.
+_FACTORS = {
+    **dict.fromkeys(["mm", "bmm"], ("self", "mat2")),
+    "addmm": ("mat1", "mat2"),
+    "baddbmm": ("batch1", "batch2"),
+}
+# These work along `dim` in the named arguments only. The others, such as an index, go along with the result.
+_READ_ALONG_DIM = ("self", "input", "tensors", "grad_output", "output")
+_SCATTERS = ("scatter", "scatter_add", "scatter_reduce", "index_add", "index_copy", "index_fill")
+
+
+class RowsMixed(RunError):
+    """A masked step computes one row from others."""
+
+
+class Place(NamedTuple):
+    """Where the rows lie in a tensor."""
+
+    axis: int  # from the end, as broadcasting counts
+    run: int  # how many neighbours along it are of one row; above 1 where the batch has been merged with later axes
+
+
+class RowTracker:
+    def __init__(self, batch: Number, remedy: str) -> None:
+        self._batch, self._remedy = _number(batch), remedy
+        self._strides: dict[Buffer, int] = {}  # in bytes, from one row to the next
+
+    def mark(self, view: View, axis: int) -> None:
+        if len(view.shape) > axis and _number(view.shape[axis]) == self._batch:
+            self._note(view, Place(axis - len(view.shape), 1))
+
+    def has_rows(self, view: View) -> bool:
+        return view.buffer in self._strides
+
+    def follow(self, items: Iterable[Item]) -> None:
+        """Raises RowsMixed. Where a call's rows cannot be told, it takes the results to have none."""
+        for call in all_calls(items):
+            if call.op is HOST or call.origin.type == MASK:
+                continue
+            read = [(name, view) for name, value in call.args.items() for view in views_in(value)]
+            read = [(name, view) for name, view in read if self.has_rows(view) and view in call.reads]
+            places = [(name, view, self._place(call, view)) for name, view in read if 0 not in _shape(view)]
+            for result in call.writes if places else ():
+                found = {self._in_result(call, name, view, place, result) for name, view, place in places} - {None}
+                if len(found) > 1:
+                    self.refuse(call)
+                for place in filter(None, found):
+                    self._note(result, place)
+
+    def refuse(self, call: Call) -> None:
+        op = call.op.overloadpacket.__name__.strip("_")
+        raise RowsMixed(f"It mixes the rows of the batch (in {op}), so masked rows would count. {self._remedy}")
+
+    def _note(self, view: View, place: Place) -> None:
+        stride = _number(view.strides[place.axis]) * place.run * view.dtype.itemsize
+        if stride and self._batch > 1:
+            self._strides[view.buffer] = stride
+
+    def _place(self, call: Call, view: View) -> Place:
+        between_rows, shape = self._strides[view.buffer], _shape(view)
+        for axis in range(-len(shape), 0):
+            stride = _number(view.strides[axis]) * view.dtype.itemsize
+            if stride and between_rows % stride == 0 and (stride * shape[axis]) % (between_rows * self._batch) == 0:
+                return Place(axis, between_rows // stride)
+        self.refuse(call)  # the view has picked some of the rows
+        raise AssertionError
+
+    def _in_result(self, call: Call, name: str, view: View, place: Place, result: View) -> Place | None:
+        """Where the rows of one argument end up."""
+        op, shape, out = call.op.overloadpacket.__name__.rstrip("_"), _shape(view), _shape(result)
+        args, axis = describe_op(call.op).defaults | call.args, len(shape) + place.axis
+        if torch.Tag.pointwise in call.op.tags or call.op is aten.copy_.default:
+            return place
+        if op in _FACTORS:
+            if (name, place.axis) in zip(_FACTORS[op], (-1, -2), strict=True):
+                self.refuse(call)
+            return place
+        if "batch_norm" in op and args.get("training", "no_training" not in op) and name == "input" and axis != 1:
+            self.refuse(call)
+        if op in ("index", "index_put") and name == "self":
+            used = [index is not None for index in args["indices"]]
+            if used[axis : axis + 1] == [True] and sum(used) == 1:  # unlike x[arange(batch), label]
+                self.refuse(call)
+            return place if op == "index_put" else None
+        if op == "index_put" or (op in _SCATTERS and name != "self" and len(shape) != len(out)):
+            return None
+        if op == "index_select" and name == "index":
+            return Place(args["dim"] % len(out) - len(out), place.run)
+
+        dims = args.get("dim", args.get("dims"))
+        dims = [dim % len(shape) for dim in ([dims] if isinstance(dims, int) else dims or ())]
+        if op == "stack":
+            return Place(axis + (args["dim"] % len(out) <= axis) - len(out), place.run)
+        if axis in dims and (name in _READ_ALONG_DIM or op in _SCATTERS):
+            if op == "cat":  # as when two inputs share one pass through a layer
+                return None
+            self.refuse(call)
+        if all(size % self._batch for size in out) and len(call.writes) == 1:
+            self.refuse(call)
+        if len(out) < len(shape):
+            axis -= sum(dim < axis for dim in dims)
+        keeps_axis = axis < len(out) and out[axis] == shape[place.axis]
+        is_sure = axis == 0 or len(out) + len(dims) == len(shape) or len(out) == len(shape)
+        return Place(axis - len(out), place.run) if keeps_axis and is_sure and op != "index" else None
+
+
+def _number(size: Number) -> int:
+    return assumptions().value(size)
+
+
+def _shape(view: View) -> list[int]:
+    return [*map(_number, view.shape)]

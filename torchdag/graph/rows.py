@@ -34,7 +34,7 @@ def find_rows(step: Graph, mask: str, states: Sequence[str], sequences: Sequence
     else:  # the step takes only its declared batch size
         return _by_first_axis(step, batch, [mask, *states, *sequences])
 
-    # Sequences have rows even if nothing ties them to the states. A declared batch of 1 broadcasts, and so ties nothing.
+    # Sequences have rows even if nothing ties them to the states. A declared batch of 1 broadcasts, so ties nothing.
     for axis in axes([*sequences, *statics] if batch == 1 else sequences):
         if all(other.value != axis.value for other in group) and (more := _grown(step, group | {axis})) is not None:
             group, grown = group | {axis}, more

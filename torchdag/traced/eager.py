@@ -34,6 +34,7 @@ from torchdag.runtime.tracer.body import UNIFORM, Body, make_body, spelling
 from torchdag.runtime.tracer.capture import tracing
 from torchdag.runtime.tracer.flow import find_active
 from torchdag.runtime.tracer.loops import Step, scan_values
+from torchdag.runtime.tracer.masks import RowMask
 from torchdag.runtime.tracer.running import run_backward, run_forward
 
 _SAVED, _NOTHING_STORED = refs.saved("scan"), Stored()
@@ -135,16 +136,17 @@ def scan_eagerly(
     carries: Sequence[Tensor],
     reverse: bool,
     batch_axis: tuple[int, int] | None,
+    mask: RowMask | None,
 ) -> tuple[list[Tensor], list[Tensor]]:
     """The last carries, and the stacks. `batch_axis` has a place among the sequences and carries, and an axis."""
     if torch.compiler.is_compiling():
-        return torch.compiler.disable(scan_eagerly)(step, sequences, carries, reverse, batch_axis)
+        return torch.compiler.disable(scan_eagerly)(step, sequences, carries, reverse, batch_axis, mask)
     if batch_axis is not None:
         batch_axis = batch_axis[0] % (len(sequences) + len(carries)), batch_axis[1]
     refuse_transforms([*sequences, *carries])
-    request, tensors, changed = call = _trace(step, sequences, carries, reverse, batch_axis)
+    request, tensors, changed = call = _trace(step, sequences, carries, reverse, batch_axis, mask)
     if (differentiable := _checked.get(request)) is None:
-        differentiable = _check(call, _trace(step, sequences, carries, reverse, batch_axis))
+        differentiable = _check(call, _trace(step, sequences, carries, reverse, batch_axis, mask))
     tensors = [tensor.clone() if any(tensor is it for it in changed) else tensor for tensor in tensors]
     if request.wanted:
         outputs = list(_ScanFunction.apply(request, differentiable, *tensors))
@@ -162,11 +164,12 @@ def _trace(
     carries: Sequence[Tensor],
     reverse: bool,
     batch_axis: tuple[int, int] | None,
+    mask: RowMask | None,
 ) -> _Call:
     tensors = [*sequences, *carries]
     with _DisableAutocast(), tracing() as tracer:
         inputs = [tracer.new_value(tensor) for tensor in tensors]
-        outputs = scan_values(tracer, step, inputs[: len(sequences)], inputs[len(sequences) :], reverse)
+        outputs = scan_values(tracer, step, inputs[: len(sequences)], inputs[len(sequences) :], reverse, mask)
     changed = [(tensor, root.value) for value, (tensor, root) in tracer.outside.items() if root.value is not value]
     body = make_body(inputs, tracer.operations, [*outputs, *(value for _, value in changed)])
     tensors += [tracer.outside[value][0] for value in body.captured]

@@ -10,10 +10,13 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_flatten, tree_unflatten
 
 from torchdag.errors import DefinitionError, RunError
+from torchdag.runtime.trace.mixing import RowsMixed
 from torchdag.runtime.tracer.loops import Step, scan_tensors
+from torchdag.runtime.tracer.masks import RowMask, has_rows
 from torchdag.runtime.tracer.rewrites.recurrent import refuse_packing
 from torchdag.runtime.tracer.tracer import current_tracer
 from torchdag.traced.eager import scan_eagerly
+from torchdag.traced.live_rows import scan_live_rows
 
 FRAMES_BETWEEN_CHECKS = 16  # of whether every row has stopped
 
@@ -35,28 +38,44 @@ def scan(
     `until(y, state)` is true; from then on its state holds and its `y` is zeros.
     """
     loop = _Loop(cell, xs, state, until, has_lengths=lengths is not None)
-    sequences, carries = loop.sequences(steps), list(loop.first)
-    if lengths is not None:
+    sequences, carries, mask = loop.sequences(steps), list(loop.first), loop.mask
+    if mask is not None:
         sequences.append(loop.within(lengths, sequences[0].shape[0]))
     if until is not None:
         carries.append(torch.zeros(loop.batch(), dtype=torch.bool, device=loop.device))
 
     if (tracer := current_tracer.get()) is not None:
-        last, stacks = scan_tensors(tracer, loop, sequences, carries, reverse)
-    elif until is None or reverse:
-        last, stacks = scan_eagerly(loop, sequences, carries, reverse, loop.batch_axis())
+        last, stacks = scan_tensors(tracer, loop, sequences, carries, reverse, mask)
+    elif mask is None:
+        last, stacks = scan_eagerly(loop, sequences, carries, reverse, loop.batch_axis(), None)
     else:
-        last, stacks = _until_all_stop(loop, sequences, carries, loop.batch_axis())
+        last, stacks = _scan_masked(loop, sequences, carries, reverse, mask)
     return loop.as_ys(stacks), loop.as_state(last[: len(loop.first)])
 
 
+def _scan_masked(
+    step: Step, sequences: list[Tensor], carries: list[Tensor], reverse: bool, mask: RowMask
+) -> tuple[list[Tensor], list[Tensor]]:
+    *xs, within = sequences
+    # The cell is traced on the first frame's real numbers, where the padding of an empty row must do as an index.
+    for index, x in enumerate(xs):
+        if not x.is_floating_point() and has_rows(x, within):
+            sequences[index] = torch.where(within.reshape(*within.shape, *[1] * (x.dim() - 2)), x, x.new_zeros(()))
+    try:
+        if mask.stops and not reverse:
+            return _until_all_stop(step, sequences, carries, mask)
+        return scan_eagerly(step, sequences, carries, reverse, (len(xs), 1), mask)
+    except RowsMixed:
+        return scan_live_rows(step, sequences, carries, reverse, mask)
+
+
 def _until_all_stop(
-    step: Step, sequences: list[Tensor], carries: list[Tensor], batch_axis: tuple[int, int] | None
+    step: Step, sequences: list[Tensor], carries: list[Tensor], mask: RowMask
 ) -> tuple[list[Tensor], list[Tensor]]:
     count, done, parts = len(sequences[0]), 0, list[list[Tensor]]()
     while not parts or (done < count and not carries[-1].all()):
         stretch = [sequence[done : done + FRAMES_BETWEEN_CHECKS] for sequence in sequences]
-        carries, stacks = scan_eagerly(step, stretch, carries, False, batch_axis)
+        carries, stacks = scan_eagerly(step, stretch, carries, False, (len(stretch) - 1, 1), mask)
         parts.append(stacks)
         done += len(stretch[0])
     parts.append([stack.new_zeros(count - done, *stack.shape[1:]) for stack in stacks])
@@ -76,10 +95,11 @@ class _Loop:
             raise DefinitionError(f"scan takes a cell, `y, state = cell(x, state)`, and then xs; not {cell!r}.")
         if isinstance(xs, nn.utils.rnn.PackedSequence):
             refuse_packing()
-        self._cell, self._until, self._has_lengths = cell, until, has_lengths
+        self._cell, self._until = cell, until
         self.code = getattr(cell, "__code__", type(cell))
         self._xs, self._as_xs = _flatten("xs", xs)
         self.first, self.as_state = _flatten("state", state)
+        self.mask = RowMask(len(self.first), until is not None) if has_lengths or until is not None else None
         self.as_ys: Callable[[Sequence[Tensor]], Any] = list
         self.device = next((tensor.device for tensor in (*self._xs, *self.first)), torch.get_default_device())
 
@@ -109,6 +129,8 @@ class _Loop:
 
     def within(self, lengths: Any, count: int) -> Tensor:
         """For each frame and row, whether the row has that frame."""
+        if lengths is None:
+            return torch.ones(count, self.batch(), dtype=torch.bool, device=self.device)
         lengths, batch = torch.as_tensor(lengths).to(self.device), self.batch()
         if lengths.dim() == 2 or lengths.dtype == torch.bool:
             raise RunError(
@@ -123,25 +145,26 @@ class _Loop:
         return torch.arange(count, device=self.device).unsqueeze(1) < lengths
 
     def __call__(self, frames: list[Tensor], carries: list[Tensor]) -> tuple[list[Tensor], list[Tensor]]:
-        is_masked, count = self._has_lengths or self._until is not None, len(self.first)
         self._refuse_layer_axis()
-        # The cell may write into its state, which a row that has ended must not see.
-        state = [carry.clone() for carry in carries[:count]] if is_masked else carries
-        y, state = self._call(self._as_xs(frames), self.as_state(state))
+        y, state = self._call(self._as_xs(frames), self.as_state(carries))
         ys, self.as_ys = _flatten("The cell's y", y)
         following = _flatten("The cell's state", state)[0]
-        if not is_masked:
+        if self.mask is None:
             return following, ys
 
-        live = frames[-1] if self._has_lengths else ~carries[-1]
-        ended = []
+        rows = frames[-1].shape
+        for result in (*following, *ys):
+            if result.shape[:1] != rows:
+                raise RunError(
+                    f"With lengths or until, each y and each state needs the {rows[0]} rows on its first axis, "
+                    f"but one has the shape {tuple(result.shape)}."
+                )
         if self._until is not None:
-            live, stops = live & ~carries[-1], self._until(y, state)
-            if not isinstance(stops, Tensor) or stops.dtype != torch.bool or stops.shape != live.shape:
-                raise RunError(f"until must give one bool for each of the {live.shape[0]} rows, as in `y == end`.")
-            ended = [carries[-1] | (live & stops)]
-        following = [_by_rows(live, new, old) for new, old in zip(following, carries, strict=False)]
-        return following + ended, [_by_rows(live, y, y.new_zeros(())) for y in ys]
+            stops = self._until(y, state)
+            if not isinstance(stops, Tensor) or stops.dtype != torch.bool or stops.shape != rows:
+                raise RunError(f"until must give one bool for each of the {rows[0]} rows, as in `y == end`.")
+            following.append(stops)
+        return following, ys
 
     def _call(self, x: Any, state: Any) -> tuple[Any, Any]:
         returned = self._cell(x, state)
@@ -199,12 +222,3 @@ def _flatten(what: str, tree: Any) -> tuple[list[Tensor], Callable[[Sequence[Ten
         return tree_unflatten([next(rest) if it else None for it in is_tensor], structure)
 
     return [leaf for leaf in leaves if leaf is not None], rebuild
-
-
-def _by_rows(live: Tensor, new: Tensor, old: Tensor) -> Tensor:
-    if new.shape[:1] != live.shape:
-        raise RunError(
-            f"With lengths or until, each y and each state needs the {live.shape[0]} rows on its first axis, "
-            f"but one has the shape {tuple(new.shape)}."
-        )
-    return torch.where(live.reshape(-1, *[1] * (new.dim() - 1)), new, old)

@@ -67,7 +67,7 @@ def forward_ops(graph: Graph, cut: Cut, *, saving: bool, exact: Collection[str] 
 
 
 def _widened(op: Op, graph: Graph, node: Node, exact: Collection[str]) -> Op:
-    """Where a layer needs it, its op in float32 in place of a half type. Diffs pass between ops in the scope's dtype."""
+    """The op in float32 in place of a half type, if its layer needs that. Diffs between ops keep the scope's dtype."""
     if not (node.in_float32 or computes_exactly(graph, node, exact)):
         return op
 

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from torchdag.graph.graph import Graph
 from torchdag.graph.node import LiveRows, Node
-from torchdag.layers import Context, Layer, Param, Shape
+from torchdag.layers.base import Context, Layer, Param, Shape
 from torchdag.runtime.ops.layers import LayerForward
 from torchdag.runtime.tracer.derived import derived_backward, lacks_backward
 

@@ -30,7 +30,7 @@ from torchdag.runtime.trace.ir import Saved, map_views
 from torchdag.runtime.trace.placeholders import apply, as_number, map_numbers
 from torchdag.runtime.trace.recorder import Recorder
 from torchdag.runtime.trace.scan import Frame, assembled, scan
-from torchdag.runtime.trace.stand_ins import add_if_any_live, masking_calls
+from torchdag.runtime.trace.stand_ins import masking_calls, unless_all_masked
 from torchdag.runtime.trace.views import new_view
 
 PREDICT_FRAMES = 32  # how many frames' worth of memory a loop takes when no backward will follow
@@ -115,8 +115,8 @@ class LoopOp(LayerOp):
 
     @cached_property
     def run_once(self) -> list[Op]:
-        """The ops that `recompute` does not run again, since they might not give the same: those that run Python code
-        or keep states, and those that share a statistic with one of these.
+        """The ops that `recompute` does not run again, since they might not give the same: those that run Python
+        code or keep states, and those that share a statistic with one of these.
         """
         once = [
             op
@@ -336,7 +336,7 @@ class LoopBackward(LoopOp):
         first, stacks = run(setting, fixed, layout, saved.tensors, seeds, list(carries.values()), totals)
         if self.mask is not None:
             for ref in dict.fromkeys((*self.param_diffs, *totals)):
-                add_if_any_live(sums[ref], (fixed | totals)[ref], saved.tensors[-1])
+                sums[ref].add_(unless_all_masked((fixed | totals)[ref], saved.tensors[-1]))
         diffs = stacks | {ref: sums[ref].to(setting.dtype) for ref in totals}
         diffs |= _named(map(refs.diff, step.states), first)
         shapes = {refs.diff(inlet.value): shape for inlet, shape in wanted}

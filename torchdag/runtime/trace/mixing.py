@@ -6,7 +6,7 @@ Under a mask, such a call would count the masked rows too. Sizes are those of th
 from __future__ import annotations
 
 from collections.abc import Iterable
-from typing import NamedTuple
+from typing import NamedTuple, NoReturn
 
 import torch
 
@@ -66,9 +66,10 @@ class RowTracker:
                 for place in filter(None, found):
                     self._note(result, place)
 
-    def refuse(self, call: Call) -> None:
-        op = call.op.overloadpacket.__name__.strip("_")
-        raise RowsMixed(f"It mixes the rows of the batch (in {op}), so masked rows would count. {self._remedy}")
+    def refuse(self, where: Call | str) -> NoReturn:
+        if isinstance(where, Call):
+            where = where.op.overloadpacket.__name__.strip("_")
+        raise RowsMixed(f"It mixes the rows of the batch (in {where}), so masked rows would count. {self._remedy}")
 
     def _note(self, view: View, place: Place) -> None:
         stride = _number(view.strides[place.axis]) * place.run * view.dtype.itemsize
@@ -82,7 +83,6 @@ class RowTracker:
             if stride and between_rows % stride == 0 and (stride * shape[axis]) % (between_rows * self._batch) == 0:
                 return Place(axis, between_rows // stride)
         self.refuse(call)  # the view has picked some of the rows
-        raise AssertionError
 
     def _in_result(self, call: Call, name: str, view: View, place: Place, result: View) -> Place | None:
         """Where the rows of one argument end up."""

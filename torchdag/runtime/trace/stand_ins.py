@@ -52,6 +52,6 @@ class StandIns:
         return (by_then & (reset.index_select(1, self._rows) != 0)).any(0)
 
 
-def add_if_any_live(total: Tensor, part: Tensor, live: Tensor) -> None:
+def unless_all_masked(diff: Tensor, live: Tensor) -> Tensor:
     """With no live row there are no stand-ins either, so a loop's diffs may be NaN where they should be zeros."""
-    total.add_(torch.where(live.any().to(part.device), part, 0))
+    return torch.where(live.any().to(diff.device), diff, 0)

@@ -16,11 +16,13 @@ from torchdag.layers.tensors import wide_dtype
 from torchdag.runtime.trace.recorder import Recorder
 from torchdag.runtime.trace.scan import Frame, scan
 from torchdag.runtime.trace.schemas import aten
+from torchdag.runtime.trace.stand_ins import unless_all_masked
 from torchdag.runtime.tracer.body import CUSTOM, SCAN, Operation, Value, signature, values_in
 from torchdag.runtime.tracer.flow import made_in
 from torchdag.runtime.tracer.forward import Announce, Forward
 from torchdag.runtime.tracer.gradients import RULES
 from torchdag.runtime.tracer.gradients.table import Deferred
+from torchdag.runtime.tracer.masks import by_rows
 
 
 @dataclass
@@ -105,7 +107,7 @@ class Backward:
             self.add(value, diff)
 
     def _scan(self, operation: Operation, diffs: list[Tensor | None]) -> None:
-        sequences, carries, step, reverse = operation.args
+        sequences, carries, step, reverse, mask = operation.args
         inner, count = made_in(step), self.shapes[sequences[0]][0]
         frames, states = step.inputs[: len(sequences)], step.inputs[len(sequences) :]
         carried = [index for index, state in enumerate(states) if state in self.active]
@@ -117,26 +119,50 @@ class Backward:
             if value in self.active and value not in self.totals
         }
 
+        live_value = None if mask is None else frames[-1]
+        if mask is not None:  # these sums count only if a row was live
+            own |= {value: torch.zeros_like(self.totals[value]) for value in step.captured if value in self.totals}
+
         def run_frame(later: list[Tensor], frame: Frame) -> tuple[list[Tensor], list[Tensor]]:
             saved = {value: frame(tensor) if value in inner else tensor for value, tensor in self.saved.items()}
             back = replace(self, saved=saved, totals=self.totals | own, parts=defaultdict(list))
-            seeds = [(step.outputs[index], diff) for index, diff in zip(carried, later, strict=True)]
+
+            def if_live(diff: Tensor, other: Tensor | None = None) -> Tensor:
+                return diff if live_value is None else by_rows(saved[live_value], diff, other)
+
+            has_rows = [mask is not None and index < mask.states for index in carried]
+            seeds = [
+                (step.outputs[index], if_live(diff) if is_held else diff)
+                for index, diff, is_held in zip(carried, later, has_rows, strict=True)
+            ]
             stacked = zip(step.outputs[len(carries) :], diffs[len(carries) :], strict=True)
-            back.run(step.operations, [*seeds, *((value, frame(diff)) for value, diff in stacked if diff is not None)])
+            seeds += [(value, if_live(frame(diff))) for value, diff in stacked if diff is not None]
+            back.run(step.operations, seeds)
             self.announce(operation)
+            earlier = [back.or_zeros(states[index], back.diff(states[index])) for index in carried]
             return (
-                [back.or_zeros(states[index], back.diff(states[index])) for index in carried],
+                [
+                    if_live(new, old) if is_held else new
+                    for new, old, is_held in zip(earlier, later, has_rows, strict=True)
+                ],
                 [back.or_zeros(frames[index], back.diff(frames[index])) for index in emitted],
             )
+
+        def if_any_live(diff: Tensor) -> Tensor:
+            return diff if live_value is None else unless_all_masked(diff, self.saved[live_value])
 
         last = [self.or_zeros(states[index], diffs[index]) for index in carried]
         first, views = scan(run_frame, count, last, reverse=not reverse)
         for index, diff in zip(carried, first, strict=True):
             self.add(carries[index], diff)
         for index, view in zip(emitted, views, strict=True):
-            self.add(sequences[index], Recorder.current().placeholder(view))
+            self.add(sequences[index], if_any_live(Recorder.current().placeholder(view)))
         for value, total in own.items():
-            self.add(value, total)
+            total = if_any_live(total)
+            if value in self.totals:
+                self.totals[value].add_(total)
+            else:
+                self.add(value, total)
 
 
 def _summed_to(diff: Tensor, shape: Shape) -> Tensor:

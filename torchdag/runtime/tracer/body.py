@@ -2,9 +2,9 @@
 
 An operation is one of ATen's ops, or one of ours:
 
-    UNIFORM(size, device)                    float32 draws from [0, 1)
-    CUSTOM(inputs, outputs, backward)        gives `outputs` as they are; the body `backward` makes the inputs' diffs
-    SCAN(sequences, carries, step, reverse)  gives the last carries, and then the step's other outputs stacked
+    UNIFORM(size, device)                          float32 draws from [0, 1)
+    CUSTOM(inputs, outputs, backward)              gives `outputs` as they are; `backward` makes the inputs' diffs
+    SCAN(sequences, carries, step, reverse, mask)  gives the last carries, and then the step's other outputs stacked
 
 A body inside an operation may read the values around it. Arguments are tuples, in the order of the op's schema.
 """

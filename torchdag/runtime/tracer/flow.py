@@ -42,7 +42,7 @@ def _spread(operations: Sequence[Operation], wanted: set[Value]) -> None:
         if operation.op is not SCAN:
             wanted.update(it for it in operation.results if it is not None and it.dtype.is_floating_point)
             continue
-        sequences, carries, step, _ = operation.args
+        sequences, carries, step, _, _ = operation.args
         passed_on = [
             *zip((*sequences, *carries), step.inputs, strict=True),
             *zip(step.outputs, step.inputs[len(sequences) :], strict=False),
@@ -62,7 +62,7 @@ def _gather(operations: Sequence[Operation], wanted: set[Value], active: set[Val
         if active.isdisjoint(operation.results):
             continue
         if operation.op is SCAN:
-            sequences, carries, step, _ = operation.args
+            sequences, carries, step, _, _ = operation.args
             stacked = zip(step.outputs[len(carries) :], operation.results[len(carries) :], strict=True)
             active.update(inner for inner, outer in stacked if outer in active)
             active.update(
@@ -93,7 +93,10 @@ def read_by_backward(operations: Sequence[Operation], active: set[Value]) -> Ite
         if active.isdisjoint(operation.results):
             continue
         if operation.op is SCAN:
-            yield from read_by_backward(operation.args[2].operations, active)
+            sequences, _, step, _, mask = operation.args
+            yield from read_by_backward(step.operations, active)
+            if mask is not None:
+                yield step.inputs[len(sequences) - 1]
         elif operation.op is CUSTOM:
             yield from operation.args[2].captured
         else:

@@ -16,6 +16,7 @@ from torchdag.runtime.trace.recorder import Recorder
 from torchdag.runtime.trace.scan import Frame, scan
 from torchdag.runtime.tracer.body import CUSTOM, SCAN, UNIFORM, Body, Operation, Value, as_results, call, map_values
 from torchdag.runtime.tracer.flow import made_in
+from torchdag.runtime.tracer.masks import MaskedFrames
 
 Tensors = dict[Value, Tensor]
 Announce = Callable[[Operation], None]  # hears of each operation before its calls are made
@@ -53,7 +54,7 @@ class Forward:
         return zlib.crc32(repr(operation.results).encode(), self._salt)
 
     def _scan(self, operation: Operation, tensors: Tensors, key: Tensor | None) -> list[Tensor]:
-        sequences, carries, step, reverse = operation.args
+        sequences, carries, step, reverse, mask = operation.args
         if not Recorder.is_on():
             raise RunError(f"{operation.place}: a layer that holds a loop needs `replayable = True`, or a backward.")
         count, inner = tensors[sequences[0]].shape[0], made_in(step)
@@ -62,14 +63,21 @@ class Forward:
             spacing = self._stream(operation) * 0x7F4A7C15 | 1  # far from the keys of other runs and loops
             keys = key + torch.arange(1, count + 1, device=key.device).unsqueeze(1) * spacing
 
+        wholes, first = [tensors[value] for value in sequences], [tensors[value] for value in carries]
+        masked = None if mask is None else MaskedFrames(mask, wholes, first, reverse)
+
         def run_frame(present: list[Tensor], frame: Frame) -> tuple[list[Tensor], list[Tensor]]:
-            inputs = [*(frame(tensors[value]) for value in sequences), *present]
+            frames, start = [*map(frame, wholes)], len(Recorder.current().trace.calls)
+            inputs = [*frames, *present] if masked is None else masked.inputs(frames, present)
             local = tensors | dict(zip(step.inputs, inputs, strict=True))
             outputs = self.run(step, local, None if key is None else frame(keys))
             self._announce(operation)
+            if masked is not None:
+                masked.refuse_mixed_rows(Recorder.current().trace.calls[start:], inputs, outputs[: len(carries)])
+                outputs = masked.outputs(inputs, present, outputs)
             return outputs[: len(carries)], [*outputs[len(carries) :], *(local[value] for value in saved)]
 
-        last, views = scan(run_frame, count, [tensors[value] for value in carries], reverse=reverse)
+        last, views = scan(run_frame, count, first, reverse=reverse)
         stacks, emitted = [*map(Recorder.current().placeholder, views)], len(step.outputs) - len(carries)
         tensors.update(zip(saved, stacks[emitted:], strict=True))
         return [*last, *stacks[:emitted]]

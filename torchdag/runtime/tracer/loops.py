@@ -21,6 +21,7 @@ from torchdag.runtime.tracer.body import (
     values_in,
 )
 from torchdag.runtime.tracer.comparing import are_alike
+from torchdag.runtime.tracer.masks import RowMask
 from torchdag.runtime.tracer.places import refuse
 from torchdag.runtime.tracer.tracer import Tracer
 
@@ -32,16 +33,26 @@ _repeatable: set[Hashable] = set()  # the steps that have passed the check, by t
 
 
 def scan_tensors(
-    tracer: Tracer, step: Step, sequences: Sequence[Tensor], carries: Sequence[Tensor], reverse: bool
+    tracer: Tracer,
+    step: Step,
+    sequences: Sequence[Tensor],
+    carries: Sequence[Tensor],
+    reverse: bool,
+    mask: RowMask | None = None,
 ) -> tuple[list[Tensor], list[Tensor]]:
     """A loop inside traced code. Gives the last carries and the stacks."""
-    results = scan_values(tracer, step, [*map(tracer.value, sequences)], [*map(tracer.value, carries)], reverse)
+    results = scan_values(tracer, step, [*map(tracer.value, sequences)], [*map(tracer.value, carries)], reverse, mask)
     tensors = [tracer.tensor(value) for value in results]
     return tensors[: len(carries)], tensors[len(carries) :]
 
 
 def scan_values(
-    tracer: Tracer, step: Step, sequences: Sequence[Value], carries: Sequence[Value], reverse: bool
+    tracer: Tracer,
+    step: Step,
+    sequences: Sequence[Value],
+    carries: Sequence[Value],
+    reverse: bool,
+    mask: RowMask | None,
 ) -> list[Value]:
     """A tensor from around the step that the step changes, such as a running mean, is carried too."""
     earlier_writes = len(tracer.written)
@@ -70,7 +81,7 @@ def scan_values(
         for value in body.outputs[len(all_carries) :]:
             example = tracer.examples[value]  # type: ignore[index]
             examples.append(aten.expand.default(example, (count, *example.shape)))
-    results = tracer.add(SCAN, (tuple(sequences), all_carries, body, reverse), examples, torch.is_grad_enabled())
+    results = tracer.add(SCAN, (tuple(sequences), all_carries, body, reverse, mask), examples, torch.is_grad_enabled())
     for (root, before), result in zip(changed.items(), results[len(carries) :], strict=False):
         tracer.written.append((root, before))
         root.value, root.version = result, root.version + 1

@@ -344,3 +344,14 @@ def test_the_first_state_of_a_loop_around_a_loop_follows_the_batch(shape):
     x = torch.randn(shape)
     got = grid.predict(td.Scope(), {"x": x, "left": torch.zeros(shape[2:])})["total"]
     torch.testing.assert_close(got, x.sum(1).cumsum(0))
+
+
+def test_an_omitted_state_of_another_size_must_be_fed():
+    b = td.Builder()
+    both = b.add(Concat(), b.input("x", (2, 1, 6, 6)), b.input("h_prev", (2, 4, 6, 6)))
+    b.add(td.layers.Convolution(num_output=4, kernel_size=3, pad=1), both, top="h")
+    net, feeds = td.unroll(b.build(), {"h_prev": "h"}, ["h"]), {"x": torch.randn(3, 5, 1, 7, 9)}
+    scope = ready(net)
+    with pytest.raises(td.Error, match="h_prev.*feed them"):
+        net.predict(scope, feeds)
+    assert net.predict(scope, feeds | {"h_prev": torch.zeros(5, 4, 7, 9)})["h"].shape == (3, 5, 4, 7, 9)

@@ -57,7 +57,7 @@ def forward_ops(graph: Graph, cut: Cut, *, saving: bool, exact: Collection[str] 
             omitted = [name for name in omitted if name in node.bottom_names]
             ops.append(LoopForward(graph, node, step, inner, labels, saving, omitted).op(cut.fed))
         elif node.inside is not None:
-            ops.append(CompositeForward(graph, node, saving).op(cut.fed))
+            ops.append(_widened(CompositeForward(graph, node, saving).op(cut.fed), graph, node, exact))
         elif node.layer.dynamic:
             ops.append(DynamicForward(graph, node, saving).op(cut.fed))
         else:
@@ -136,7 +136,7 @@ def backward_ops(
 
 def _backward_op(graph: Graph, node: Node, need: Need, has_diff: tuple[bool, ...], exact: Collection[str]) -> Op:
     if node.inside is not None:
-        return CompositeBackward(graph, node, need, has_diff).op()
+        return _widened(CompositeBackward(graph, node, need, has_diff).op(), graph, node, exact)
     if (step := node.step) is None:
         if node.live_rows is not None:
             node, need = on_live_rows(graph, node, saving=True), need._replace(bottoms=(*need.bottoms, False))

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import replace
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -75,9 +76,7 @@ class _OnLiveRows(Layer):
         inner = replace(self._context(ctx, len(live)), saved=tuple(saved), needs_diff=ctx.needs_diff[:-1])
         result = derived_backward(layer, inner, diffs) if lacks_backward(layer) else layer.backward(inner, *diffs)
         ctx.param_diffs = inner.param_diffs
-        if result is None:
-            return result
-        results = list(result) if isinstance(result, list | tuple) else [result]
+        results: list[Any] = list(result) if isinstance(result, list | tuple) else [result]
         for index, (diff, axis) in enumerate(zip(results, self.rows.bottom_axes, strict=False)):
             if diff is not None and axis is not None:
                 results[index] = diff.new_zeros(shapes[index]).index_copy_(axis, live, diff)

@@ -16,6 +16,13 @@ def one_hot(labels):
     return torch.nn.functional.one_hot(labels, CLASSES).float()
 
 
+class DropNegative(td.Layer):
+    dynamic = True
+
+    def forward(self, ctx, x):
+        return x[x >= 0]
+
+
 @pytest.mark.parametrize(
     ("make", "fed"),
     [
@@ -25,6 +32,7 @@ def one_hot(labels):
         (lambda b, x: b.add(L.Reduction(axis=1), x), torch.stack([LABELS - 7, torch.full((4,), 7)], 1)),
         (lambda b, x: b.add(L.ArgMax(), x), one_hot(LABELS)),
         (lambda b, x: b.apply(lambda x: x - 1, x), LABELS + 1),
+        (lambda b, x: b.add(DropNegative(), x), LABELS),
     ],
 )
 def test_after_other_layers(make, fed, dtype):

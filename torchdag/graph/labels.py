@@ -40,6 +40,6 @@ def exact_in_step(loop: Node, outside: Collection[str]) -> set[str]:
 
 def computes_exactly(graph: Graph, node: Node, exact: Collection[str]) -> bool:
     """Whether a layer works on labels. One with weights does not, unless it only scales or shifts."""
-    if node.layer.dynamic or not any(top in exact for top in node.tops):
+    if (node.layer.dynamic and not node.bottoms) or not any(top in exact for top in node.tops):
         return False
     return isinstance(node.layer, Scale | Bias) or not graph.uses[node.name]

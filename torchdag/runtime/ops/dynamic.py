@@ -13,7 +13,8 @@ from torch import Tensor
 
 from torchdag.dense import check_memory
 from torchdag.errors import RunError
-from torchdag.graph.labels import exact_values
+from torchdag.graph.labels import computes_exactly, exact_values
+from torchdag.layers.tensors import wide_dtype
 from torchdag.runtime import refs
 from torchdag.runtime.ops.layers import LayerForward, as_list
 from torchdag.runtime.ops.op import Op, Setting
@@ -48,14 +49,16 @@ class DynamicForward(LayerForward):
     def run_now(
         self, fed: frozenset[str], scope: ScopeState, earlier: Result, setting: Setting, values: Sequence[Tensor]
     ) -> Carried:
-        node, rest = self.node, iter(values)
-        bottoms = [self.cast(setting, index, next(rest)).clone() for index in range(len(node.bottoms))]
+        node, rest, inner = self.node, iter(values), setting
+        if computes_exactly(self.graph, node, self.labels):
+            inner = setting._replace(dtype=wide_dtype(setting.dtype))
+        bottoms = [self.cast(inner, index, next(rest)).clone() for index in range(len(node.bottoms))]
         params = [
             param.clone() if is_statistic and ref in setting.frozen else param
             for ref, is_statistic, param in zip(self.params, self.is_statistic, rest, strict=False)
         ]
         shapes = Saved((), [tuple(bottom.shape) for bottom in bottoms], [self.graph.shapes[top] for top in node.tops])
-        ctx = self.context(setting, shapes, params, next(rest) if node.layer.random else None)
+        ctx = self.context(inner, shapes, params, next(rest) if node.layer.random else None)
 
         ctx.cursor = cursor = scope.cursor(node.cursor_key)
         with scope.shared.lock if any(self.is_statistic) else cursor.lock:

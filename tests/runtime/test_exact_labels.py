@@ -50,3 +50,18 @@ def test_as_a_loops_state_and_sequence(dtype):
     steps = torch.tensor([-257, 259, -1])[:, None].expand(3, 4) * torch.tensor([1, 1, 1, 0])
     feeds = {"token_prev": LABELS, "step": steps, "scores": one_hot(LABELS + steps.cumsum(0))}
     assert net.predict(ready(net, dtype=dtype), feeds)["accuracy"].tolist() == [1, 1, 1]
+
+
+def test_as_floats_that_torch_code_makes_whole(dtype):
+    class Lookup(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.table = torch.nn.Embedding(CLASSES, 8)
+
+        def forward(self, token):
+            return self.table((token - 1).long())
+
+    model, tokens = Lookup(), LABELS.float() + 1
+    net, _ = td.from_torch(model, tokens)
+    got = net.predict(ready(net, dtype=dtype), {"token": tokens})["output"]
+    assert torch.equal(got, model(tokens).to(dtype))

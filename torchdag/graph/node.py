@@ -123,6 +123,8 @@ class Node:
     def reads_index(self, bottom: int) -> bool:
         if self.step:
             return self.step.inlets[bottom].is_index
+        if self.inside is not None and bottom in self.inside.outline.labels:
+            return True
         return not {bottom, bottom - len(self.bottoms)}.isdisjoint(self.layer.index_bottoms)
 
     def differentiable(self, bottom: int) -> bool:

@@ -39,6 +39,7 @@ class Outline(NamedTuple):
     operators: list[tuple[str, Operator, tuple[str, ...], tuple[str, ...]]]  # each with a name, bottoms and tops
     results: list[str]  # the blob inside that each top is
     learning: frozenset[str]  # the blobs inside whose diffs a parameter needs
+    labels: frozenset[int]  # the bottoms of floats that it only turns into whole numbers
 
 
 class Holding(NamedTuple):

@@ -24,7 +24,7 @@ from torchdag.runtime.tracer.comparing import are_alike
 from torchdag.runtime.tracer.flow import find_active
 from torchdag.runtime.tracer.places import refuse
 from torchdag.traced.code import Code
-from torchdag.traced.outlines import outline_of
+from torchdag.traced.outlines import holds_labels, outline_of
 
 
 class _AsImported(NamedTuple):
@@ -135,8 +135,10 @@ class Traced(Composite):
                 break
         for index, (bottom, example) in enumerate(zip(bottoms, self._present(self.examples), strict=True)):
             _require_convertible(bottom, example.dtype, index)
+        labels = self._float_labels() if is_half(ctx.dtype) else ()
         bottoms = [
-            converted(it, example.dtype) for it, example in zip(bottoms, self._present(self.examples), strict=True)
+            it.to(ctx.device, torch.float32) if index in labels else converted(it, example.dtype)
+            for index, (it, example) in enumerate(zip(bottoms, self._present(self.examples), strict=True))
         ]
         # In a half type, a running mean would stop short of where it is heading.
         kept_wide = self.code.running_statistics() if is_half(ctx.dtype) else set()
@@ -153,6 +155,15 @@ class Traced(Composite):
             raise RunError(
                 f"{error} The shapes of the inputs that were left out were guessed; feed them too."
             ) from None
+
+    def _float_labels(self) -> list[int]:
+        """The bottoms that a half type would turn into other classes."""
+        body = self.capture_for([example.shape for example in self.examples]).body
+        return [
+            index
+            for index, value in enumerate(self._present(body.inputs[: len(self.examples)]))
+            if holds_labels(body, value)
+        ]
 
     def _capture(self, inputs: Sequence[Tensor | Blank]) -> Captured:
         """Writes into its arguments stay the code's own. Those into its buffers count."""

@@ -2,10 +2,12 @@
 
 from collections.abc import Sequence
 
+import torch
+
 from torchdag.graph.filtering import unique_names
 from torchdag.layers.composite import Operator, Outline
 from torchdag.runtime.trace.schemas import aten
-from torchdag.runtime.tracer.body import Value, make_body, values_in
+from torchdag.runtime.tracer.body import Body, Value, make_body, values_in
 from torchdag.runtime.tracer.capture import Captured
 
 
@@ -45,4 +47,19 @@ def outline_of(captured: Captured, names: Sequence[str], active: set[Value]) -> 
         operators=operators,
         results=[blobs.get(top, "") for top in tops],
         learning=frozenset(blobs[value] for value in active if value in blobs),
+        labels=frozenset(index for index, value in enumerate(bottoms) if holds_labels(body, value)),
     )
+
+
+def holds_labels(body: Body, value: Value) -> bool:
+    """Whether an input of floats serves only to make whole numbers, as in `(label - 1).long()`."""
+    floats, is_converted = {value}, False
+    for operation in body.operations:
+        read, results = set(values_in(operation.args)), [*values_in(operation.results)]
+        if floats.isdisjoint(read):
+            continue
+        if not read <= floats:
+            return False
+        is_converted |= operation.op is aten._to_copy.default and results[0].dtype in (torch.int32, torch.int64)
+        floats.update(result for result in results if result.dtype.is_floating_point)
+    return value.dtype.is_floating_point and is_converted and floats.isdisjoint(body.outputs)

@@ -16,7 +16,7 @@ from torchdag.graph.node import Inside, Node, Step
 from torchdag.graph.ranges import is_inserted
 from torchdag.optional import need
 from torchdag.runtime.ops.from_graph import backward_ops
-from torchdag.runtime.ops.loops import LoopBackward
+from torchdag.runtime.ops.loop_backward import LoopBackward
 from torchdag.runtime.ops.op import Op
 
 _BACKWARD, _FORWARD_ONLY, _BLOB = "#b9d7f5", "#eeeeee", "#fff3c4"

@@ -23,7 +23,8 @@ from torchdag.runtime.ops.composite import CompositeBackward, CompositeForward
 from torchdag.runtime.ops.dynamic import DynamicForward
 from torchdag.runtime.ops.layers import LayerBackward, LayerForward
 from torchdag.runtime.ops.live_rows import on_live_rows
-from torchdag.runtime.ops.loops import LoopBackward, LoopForward
+from torchdag.runtime.ops.loop_backward import LoopBackward
+from torchdag.runtime.ops.loop_forward import LoopForward
 from torchdag.runtime.ops.op import Op, Setting
 from torchdag.runtime.refs import Ref
 from torchdag.runtime.trace.ir import Kind

@@ -25,6 +25,7 @@ from torchdag.runtime.plan.job import Inputs, Job
 from torchdag.runtime.refs import Ref
 from torchdag.runtime.results import Carried, Result, Run
 from torchdag.runtime.state import ScopeState
+from torchdag.runtime.trace.host import as_outside
 from torchdag.runtime.trace.ir import Kind, Origin
 from torchdag.scope import Scope, state_of
 from torchdag.solvers.optimizers import Optimizer, counts_steps, step_size
@@ -237,7 +238,7 @@ def _call(
 ) -> Carried:
     """Run a user's op. The scope shows the values so far: to its function, and to a new start if that fails."""
     scope.set_run(graph, Run(earlier))
-    with scope.shared.lock:
+    with scope.shared.lock, as_outside():
         results = as_list(op.run(*values))
     if op.writes and len(results) != len(op.writes):
         raise RunError(f"It returned {len(results)} value(s) for {list(map(str, op.writes))}.")

@@ -102,11 +102,10 @@ def test_python_runs_on_each_call_unless_the_layer_opts_in(replayable, calls):
         (lambda ctx, x: x.mul_(2), "changes a bottom"),
         (lambda ctx, x, total=torch.zeros(2, 3): total.add_(x), "made outside"),  # noqa: B008
         (lambda ctx, x: x * torch.rand_like(x), "ctx.uniform"),
-        (lambda ctx, x: x * ctx.uniform((2, 3)), "random = True"),
     ],
 )
-def test_recording_refuses_what_would_freeze(forward, words):
-    with pytest.raises(td.Error, match=f'"y".*{words}'):
+def test_a_warning_says_why_a_layer_cannot_be_replayed(forward, words):
+    with pytest.warns(UserWarning, match=f'"y".*{words}'):
         chain(layer_with(forward, replayable=True)).predict(td.Scope(), {"x": torch.ones(2, 3)})
 
 
@@ -118,6 +117,7 @@ def test_recording_refuses_what_would_freeze(forward, words):
         (lambda ctx, x: (x, x), "2 value"),
         (lambda ctx, x: None, "0 value"),
         (lambda ctx, x: 1 / 0, "ZeroDivisionError"),
+        (lambda ctx, x: x * ctx.uniform((2, 3)), "random = True"),
     ],
 )
 def test_a_layers_mistake_names_the_layer(forward, words, replayable):
@@ -139,9 +139,9 @@ def test_in_place_work_on_a_layers_own_tensors_replays(forward):
         assert_close(net.predict(scope, {"x": x})["y"], forward(None, x))
 
 
-def test_a_replayable_backward_may_not_change_its_top_diff():
+def test_a_replayable_backward_that_changes_its_top_diff_gets_a_copy():
     layer = layer_with(lambda ctx, x: x * 2, lambda ctx, diff: diff.mul_(2), replayable=True)
-    with pytest.raises(td.Error, match="a top diff.*in place"):
+    with pytest.warns(UserWarning, match="a top diff.*in place"):
         td.check_gradients(layer, (2, 3))
 
 

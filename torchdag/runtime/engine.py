@@ -88,11 +88,15 @@ class Engine:
         if earlier is not None:
             key += earlier.kept, earlier.sizes.given
         if (bound := self.plans.find_bound(scope.shared, key)) is not None:
-            return bound, tensors
+            if not (bound.plan.watched and bound.plan.is_outdated()):
+                return bound, tensors
+            self.plans.drop(bound.plan)
 
         passed = describe(by_name(feeds, tensors), {} if carried is None else carried.values, earlier)
         family = key[:4], passed.family(), scope.device, scope.dtype, stored.placement
-        if (plan := self.plans.find(family, passed.sizes)) is None:
+        while (plan := self.plans.find(family, passed.sizes)) is not None and plan.is_outdated():
+            self.plans.drop(plan)
+        if plan is None:
             plan = make_plan(request, self.graph, passed, stored, scope, self.definition)
             self.plans.add(family, plan)
         bound = BoundPlan(plan, Sizes(passed.sizes), scope.shared.resources)

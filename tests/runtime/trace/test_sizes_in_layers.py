@@ -205,17 +205,18 @@ def test_sizes_that_a_layer_has_kept_are_numbers_afterwards():
     assert_right_for_each_shape(lambda x: x * shape[0] + torch.ones(shape[1]).sum(), lambda x: x * 6 + 4)
 
 
-def test_a_kept_tensor_that_depends_on_a_bottom_is_refused():
+def test_a_layer_that_keeps_a_tensor_of_its_first_call_runs_in_python():
     kept = []
 
     def function(x):
-        kept.append(torch.zeros(x.shape).add_(x))
-        return kept[0].sum() + x
+        if not kept:
+            kept.append(torch.zeros(x.shape).add_(x))
+        return kept[0] + x
 
-    net, scope = net_of(function), td.Scope()
-    net.predict(scope, {"x": torch.ones(SHAPES[0])})
-    with pytest.raises(td.Error, match="has no values"):
-        net.forward(scope, {"x": torch.ones(SHAPES[0])})
+    net, scope, x = net_of(function), td.Scope(), torch.ones(SHAPES[0])
+    with pytest.warns(UserWarning, match="has no values"):
+        net.predict(scope, {"x": x})
+    assert_close(net.forward(scope, {"x": 2 * x})["y"], weighted_sum(3 * x))
 
 
 def test_masked_fill_in_place_refuses_a_later_shape_whose_mask_does_not_fit():

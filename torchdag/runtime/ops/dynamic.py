@@ -20,7 +20,7 @@ from torchdag.runtime.ops.layers import LayerForward, as_list
 from torchdag.runtime.ops.op import Op, Setting
 from torchdag.runtime.results import Carried, Result
 from torchdag.runtime.state import ScopeState
-from torchdag.runtime.trace.host import Handle
+from torchdag.runtime.trace.host import Handle, as_outside
 from torchdag.runtime.trace.ir import Saved
 
 
@@ -63,7 +63,8 @@ class DynamicForward(LayerForward):
         ctx.cursor = cursor = scope.cursor(node.cursor_key)
         with scope.shared.lock if any(self.is_statistic) else cursor.lock:
             cursor.seed = zlib.crc32(repr((scope.shared.random.seed, node.name, node.training)).encode())
-            results = as_list(node.layer.forward(ctx, *bottoms))
+            with as_outside():
+                results = as_list(self.forward(ctx, bottoms))
             if len(results) != len(node.tops) or not all(isinstance(top, Tensor) for top in results):
                 raise RunError(f"forward must return one tensor for each of its {len(node.tops)} top(s).")
             for top in results:
@@ -80,6 +81,6 @@ class DynamicForward(LayerForward):
             cursor.calls += 1
         handle = Handle(Saved(ctx.saved, shapes.bottom_shapes, [tuple(top.shape) for top in tops]))
         ticket = torch.full((), handle.number, dtype=torch.int64, device="cpu")
-        saved = replace(handle.content, tensors=(ticket,))
+        saved = replace(handle.content, tensors=(ticket,), is_ticket=True)
         written = dict(zip(self.forward_writes(fed), [*tops, saved], strict=True))
         return Carried(written, {refs.saved(node.name): handle} if self.saving else {})

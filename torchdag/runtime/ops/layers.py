@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import warnings
 import zlib
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from itertools import compress, islice
 from typing import Any
@@ -21,13 +22,16 @@ from torchdag.graph.node import Node
 from torchdag.graph.parameters import Slot
 from torchdag.graph.shapes import node_shapes
 from torchdag.layers import Context, Shape, Split
+from torchdag.layers.base import is_built_in
 from torchdag.runtime import refs
 from torchdag.runtime.ops.op import Op, Setting
 from torchdag.runtime.refs import Ref
-from torchdag.runtime.trace.host import Handle, call_on_host, find_handle
-from torchdag.runtime.trace.ir import Saved
-from torchdag.runtime.trace.placeholders import Placeholder
+from torchdag.runtime.trace.host import Handle, as_outside, call_on_host, find_handle
+from torchdag.runtime.trace.ir import Saved, map_views
+from torchdag.runtime.trace.placeholders import Placeholder, map_numbers
 from torchdag.runtime.trace.recorder import Recorder
+from torchdag.runtime.trace.refusals import NOT_REPLAYABLE
+from torchdag.runtime.trace.rehearsal import Unrepeatable, record_users_code
 from torchdag.runtime.tracer.derived import derived_backward, forward_and_save, lacks_backward
 
 
@@ -63,6 +67,21 @@ class LayerOp:
             tensor if tensor is None else tensor.view(use.param.shape) for tensor, use in zip(params, uses, strict=True)
         ]
 
+    def recorded(self, setting: Setting, method: str, run: Callable[..., Any], *args: Any) -> Any:
+        """Record `run(*args)`, a call of a user's layer. If that fails, the next try at the plan runs it in Python."""
+        try:
+            return record_users_code(self.node.layer, method, run, *args)
+        except Exception as error:
+            if not isinstance(error, Unrepeatable):
+                setting.unrecordable[type(self.node.layer)] = str(error).partition("\n")[0]
+            raise
+
+    def warn_if_unrecordable(self, setting: Setting) -> None:
+        """Call this once the layer has run well in Python. Otherwise its own error says more."""
+        if (reason := setting.unrecordable.get(type(self.node.layer))) is not None:
+            message = f'"{self.node.name}" ({self.node.layer.type}) cannot be replayed, so it runs in Python: {reason}'
+            warnings.warn(message, stacklevel=1)
+
     def context(self, setting: Setting, saved: Saved, params: Sequence[Tensor], key: Tensor | None = None) -> Context:
         draws = 0
 
@@ -89,7 +108,7 @@ class LayerForward(LayerOp):
         reads = [*map(refs.blob, node.bottoms), *self.params]
         if layer.random:
             reads.append(refs.RANDOM_KEY)
-        if not layer.replayable:
+        if not (layer.replayable and is_built_in(layer)):
             reads.append(refs.SESSION)
         return Op(
             "forward",
@@ -109,20 +128,41 @@ class LayerForward(LayerOp):
         bottoms = [self.cast(setting, index, next(rest)) for index in range(len(self.node.bottoms))]
         params = [next(rest) for _ in self.graph.uses[self.node.name]]
         shapes = self.shapes(bottoms)
-        if not layer.replayable:
-            ambient = list(islice(rest, 2 if layer.random else 1))
+        if layer.replayable and is_built_in(layer):
+            return self.replayed(setting, shapes, bottoms, params, next(rest) if layer.random else None)
+        ambient = list(islice(rest, 2 if layer.random else 1))
+        if not layer.replayable or type(layer) in setting.unrecordable:
             return self.on_host(setting, shapes, bottoms, params, ambient)
-        ctx = self.context(setting, shapes, params, next(rest) if layer.random else None)
-        with Recorder.current().guarding(layer, bottoms):
-            tops = self.checked(ctx, self.forward(ctx, bottoms))
+
+        def guarded(shapes: Saved, bottoms: list[Tensor], params: list[Tensor], key: Tensor | None) -> Any:
+            with Recorder.current().guarding(bottoms):
+                return self.replayed(setting, shapes, bottoms, params, key)
+
+        return self.recorded(setting, "forward", guarded, shapes, bottoms, params, ambient[0] if layer.random else None)
+
+    def replayed(
+        self, setting: Setting, shapes: Saved, bottoms: list[Tensor], params: list[Tensor], key: Tensor | None
+    ) -> list[Tensor | Saved]:
+        ctx = self.context(setting, shapes, params, key)
+        tops = self.checked(ctx, self.forward(ctx, bottoms))
         if not all(tensor is None or isinstance(tensor, Tensor) for tensor in ctx.saved):
             raise RunError("ctx.save takes tensors and None in a replayable layer.")
+        if any(tensor is not None and tensor.requires_grad for tensor in ctx.saved):
+            raise RunError(f"It saves a graph of autograd's, {NOT_REPLAYABLE}")
         return [*tops, replace(shapes, tensors=ctx.saved)]
 
     def forward(self, ctx: Context, bottoms: Sequence[Tensor]) -> Any:
-        if self.saving and lacks_backward(self.node.layer):
-            return forward_and_save(self.node.layer, ctx, bottoms, self.is_statistic)
-        return self.node.layer.forward(ctx, *bottoms)
+        layer, is_statistic = self.node.layer, self.is_statistic
+        if is_built_in(layer):
+            return layer.forward(ctx, *bottoms)
+        statistics = [param.detach() if it else None for param, it in zip(ctx.params, is_statistic, strict=True)]
+        if self.saving and lacks_backward(layer):
+            tops = forward_and_save(layer, ctx, bottoms, is_statistic)
+        else:
+            tops = layer.forward(ctx, *bottoms)
+        if any(is_statistic):
+            _take_assignments("params", statistics, ctx.params)
+        return tops
 
     def cast(self, setting: Setting, index: int, bottom: Tensor) -> Tensor:
         keeps_dtype = self.node.layer.moves_data or self.node.reads_index(index)
@@ -157,12 +197,16 @@ class LayerForward(LayerOp):
             rest = iter(inputs)
             copies = [next(rest).clone() for _ in node.bottoms]
             params = [next(rest) for _ in range(param_count)]
-            real_shapes = [[tuple(blob.shape) for blob in blobs] for blobs in (copies, outputs[1 : 1 + len(node.tops)])]
-            ctx = self.context(setting, Saved((), *real_shapes), params, next(rest) if node.layer.random else None)
-            for target, top in zip(outputs[1:], self.checked(ctx, self.forward(ctx, copies)), strict=False):
+            top_shapes = [tuple(top.shape) for top in outputs[1 : 1 + len(node.tops)]]
+            real_shapes = Saved((), [tuple(bottom.shape) for bottom in copies], top_shapes)
+            ctx = self.context(setting, real_shapes, params, next(rest) if node.layer.random else None)
+            with as_outside():
+                result = self.forward(ctx, copies)
+            for target, top in zip(outputs[1:], self.checked(ctx, result), strict=False):
                 target.copy_(top)
+            self.warn_if_unrecordable(setting)
             if self.saving:
-                kept = Handle(Saved(ctx.saved, *real_shapes))
+                kept = Handle(replace(real_shapes, tensors=ctx.saved))
                 find_handle(next(rest)).content.append(kept)
                 outputs[0].fill_(kept.number)
 
@@ -170,7 +214,7 @@ class LayerForward(LayerOp):
         dtype = bottoms[0].dtype if node.layer.moves_data else setting.dtype
         tops = [torch.zeros(shape, dtype=dtype, device=setting.device) for shape in shapes.top_shapes]
         call_on_host(forward, [*bottoms, *params, *ambient], [ticket, *tops, *compress(params, self.is_statistic)])
-        return [*tops, replace(shapes, tensors=(ticket,))]
+        return [*tops, replace(shapes, tensors=(ticket,), is_ticket=True)]
 
 
 @dataclass(frozen=True, eq=False)
@@ -200,24 +244,48 @@ class LayerBackward(LayerOp):
             if present or not isinstance(layer, Split)
         ]
         params = [next(rest) for _ in self.need.params]
-        if layer.replayable and lacks_backward(layer):
-            return self.run(setting, saved, top_diffs, params, list(rest))
-        if layer.replayable:
-            with Recorder.current().guarding(layer, [*top_diffs, *saved.tensors]):
-                return self.run(setting, saved, top_diffs, params, list(rest))
+        param_diffs = list(rest)
+        if saved.is_ticket:
+            return self.on_host(setting, saved, top_diffs, params, param_diffs)
+        if is_built_in(layer) or lacks_backward(layer):
+            return self.run(setting, saved, top_diffs, params, param_diffs)
+        if type(layer) in setting.unrecordable:
+            return self.on_host(setting, saved, top_diffs, params, param_diffs)
 
+        def guarded(saved: Saved, top_diffs: list[Tensor], params: list[Tensor], param_diffs: list[Tensor]) -> Any:
+            with Recorder.current().guarding([*top_diffs, *saved.tensors]):
+                return self.run(setting, saved, top_diffs, params, param_diffs)
+
+        return self.recorded(setting, "backward", guarded, saved, top_diffs, params, param_diffs)
+
+    def on_host(
+        self, setting: Setting, saved: Saved, top_diffs: list[Tensor], params: list[Tensor], param_diffs: list[Tensor]
+    ) -> list[Tensor]:
+        """Have each replay call the layer, on what its forward saved in Python or else in the plan."""
         shapes = list(compress(saved.bottom_shapes, self.need.bottoms))
+        tensors = [tensor for tensor in saved.tensors if tensor is not None]
         diff_count, result_count = len(top_diffs), len(shapes)
+        # With True for each tensor. Its plain sizes tie the plan to this shape.
+        outline = None
+        if not saved.is_ticket:
+            bottom_shapes, top_shapes = map_numbers(int, (saved.bottom_shapes, saved.top_shapes))
+            outline = Saved(map_views(lambda _: True, saved.tensors, Tensor), bottom_shapes, top_shapes)
 
         def backward(inputs: list[Tensor], outputs: list[Tensor]) -> None:
-            ticket, *rest = inputs
-            copies = [top_diff.clone() for top_diff in rest[:diff_count]]
-            results = self.run(setting, find_handle(ticket).content, copies, rest[diff_count:], outputs[result_count:])
+            rest = iter(inputs)
+            if outline is None:
+                saved = find_handle(next(rest)).content
+            else:
+                saved = map_views(lambda _: next(rest).clone(), outline, bool)
+            copies = [top_diff.clone() for top_diff in islice(rest, diff_count)]
+            with as_outside():
+                results = self.run(setting, saved, copies, [*rest], outputs[result_count:])
             for target, result in zip(outputs, results, strict=False):
                 target.copy_(result)
+            self.warn_if_unrecordable(setting)
 
         diffs = [torch.zeros(shape, dtype=setting.dtype, device=setting.device) for shape in shapes]
-        call_on_host(backward, [saved.tensors[0], *top_diffs, *params], [*diffs, *rest])
+        call_on_host(backward, [*tensors, *top_diffs, *params], [*diffs, *param_diffs])
         return diffs
 
     def run(
@@ -236,11 +304,12 @@ class LayerBackward(LayerOp):
     def call_layer(
         self, setting: Setting, saved: Saved, top_diffs: list[Tensor], params: list[Tensor], param_diffs: list[Tensor]
     ) -> list[Tensor]:
-        ctx, rest = self.context(setting, saved, params), iter(param_diffs)
-        ctx.saved, ctx.needs_diff = saved.tensors, self.need.bottoms
-        ctx.param_diffs = self.shaped([next(rest) if needed else None for needed in self.need.params])
-        layer = self.node.layer
+        layer, ctx, rest = self.node.layer, self.context(setting, saved, params), iter(param_diffs)
+        totals = [next(rest) if needed else None for needed in self.need.params]
+        ctx.saved, ctx.needs_diff, ctx.param_diffs = saved.tensors, self.need.bottoms, self.shaped(totals)
         result = derived_backward(layer, ctx, top_diffs) if lacks_backward(layer) else layer.backward(ctx, *top_diffs)
+        if not (layer.replayable and is_built_in(layer)):
+            _take_assignments("param_diffs", self.shaped(totals), ctx.param_diffs)
         if result is None and any(self.need.bottoms):
             raise RunError("backward returned nothing, but a bottom's diff is wanted. Return it, or [None] for zeros.")
         diffs = _checked(
@@ -258,6 +327,26 @@ def as_list(result: Any) -> list[Any]:
     if isinstance(result, list | tuple):
         return list(result)
     return [] if result is None else [result]
+
+
+def _take_assignments(name: str, given: Sequence[Tensor | None], now: Any) -> None:
+    """A layer may assign to the items of a list in `ctx`, or to their `.data`. Copy that into the `given` tensors."""
+    if not isinstance(now, Sequence) or len(now) != len(given):
+        raise RunError(f"ctx.{name} must remain a list with an item for each of the {len(given)} parameter(s).")
+    assigned = []
+    for index, (old, new) in enumerate(zip(given, now, strict=True)):
+        if old is None or new is None:
+            continue
+        if not isinstance(new, Tensor) or new.shape != old.shape:
+            raise RunError(f"ctx.{name}[{index}] was given a value that is not a tensor of the shape {(*old.shape,)}.")
+        if _place(new) != _place(old):
+            assigned.append((old, new.clone()))  # it may lie in another of the given
+    for old, new in assigned:
+        old.copy_(new)
+
+
+def _place(tensor: Tensor) -> Any:
+    return Recorder.current().view(tensor) if Recorder.is_on() else (tensor.data_ptr(), tensor.stride())
 
 
 def _checked(method: str, kind: str, result: Any, shapes: Sequence[Shape]) -> list[Any]:

@@ -23,6 +23,7 @@ class Setting(NamedTuple):
     frozen: frozenset[Ref] = frozenset()  # what must stay as it is, though ops update it
     optimizations: frozenset[str] = frozenset()
     log: Tensor | None = None  # with debug_info
+    unrecordable: dict[type, str] = {}  # noqa: RUF012  # the replayable layers that must run in Python, and why
 
 
 @dataclass(frozen=True, eq=False)

@@ -60,7 +60,9 @@ class BoundPlan:
     def _add_ambient(self, scope: ScopeState, given: list[Tensor]) -> dict[Ref, Handle]:
         handles = {}
         for ref in self.plan.ambient:
-            if ref != refs.RANDOM_KEY:
+            if ref == refs.SESSION and not self.plan.calls_python:
+                given.append(_unused_key("cpu"))
+            elif ref != refs.RANDOM_KEY:
                 handles[ref] = Handle([])
                 given.append(_number(handles[ref].number, "cpu"))
             elif self.plan.draws:
@@ -123,6 +125,6 @@ def _number(number: int, device: torch.device | str) -> Tensor:
 
 
 @cache
-def _unused_key(device: torch.device) -> Tensor:
+def _unused_key(device: torch.device | str) -> Tensor:
     with plain_tensors():
         return _number(0, device)

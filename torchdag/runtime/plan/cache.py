@@ -54,6 +54,11 @@ class PlanCache:
             self._keys[plan] = family
             self._drop_oldest()
 
+    def drop(self, plan: Plan) -> None:
+        with self._lock:
+            if self._bytes.pop(plan, None) is not None:  # another thread may have been first
+                self._drop(plan)
+
     def _added_bytes(self, plan: Plan) -> int:
         """A table that a layer keeps is a constant of all its plans, but takes memory only once."""
         held = {constant.data_ptr() for other in self._keys for constant in other.constants}

@@ -1,6 +1,7 @@
 """A plan: a job recorded for a family of shapes, optimised, placed in memory, and ready to replay."""
 
 from collections.abc import Callable
+from contextlib import suppress
 from contextvars import ContextVar
 from functools import cached_property
 from typing import Any
@@ -42,14 +43,22 @@ plan_listener: ContextVar[Callable[[str, Any], None] | None] = ContextVar("plan_
 def make_plan(request: Request, graph: Graph, passed: Passed, stored: Stored, scope: ScopeState, net: NetDef) -> "Plan":
     """A plan for as many shapes as can share it."""
     kernels.load_extension(scope.device)
-    setting = Setting(scope.device, scope.dtype, stored.frozen, usable(net.disabled))
-    if "symbolic_sizes" in setting.optimizations:
+    optimizations, unrecordable = usable(net.disabled), dict[type, str]()
+
+    def attempt(optimizations: frozenset[str], unrecordable: dict[type, str]) -> Plan:
+        setting = Setting(scope.device, scope.dtype, stored.frozen, optimizations, unrecordable=unrecordable)
+        return Plan(request, graph, passed, stored, setting, net)
+
+    while True:
+        if "symbolic_sizes" in optimizations:
+            with suppress(Exception):  # A user's layer may need real numbers. Any other fault comes up again below.
+                return attempt(optimizations, dict(unrecordable))
+        known = len(unrecordable)
         try:
-            return Plan(request, graph, passed, stored, setting, net)
+            return attempt(optimizations - {"symbolic_sizes"}, unrecordable)
         except Exception:
-            pass  # A user's layer may need real numbers. If the fault is another, it comes up again below.
-    setting = setting._replace(optimizations=setting.optimizations - {"symbolic_sizes"})
-    return Plan(request, graph, passed, stored, setting, net)
+            if len(unrecordable) == known:
+                raise
 
 
 class Plan:
@@ -69,6 +78,7 @@ class Plan:
             job, trace = self._record(request, graph, passed, stored, setting, net)
             # A run that draws nothing, such as a test between training steps, must not shift the draws of others.
             self.draws = any(call.op is UNIFORM or call.op is HOST for call in all_calls(trace.calls))
+            self.calls_python = any(call.op is HOST for call in all_calls(trace.calls))
             optimize(trace, setting.optimizations, self._show)
             self._show("optimized", trace)
             assembly = Assembly(
@@ -85,7 +95,7 @@ class Plan:
         own = {view.buffer for view in trace.remembered.values()}
         updated = {view.buffer for call in all_calls(trace.calls) for view in call.updated}
         self.changes_state = any(buffer.given for buffer in updated - own)
-        self.last_used = 0
+        self.watched, self.last_used = trace.watched, 0
 
         for device in {device for _, device in tape.bases}:
             kernels.load_extension(device)  # a layer may name its own
@@ -125,6 +135,10 @@ class Plan:
         if any(sizes[index] != value for index, value in self._fixed.items()):
             return False
         return sizes == self._first_sizes or self._passes_guards(sizes)
+
+    def is_outdated(self) -> bool:
+        """Whether a Python value has changed that a user's layer may have read when it was recorded."""
+        return any(place.has_changed() for place in self.watched)
 
     @cached_property
     def _passes_guards(self) -> Callable[[tuple[int, ...]], bool]:

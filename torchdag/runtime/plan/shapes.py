@@ -49,7 +49,7 @@ def describe(feeds: Mapping[str, Tensor], carried: Mapping[Ref, Any], earlier: R
                 map_views(exactly, value.tensors, Tensor), (*value.bottom_shapes,), (*value.top_shapes,), value.layout
             )
         bottoms, tops = tuple(map(symbols, value.bottom_shapes)), tuple(map(symbols, value.top_shapes))
-        return Saved(map_views(as_symbols, value.tensors, Tensor), bottoms, tops)
+        return Saved(map_views(as_symbols, value.tensors, Tensor), bottoms, tops, is_ticket=value.is_ticket)
 
     fed = {name: as_symbols(tensor) for name, tensor in feeds.items()}
     values = {ref: carry(value) for ref, value in carried.items()}

@@ -3,13 +3,31 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext
 from typing import Any
 from weakref import WeakValueDictionary
 
 import torch
 from torch import Tensor
+from torch._C import (
+    DispatchKey,
+    DispatchKeySet,
+    _are_functorch_transforms_active,
+    _dispatch_tls_local_exclude_set,
+    _dispatch_tls_local_include_set,
+    _ForceDispatchKeyGuard,
+)
+from torch._functorch.pyfunctorch import temporarily_clear_interpreter_stack
 
+_AUTOGRAD_AND_TORCH_FUNC = (
+    DispatchKeySet(DispatchKey.AutogradFunctionality)
+    | DispatchKeySet(DispatchKey.AutogradOther)
+    | DispatchKeySet(DispatchKey.AutogradNestedTensor)
+    | DispatchKeySet(DispatchKey.ADInplaceOrView)
+    | DispatchKeySet(DispatchKey.FuncTorchDynamicLayerFrontMode)
+    | DispatchKeySet(DispatchKey.FuncTorchDynamicLayerBackMode)
+)
 _numbers = itertools.count(1)
 _alive: WeakValueDictionary[int, Handle] = WeakValueDictionary()
 
@@ -25,6 +43,19 @@ class Handle:
 
 def find_handle(number: int | Tensor) -> Handle:
     return _alive[int(number)]
+
+
+@contextmanager
+def as_outside() -> Iterator[None]:
+    """For a user's code: torch as under a plain `no_grad`.
+
+    The engine takes autograd and torch.func out of the dispatcher, and without them their gradients are zeros.
+    """
+    # A transform around the engine's call is no business of this code.
+    with temporarily_clear_interpreter_stack() if _are_functorch_transforms_active() else nullcontext():
+        excluded = _dispatch_tls_local_exclude_set() - _AUTOGRAD_AND_TORCH_FUNC
+        with _ForceDispatchKeyGuard(_dispatch_tls_local_include_set(), excluded):
+            yield
 
 
 def _call(function: int, inputs: Sequence[Tensor], outputs: Sequence[Tensor]) -> None:

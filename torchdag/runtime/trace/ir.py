@@ -24,7 +24,6 @@ class Buffer:
     device: torch.device
     given: bool = False  # it comes from outside the run: a feed, a parameter, an earlier run's value
     assembled: bool = False  # it is filled part by part, each part once and before it is read
-    table: bool = False  # a user's layer made it from constants and sizes alone, and may have cached torch's result
     exposed: bool = False  # a user's layer has seen it, and may count on its strides in a later plan
 
 
@@ -60,6 +59,7 @@ class Saved:
     bottom_shapes: Sequence[tuple[int, ...]]
     top_shapes: Sequence[tuple[int, ...]]
     layout: Any = None  # of a loop: whose each tensor is
+    is_ticket: bool = False  # the layer ran in Python, and the one tensor is the number of what it saved there
 
 
 @dataclass(frozen=True, eq=False)
@@ -144,6 +144,7 @@ class Trace:
     kept: dict[Any, View | Saved] = field(default_factory=dict)  # by reference: what stays in the scope
     returned: list[View] = field(default_factory=list)  # goes to the caller; each has a buffer to itself
     callbacks: list[Any] = field(default_factory=list)  # of the calls into Python
+    watched: list[Any] = field(default_factory=list)  # the Python values that users' layers may have read
     names: dict[Buffer, Hashable] = field(default_factory=dict)  # the first value in each buffer, for printing
 
     def kept_buffers(self) -> list[Buffer]:

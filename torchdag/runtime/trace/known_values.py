@@ -1,8 +1,7 @@
 """What a user's layer computes from constants and sizes alone really is computed, since the layer may cache it.
 
-A table of positions is the usual case. While the layer is recorded it is a placeholder like any other, so the plan
-makes it anew for each shape. If the layer has kept it, it afterwards acts as the tensor that it would have been.
-Later plans then read that tensor, so torch's kernels make a table in the first plan too, and give the same bits.
+A table of positions is the usual case. While the layer is rehearsed it is a placeholder like any other. If the layer
+has kept it, it afterwards acts as the tensor that it would have been, and plans read that.
 """
 
 from collections.abc import Callable, Mapping
@@ -24,7 +23,6 @@ class KnownValues:
     def __init__(self) -> None:
         self._values = WeakTensorKeyDictionary()  # by placeholder
         self._spoiled: set[Buffer] = set()  # something unknown was written into these
-        self._computed: set[Buffer] = set()  # known values other than a fill were written into these
 
     def follow(self, call: Call, passed: Mapping[str, Any], results: Any) -> None:
         """Make a recorded call for real, if the values that it reads are known."""
@@ -37,8 +35,9 @@ class KnownValues:
         for result, value in zip(tree_leaves(results), tree_leaves(values), strict=True):
             if type(result) is Placeholder:
                 self._values[result] = value
-                if not is_factory and not call.op.is_view:
-                    self._computed.add(result.view_in_trace.buffer)
+
+    def add(self, tensor: Tensor, value: Tensor) -> None:
+        self._values[tensor] = value
 
     def replace(self, tensor: Tensor, other: Tensor) -> None:
         """The placeholder has taken the other's view."""
@@ -47,8 +46,6 @@ class KnownValues:
             self._values[tensor] = self._values[other]
 
     def outlive_recording(self) -> None:
-        for buffer in self._computed - self._spoiled:
-            buffer.table = True
         for tensor, value in list(self._values.items()):
             if self._is_known(tensor):
                 tensor.__class__, tensor.__dict__ = _Kept, {"value": value}
@@ -74,5 +71,10 @@ class _Kept(Tensor):
 
     @classmethod
     def __torch_function__(cls, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        args, kwargs = tree_map(lambda it: it.value if type(it) is _Kept else it, (args, kwargs or {}))
+        args, kwargs = tree_map(kept_value, (args, kwargs or {}))
         return func(*args, **kwargs)
+
+
+def kept_value(value: Any) -> Any:
+    """The tensor that a former placeholder stands for. Anything else stays as it is."""
+    return value.value if type(value) is _Kept else value

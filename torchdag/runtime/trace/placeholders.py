@@ -17,7 +17,7 @@ from typing import Any, NoReturn
 import numpy as np
 import torch
 from torch import Tensor
-from torch._C import _disabled_torch_function_impl
+from torch._C import _disabled_torch_function_impl, _set_throw_on_mutable_data_ptr
 
 from torchdag.errors import RunError
 from torchdag.runtime.trace import sizes
@@ -277,6 +277,7 @@ class Placeholder(Tensor):
         tensor = cls._make_wrapper_subclass(
             cls, shape, strides, as_size(view.offset), dtype=view.dtype, device=view.buffer.device, storage_size=0
         )
+        _set_throw_on_mutable_data_ptr(tensor)  # C++ code that goes for its memory would crash
         tensor.view_in_trace, tensor.recorder = view, recorder
         return tensor
 

@@ -12,19 +12,19 @@ from typing import Any
 from weakref import WeakKeyDictionary
 
 import torch
-from torch import Tensor
-from torch._C import _DisableTorchDispatch
+from torch import Tensor, nn
+from torch._C import DisableTorchFunction, _DisableTorchDispatch
+from torch._C._functorch import is_functorch_wrapped_tensor
 from torch._ops import OpOverload
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from torchdag.dense import check_memory, extent
 from torchdag.errors import RunError
-from torchdag.layers.base import is_built_in
-from torchdag.runtime.trace.host import HOST, find_handle
+from torchdag.runtime.trace.host import HOST, as_outside, find_handle
 from torchdag.runtime.trace.ir import NO_ORIGIN, Buffer, Call, Origin, Trace, View, copy_call
-from torchdag.runtime.trace.known_values import KnownValues
+from torchdag.runtime.trace.known_values import KnownValues, kept_value
 from torchdag.runtime.trace.placeholders import OUTLIVED, Placeholder, as_number, map_numbers
-from torchdag.runtime.trace.refusals import HostReadGuard, require_replayable
+from torchdag.runtime.trace.refusals import NOT_REPLAYABLE, HostReadGuard, require_replayable
 from torchdag.runtime.trace.rules import find_results
 from torchdag.runtime.trace.rules.arithmetic import fits_in_place
 from torchdag.runtime.trace.rules.factories import COPIES, EMPTY, FILLED, FILLED_BY
@@ -53,16 +53,16 @@ class Recorder(TorchDispatchMode):
 
     origin: Origin = NO_ORIGIN  # of the calls that are being recorded
 
-    def __init__(self) -> None:
+    def __init__(self, *, is_rehearsal: bool = False) -> None:
         super().__init__()
         self.trace = Trace()
         self.made: list[Buffer] = []
         self._assumptions = assumptions()
         self._token = object()  # marks its placeholders, which must not keep it alive
         self._real: WeakKeyDictionary[torch.UntypedStorage, Buffer] = WeakKeyDictionary()
-        self._constants: list[Buffer] = []
+        self._constants: dict[Buffer, Tensor] = {}
         self._read_only: set[Buffer] = set()
-        self._in_users_code = False
+        self._is_rehearsal = is_rehearsal
         self._known_values = KnownValues()
 
     @staticmethod
@@ -84,21 +84,28 @@ class Recorder(TorchDispatchMode):
             self._known_values.outlive_recording()
 
     @contextmanager
-    def guarding(self, layer: object, inputs: Iterable[Tensor | None]) -> Iterator[None]:
+    def guarding(self, inputs: Iterable[Tensor | None]) -> Iterator[None]:
         """Hold a user's layer to the rules. That slows recording, so built-in layers rely on their tests."""
-        if is_built_in(layer):
-            yield
-            return
         buffers = {self.view(tensor).buffer for tensor in inputs if tensor is not None}
         guarded, made_before = buffers - self._read_only, len(self.made)
         self._read_only |= guarded
-        self._in_users_code = True
-        with HostReadGuard(), OpenInterpolation():
+        with as_outside(), HostReadGuard(self._without_values), OpenInterpolation():
             yield
-        self._in_users_code = False
         self._read_only -= guarded
         for buffer in (*buffers, *self.made[made_before:]):
             buffer.exposed = True
+
+    def _without_values(self, tensor: Tensor) -> Tensor:
+        """A placeholder for a tensor from outside the recording."""
+        tensor = kept_value(tensor)
+        if type(tensor) not in (Tensor, nn.Parameter) or is_functorch_wrapped_tensor(tensor):
+            return tensor
+        if tensor.requires_grad and torch.is_grad_enabled():
+            raise RunError(f"It has autograd follow a tensor from outside the call, {NOT_REPLAYABLE}")
+        placeholder = self.placeholder(self.view(tensor))
+        if self._is_rehearsal:
+            self._known_values.add(placeholder, tensor)
+        return placeholder
 
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
@@ -124,7 +131,12 @@ class Recorder(TorchDispatchMode):
         if type(value) is Placeholder:
             self.trace.names.setdefault(value.view_in_trace.buffer, name)
 
+    def constant(self, buffer: Buffer) -> Tensor | None:
+        """The bytes of a buffer that was made outside the recording."""
+        return self._constants.get(buffer)
+
     def finish(self) -> Trace:
+        self.trace.constants += self._constants.values()
         self.trace.given += [*self._constants, *(view.buffer for view in self.trace.remembered.values())]
         return self.trace
 
@@ -141,10 +153,9 @@ class Recorder(TorchDispatchMode):
         if (buffer := self._real.get(storage)) is None:
             # Made outside the recording, as torch.tensor(...) is.
             self._real[storage] = buffer = Buffer(storage.nbytes(), tensor.device, given=True)
-            self._constants.append(buffer)
             self._read_only.add(buffer)
             with _DisableTorchDispatch():
-                self.trace.constants.append(torch.empty(0, dtype=torch.uint8, device=tensor.device).set_(storage))
+                self._constants[buffer] = torch.empty(0, dtype=torch.uint8, device=tensor.device).set_(storage)
         return view_of(tensor, buffer)
 
     def _argument(self, value: Any) -> Any:
@@ -157,18 +168,22 @@ class Recorder(TorchDispatchMode):
     def __torch_dispatch__(
         self, op: OpOverload, types: Any, args: Sequence[Any] = (), kwargs: Mapping[str, Any] | None = None
     ) -> Any:
+        with DisableTorchFunction():  # what guards a user's code is not meant for ours
+            return self._record(op, args, kwargs)
+
+    def _record(self, op: OpOverload, args: Sequence[Any], kwargs: Mapping[str, Any] | None = None) -> Any:
         op, args = plainest(op, args)
         if op in _IN_PLACE_VIEWS or (op is aten.set_.source_Tensor and type(args[0]) is Placeholder):
             return self._reshape_in_place(op, args)
         if op in _SCATTERS:
-            whole = self.__torch_dispatch__(aten.clone.default, (), args[:1])
-            part = self.__torch_dispatch__(_SCATTERS[op], (), (whole, *args[2:]), kwargs)
+            whole = self._record(aten.clone.default, args[:1])
+            part = self._record(_SCATTERS[op], (whole, *args[2:]), kwargs)
             if part.shape == args[1].shape:  # or else torch says what is wrong
-                self.__torch_dispatch__(aten.copy_.default, (), (part, args[1]))
+                self._record(aten.copy_.default, (part, args[1]))
                 return whole
-        require_replayable(op)
         info = describe_op(op)
         passed = {**dict(zip(info.defaults, args, strict=False)), **(kwargs or {})}
+        require_replayable(op, passed)
         call = Call(op, {name: self._argument(value) for name, value in passed.items()}, (), self.origin)
         if not self._read_only.isdisjoint(view.buffer for view in call.updated):
             raise RunError(
@@ -187,7 +202,7 @@ class Recorder(TorchDispatchMode):
         else:
             result, views = self._placeholders(call, find_results(call))
         self._add_call(call, info.name, views)
-        if self._in_users_code:
+        if self._is_rehearsal:
             self._known_values.follow(call, passed, result)
         return result
 
@@ -195,7 +210,7 @@ class Recorder(TorchDispatchMode):
         if type(tensor := args[0]) is not Placeholder:
             return op(*args)
         view_op, args = (_IN_PLACE_VIEWS[op], args) if op in _IN_PLACE_VIEWS else (aten.alias.default, args[1:])
-        reshaped = self.__torch_dispatch__(view_op, (), args)
+        reshaped = self._record(view_op, args)
         with _DisableTorchDispatch():
             Tensor.data.__set__(tensor, reshaped)  # type: ignore[attr-defined]
         tensor.view_in_trace, tensor.known = reshaped.view_in_trace, reshaped.known

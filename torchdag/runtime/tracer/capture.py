@@ -16,6 +16,7 @@ from torchdag.errors import DefinitionError, Error
 from torchdag.layers import Shape
 from torchdag.runtime.trace.placeholders import Placeholder, as_number, map_numbers
 from torchdag.runtime.trace.recorder import Recorder
+from torchdag.runtime.trace.refusals import lists_tensor
 from torchdag.runtime.trace.synonyms import OpenInterpolation
 from torchdag.runtime.trace.views import new_view
 from torchdag.runtime.tracer import autograd
@@ -51,15 +52,11 @@ class _AboveTheDispatcher(OpenInterpolation):
             return func(*args) or self._tracer.requires_grad(*args)
         if func in _REFUSED:
             refuse(_REFUSED[func])
-        if func in _READS or (func in _LITERALS and any(map(_lists_tensor, args))):
+        if func in _READS or (func in _LITERALS and any(map(lists_tensor, args))):
             args = map_numbers(lambda it: numbers(it, func.__name__) if isinstance(it, Tensor) else it, args)
             with _disable_current_modes():
                 return func(*map_numbers(lambda it: it.clone() if isinstance(it, Tensor) else it, args), **kwargs or {})
         return super().__torch_function__(func, types, args, kwargs)
-
-
-def _lists_tensor(value: Any) -> bool:
-    return isinstance(value, list | tuple) and any(isinstance(item, Tensor) or _lists_tensor(item) for item in value)
 
 
 @contextmanager

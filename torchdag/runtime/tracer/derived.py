@@ -25,10 +25,11 @@ def forward_and_save(layer: Layer, ctx: Context, bottoms: Sequence[Tensor], is_s
     draws = []
 
     def uniform(shape: Shape) -> Tensor:
-        draws.append(ctx.uniform(shape))
+        draws.append(draw(shape))
         return draws[-1].clone()
 
-    tops = layer.forward(replace(ctx, uniform=uniform), *bottoms)
+    draw, ctx.uniform = ctx.uniform, uniform
+    tops = layer.forward(ctx, *bottoms)
     ctx.save(*bottoms, *statistics, *draws)
     return tops
 
@@ -41,7 +42,7 @@ def derived_backward(layer: Layer, ctx: Context, top_diffs: Sequence[Tensor]) ->
     def forward(*tensors: Tensor) -> list[Tensor]:
         tracer().frozen.update(map(tracer().value, tensors))  # as in the first forward
         draws = iter(tensors[first_draw:])
-        again = replace(ctx, params=tensors[first_param:first_draw], uniform=lambda _: next(draws), saved=())
+        again = replace(ctx, params=[*tensors[first_param:first_draw]], uniform=lambda _: next(draws), saved=())
         return as_results(layer.forward(again, *tensors[:first_param]))
 
     wanted = [index for index, needed in enumerate(ctx.needs_diff) if needed]

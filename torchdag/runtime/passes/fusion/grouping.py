@@ -102,7 +102,7 @@ def _gather(items: list[Item], users: Counter[Buffer]) -> list[_Node]:
 
 def _may_move(call: Call) -> bool:
     """Whether the call may join a group. On a GPU, torch's sums are the faster ones."""
-    if call.origin.chains or not call.writes or call.writes[0].buffer.table:
+    if call.origin.chains or not call.writes:
         return False
     device = call.writes[0].buffer.device
     is_sum = call.op.overloadpacket in (torch.ops.aten.sum, torch.ops.aten.mean)

@@ -199,6 +199,68 @@ def test_traced_code_that_spreads_one_value_widely(spread):
     assert net.backward(scope, wrt=["x"])["x"].item() == 640
 
 
+def peaked(shape):
+    """Zeros and ones in turn, with one maximum in the middle."""
+    x = torch.arange(torch.Size(shape).numel()).remainder(2).float().view(shape)
+    x[tuple(size // 2 for size in shape)] = 2
+    return x
+
+
+def assert_near(found, expected):
+    for mine, theirs in zip(found, expected, strict=True):
+        assert_close(mine.double().cpu(), theirs.cpu(), rtol=0.01, atol=0.01)
+
+
+def diffs_in(dtype, net, scope, x):
+    """Of the input and the parameters, for the sum of the output."""
+    scope = scope.copy(dtype=dtype)
+    ((name, top),) = net.forward(scope, {net.inputs[0]: x}).items()
+    diffs = net.backward(scope, {name: torch.ones_like(top)}, wrt=net.inputs)
+    return [*diffs.values(), *(blob.diff for blobs in net.params(scope).values() for blob in blobs)]
+
+
+@pytest.mark.parametrize(
+    ("layer", "shape"),
+    [
+        (layers.Convolution(num_output=2, kernel_size=2), (1500, 2, 3, 3)),
+        (layers.Convolution(num_output=2, kernel_size=2, dilation=2), (1500, 2, 3, 3)),
+        (layers.Deconvolution(num_output=2, kernel_size=2), (1500, 2, 2, 2)),
+        (layers.Pooling(pool="AVE", kernel_size=30), (1, 1, 60, 60)),
+        (layers.Pooling(kernel_size=30), (1, 1, 60, 60)),
+    ],
+    ids=["convolution", "dilated", "deconvolution", "average", "maximum"],
+)
+def test_a_layer_whose_kernel_sums_many_diffs(layer, shape, device):
+    net, x = summing(layer, shape), peaked(shape)
+    scope = ready(net, device=device)
+    assert_near(diffs_in(HALF, net, scope, x), diffs_in(torch.float64, net, scope, x))
+
+
+@pytest.mark.parametrize(
+    ("function", "shape"),
+    [
+        (nn.Conv1d(2, 2, 2), (1500, 2, 3)),
+        (nn.LayerNorm(2), (1500, 2)),
+        (nn.MaxPool1d(900, 1), (1, 1, 1800)),
+        (nn.AdaptiveAvgPool2d(30), (1, 1, 1, 1)),
+        (nn.AdaptiveMaxPool3d(10), (1, 1, 1, 1, 1)),
+        (nn.ReplicationPad1d(400), (1, 1, 1)),
+        (nn.Unfold(24, padding=23), (1, 1, 1, 1)),
+        (lambda x: x.unfold(0, 400, 1) * 2, (800,)),
+        (lambda x: x.cummax(0).values, (1500,)),
+        (lambda x: F.grid_sample(x, x.new_zeros(1, 30, 30, 2), align_corners=False), (1, 1, 1, 1)),
+    ],
+    ids=["conv", "norm", "max", "adaptive_avg", "adaptive_max", "pad", "im2col", "unfold", "cummax", "grid_sample"],
+)
+def test_traced_code_whose_kernel_sums_many_diffs(function, shape, device):
+    x = peaked(shape)
+    net, scope = td.from_torch(function, x)
+    parameters = [*function.to(HALF).double().parameters()] if isinstance(function, nn.Module) else []
+    leaf = x.double().requires_grad_()
+    expected = torch.autograd.grad(function(leaf).sum(), [leaf, *parameters])
+    assert_near(diffs_in(HALF, net, scope.copy(device=device), x), expected)
+
+
 @pytest.mark.parametrize(
     "norm",
     [

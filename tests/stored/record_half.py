@@ -1,6 +1,7 @@
-"""Writes snapshots and pickled modules in the half types, with the numbers that they give."""
+"""Writes snapshots, pickled modules and pickled solvers in the half types, with the numbers that they give."""
 
 import os
+import pickle
 import sys
 from pathlib import Path
 
@@ -32,12 +33,14 @@ def module_results(module, dtype):
     return [y.detach(), *(parameter.grad for parameter in module.parameters())]
 
 
-def record():
+def record(version):
     expected = {}
     for name, dtype in DTYPES.items():
         solver = new_solver(dtype)
         solver.solve(max_iter=4)
         solver.snapshot(name)
+        if version != "0.1":
+            Path(f"{name}.solver.pickle").write_bytes(pickle.dumps(solver))
         net, scope = td.Net.parse((FIRST / "image.prototxt").read_text(), phase="test"), td.Scope(dtype=dtype)
         net.load_weights(scope, FIRST / "image.caffemodel")
         torch.save(module := td.as_module(net, scope).eval(), f"{name}.module.pt")
@@ -51,4 +54,4 @@ if __name__ == "__main__":
     if any(folder.iterdir()):
         raise SystemExit(f"{folder} is recorded already.")
     os.chdir(folder)
-    record()
+    record(sys.argv[1])

@@ -1,3 +1,4 @@
+import pickle
 import runpy
 from pathlib import Path
 
@@ -46,3 +47,22 @@ def test_a_snapshot_and_a_module_in_a_half_type(folder, name):
     np.testing.assert_allclose(found["losses"], expected["losses"], rtol=rounding)
     module = torch.load(folder / f"{name}.module.pt", weights_only=False)
     torch.testing.assert_close(script["module_results"](module, dtype), expected["module"], rtol=rounding, atol=0)
+
+
+@pytest.mark.parametrize(
+    "path", sorted(HERE.glob("*-half/*.solver.pickle")), ids=lambda it: f"{it.parent.name}/{it.name}"
+)
+def test_a_solver_in_a_half_type_keeps_every_bit_of_its_weights(path, tmp_path):
+    script, name = runpy.run_path(str(HERE / "record_half.py")), path.name.removesuffix(".solver.pickle")
+    unpickled, restored = pickle.loads(path.read_bytes()), script["new_solver"](script["DTYPES"][name])
+    restored.restore(path.with_name(f"{name}_iter_4.solverstate"))
+
+    def in_float32(model):
+        restored.net.load_weights(scope := td.Scope(), model)
+        return restored.net.state_dict(scope)
+
+    stored = in_float32(path.with_name(f"{name}_iter_4.caffemodel"))
+    for solver in unpickled, restored:
+        solver.snapshot(tmp_path / "again")
+        torch.testing.assert_close(in_float32(tmp_path / "again_iter_4.caffemodel"), stored, rtol=0, atol=0)
+    assert script["resumed_results"](unpickled)["losses"] == script["resumed_results"](restored)["losses"]

@@ -53,6 +53,12 @@ def through_a_half_part(x):
 
 
 CASES = {
+    "widen_half_kernels": (
+        lambda x: F.fold(x.bfloat16(), 3, 2),
+        (4, 4),
+        "copy_ col2im copy_ copy_",
+        "copy_ copy_ col2im copy_ copy_ copy_",
+    ),
     "direct_convolution": (
         lambda x: F.conv2d(x, FILTERS),
         (1, 2, 3, 3),

@@ -21,6 +21,7 @@ from torchdag.runtime.passes.hoist import hoist_from_loops
 from torchdag.runtime.passes.joins import join_in_place
 from torchdag.runtime.passes.lowering.batch_norm import accurate_batch_norm, expand_batch_norm
 from torchdag.runtime.passes.lowering.convolution import direct_convolution
+from torchdag.runtime.passes.lowering.half_kernels import widen_half_kernels
 from torchdag.runtime.passes.lowering.layer_norm import direct_layer_norm
 from torchdag.runtime.passes.lowering.layout import channels_last
 from torchdag.runtime.passes.lowering.pooling import direct_pooling
@@ -29,6 +30,7 @@ from torchdag.runtime.passes.zeroing import skip_zeroing
 from torchdag.runtime.trace.ir import Trace
 
 TRACE_PASSES = (
+    widen_half_kernels,
     channels_last,
     direct_convolution,
     direct_pooling,
@@ -47,7 +49,7 @@ TRACE_PASSES = (
     fuse_elementwise,
     split_rows,
 )
-REQUIRED_PASSES = (accurate_batch_norm, sum_in_float32, round_half_products)
+REQUIRED_PASSES = (widen_half_kernels, accurate_batch_norm, sum_in_float32, round_half_products)
 _SWITCHES = [function.__name__ for function in TRACE_PASSES if function not in REQUIRED_PASSES]
 OPTIMIZATIONS = (*_SWITCHES, "symbolic_sizes", "reuse_memory", "native_replay")
 _NEED_VECTORS = {"channels_last", "direct_convolution", "direct_pooling", "direct_layer_norm", "direct_gemm"}

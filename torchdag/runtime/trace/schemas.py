@@ -1,5 +1,6 @@
 """What an ATen op's schema says: which arguments it writes, and which overload writes its result in place."""
 
+import re
 from functools import cache
 from typing import Any, NamedTuple
 
@@ -34,6 +35,11 @@ def overwritten_arguments(op: OpOverload) -> tuple[str, ...]:
     if op.namespace == "torchdag":
         return tuple(name for name in written_arguments(op) if name in _OUR_RESULTS)
     return tuple(arg.name for arg in schema_of(op).arguments if arg.is_out)
+
+
+def takes_a_shape(op: OpOverload) -> bool:
+    """Whether the op takes `self` only for its shape and layout, so that nothing need have written it."""
+    return bool(re.fullmatch(r"aten::\w*(pool\dd(_with_indices)?|pad\dd|nll_loss(2d)?)_backward", schema_of(op).name))
 
 
 @cache

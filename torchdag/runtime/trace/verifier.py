@@ -1,14 +1,10 @@
 """What every trace must satisfy, after recording and after each pass."""
 
-import re
 from collections.abc import Iterator, Sequence
 
 from torchdag.runtime.trace.ir import Buffer, Call, Clock, Item, Loop, Trace, View, views_in
-from torchdag.runtime.trace.schemas import schema_of
+from torchdag.runtime.trace.schemas import schema_of, takes_a_shape
 from torchdag.runtime.trace.views import byte_range, is_contiguous, is_whole
-
-# These take `self` only for its shape and layout, so nothing need have written it.
-_TAKE_A_SHAPE = re.compile(r"aten::\w*(pool\dd(_with_indices)?|pad\dd|nll_loss(2d)?)_backward")
 
 
 def verify_trace(trace: Trace) -> list[str]:
@@ -45,7 +41,7 @@ def _call_faults(call: Call, clocks: list[Clock], written: set[Buffer], given: s
         yield f"has the arguments {list(call.args)}, which do not fit its schema"
     for view in call.reads:
         # A call may fill a new buffer part by part, as `index_put_` does.
-        is_shape = view is call.args.get("self") and _TAKE_A_SHAPE.fullmatch(schema_of(call.op).name)
+        is_shape = view is call.args.get("self") and takes_a_shape(call.op)
         needs_values = view not in call.updated and not is_shape
         for fault in _view_faults(view, clocks, written if needs_values else None):
             yield f"reads a view that {fault}"

@@ -8,7 +8,6 @@ import torch
 from torch import Tensor
 
 from torchdag.layers import Shape
-from torchdag.layers.tensors import widened
 from torchdag.runtime.trace.schemas import aten
 from torchdag.runtime.tracer.gradients.table import RULES, Deferred, Rule, joint_rule, rule
 
@@ -96,8 +95,6 @@ def _passing_on(name: str, backward: str, *parameters: str) -> None:
     kernel = getattr(aten, backward).default
 
     def function(diff: Tensor, *args: Any) -> Tensor:
-        if "upsample" in name:  # one pixel may have been spread over more than a half type can count
-            diff = widened(diff)
         like = [diff.new_empty(arg) if it == "like_self" else arg for it, arg in zip(parameters, args, strict=True)]
         return kernel(diff, *like)
 

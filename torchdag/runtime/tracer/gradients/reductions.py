@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from torchdag.layers import Shape
+from torchdag.layers.tensors import widened
 from torchdag.runtime.trace.schemas import aten
 from torchdag.runtime.tracer.gradients.table import rule
 
@@ -59,7 +60,9 @@ def _to_place(diff: Tensor, self_shape: Shape, out1: Tensor, dim: int) -> Tensor
 rule("amax amin", self=_shared)
 rule("max min median nanmedian", self=_shared_by_all)
 rule("max.dim min.dim median.dim nanmedian.dim mode kthvalue", self=_to_place)
-rule("sort sort.stable topk cummax cummin", self=_to_places)
+rule("sort sort.stable topk", self=_to_places)
+# One element may win more often than a half type can count.
+rule("cummax cummin", self=lambda diff, self_shape, out1, dim: _to_places(widened(diff), self_shape, out1, dim))
 
 # Spreads and norms
 

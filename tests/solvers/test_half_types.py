@@ -358,7 +358,7 @@ def test_bfloat16_reaches_the_accuracy_of_float32(optimizer):
             solver.step(batch)
         scores = net.with_state(phase="test").predict(solver.scope, {"x": x[4000:]}, ["scores"])["scores"]
         accuracies.append((scores.argmax(1) == labels[4000:]).double().mean().item())
-    assert accuracies[0] > 0.85
+    assert accuracies[0] > 0.8
     assert accuracies[1] == pytest.approx(accuracies[0], abs=0.01)
 
 

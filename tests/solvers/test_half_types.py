@@ -121,6 +121,15 @@ def test_diffs_add_up_over_frames(layer, options, device):
     assert all(blob.diff.item() == 640 for blob in net.params(scope)["layer"])
 
 
+@pytest.mark.parametrize("recompute", [False, True])
+def test_a_static_inputs_diff_adds_up_over_frames(recompute):
+    b = td.Builder("cell")
+    b.add(layers.Add(), *(b.input(name, (1, 1)) for name in ("x", "bias", "h_prev")), top="h")
+    net = td.unroll(b.build(), {"h_prev": "h"}, ["h"], static=["bias"], recompute=recompute)
+    net.forward(scope := ready(net), {"x": torch.ones(640, 1, 1), "bias": torch.ones(1, 1)}, outputs=["h_final"])
+    assert net.backward(scope, {"h_final": torch.ones(1, 1)}, wrt=["bias"])["bias"].item() == 640
+
+
 def test_a_loop_has_one_product_for_a_weights_diff():
     b = td.Builder("cell")
     b.add(layers.InnerProduct(num_output=3, bias_term=False), b.input("h_prev", (2, 3)), name="layer", top="g")

@@ -169,6 +169,34 @@ def test_an_empty_row_of_a_static_input_may_hold_anything():
     assert_diffs_match(net, scope, params)
 
 
+def test_sequences_whose_width_equals_the_batch_need_no_state_to_have_rows():
+    b = td.Builder()
+    b.add(L.Eltwise(operation="PROD"), b.input("x", (3, 3)), b.input("z", (3, 3)), name="y")
+    x, valid = torch.rand(1, 3, 3), torch.tensor([[True, False, True]])
+    x[~valid] = torch.nan
+    y = td.unroll(b.build(), mask="valid").predict(td.Scope(), {"x": x, "z": x, "valid": valid})["y"]
+    assert_close(y, x.square().nan_to_num(0))
+
+
+@pytest.mark.parametrize("shape", [(0, 2), (3, 2), (3, 1, 2)], ids=str)
+@pytest.mark.parametrize("is_tied", [False, True])
+def test_a_static_target_has_rows(is_tied, shape):
+    b = td.Builder()
+    x, context = b.add(L.TanH(), b.input("x", (3, 2)), name="y"), b.input("context", (3, 2))
+    guess = b.add(L.Reshape(shape=shape), b.add(L.Add(), x, context) if is_tied else context)
+    b.add(L.EuclideanLoss(), guess, b.input("target", (3, 2)), name="loss")
+    net = td.unroll(b.build(), static=["context", "target"], mask="valid")
+    x, (context, target), valid = torch.rand(2, 3, 2), torch.rand(2, 3, 2), torch.tensor([[1, 0, 1], [1, 0, 0]])
+    wanted = (x.tanh() * is_tied + context - target)[valid == 1].square().sum() / 2 / 3
+    context[1] = target[1] = torch.nan
+    feeds = {"x": x, "context": context, "target": target, "valid": valid}
+    assert_close(net.predict(td.Scope(), feeds)["loss"], wanted)
+
+
+def test_a_layer_on_the_live_rows_is_recomputed():
+    assert_masks(cell(lambda b, x: b.add(Centered(), x)), [5, 2, 0, 4], centered, recompute=True)
+
+
 def test_a_nan_state_does_not_survive_a_reset():
     net = td.unroll(cell(), {"h_prev": "h"}, ["h"], reset="start")
     scope = ready(net)

@@ -52,7 +52,7 @@ def apply_mask(wiring: Wiring, mask: str, reset: str | None, sequence_count: int
     require(len(unmasked.shapes[mask]) == 1, f'the mask "{mask}" must have the shape (T, batch).')
     sequences = [value for value in wiring.inputs[:sequence_count] if value != mask]
     statics = [value for value in wiring.inputs[sequence_count:] if value not in wiring.states]
-    rows = find_rows(unmasked, mask, list(wiring.states), sequences, statics)
+    rows = find_rows(unmasked, mask, list(wiring.states), sequences, statics, wiring.results)
     step = _Step(unmasked, mask, rows, _computed_from(rows.axes.keys() - {mask}, wiring.nodes))
     aware = _computed_from({mask}, wiring.nodes)
     trusted = {node.name for node in wiring.nodes if not aware.isdisjoint(node.bottoms)}

@@ -42,14 +42,15 @@ class Place(NamedTuple):
 class RowTracker:
     def __init__(self, batch: Number, remedy: str) -> None:
         self._batch, self._remedy = _number(batch), remedy
-        self._strides: dict[Buffer, int] = {}  # in bytes, from one row to the next
+        # The bytes that hold rows, and how many lie from one row to the next. An earlier run's values share a buffer.
+        self._strides: dict[Buffer, list[tuple[range, int]]] = {}
 
     def mark(self, view: View, axis: int) -> None:
         if len(view.shape) > axis and _number(view.shape[axis]) == self._batch:
             self._note(view, Place(axis - len(view.shape), 1))
 
     def has_rows(self, view: View) -> bool:
-        return view.buffer in self._strides
+        return self._between_rows(view) is not None
 
     def follow(self, items: Iterable[Item]) -> None:
         """Raises RowsMixed. Where a call's rows cannot be told, it takes the results to have none."""
@@ -74,10 +75,18 @@ class RowTracker:
     def _note(self, view: View, place: Place) -> None:
         stride = _number(view.strides[place.axis]) * place.run * view.dtype.itemsize
         if stride and self._batch > 1:
-            self._strides[view.buffer] = stride
+            self._strides.setdefault(view.buffer, []).append((_bytes(view), stride))
+
+    def _between_rows(self, view: View) -> int | None:
+        for span, stride in reversed(self._strides.get(view.buffer, ())):
+            own = _bytes(view)
+            if max(own.start, span.start) < min(own.stop, span.stop):
+                return stride
+        return None
 
     def _place(self, call: Call, view: View) -> Place:
-        between_rows, shape = self._strides[view.buffer], _shape(view)
+        between_rows, shape = self._between_rows(view), _shape(view)
+        assert between_rows is not None
         for axis in range(-len(shape), 0):
             stride = _number(view.strides[axis]) * view.dtype.itemsize
             if stride and between_rows % stride == 0 and (stride * shape[axis]) % (between_rows * self._batch) == 0:
@@ -129,3 +138,10 @@ def _number(size: Number) -> int:
 
 def _shape(view: View) -> list[int]:
     return [*map(_number, view.shape)]
+
+
+def _bytes(view: View) -> range:
+    """From a view's first byte to its last."""
+    start, shape = _number(view.offset), _shape(view)
+    last = start + sum((size - 1) * _number(stride) for size, stride in zip(shape, view.strides, strict=True))
+    return range(0) if 0 in shape else range(start * view.dtype.itemsize, (last + 1) * view.dtype.itemsize)

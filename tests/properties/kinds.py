@@ -2,13 +2,12 @@
 
 from math import log, prod
 
-import numpy as np
 import torch
 from torch.nn import functional
 
-import torchdag as td
 from torchdag import layers
-from torchdag.layers import Param
+
+from . import user_layers
 
 MOST_LOSS = -log(torch.finfo(torch.float32).tiny)
 WEIGHTS = {}  # how often each kind is tried
@@ -22,45 +21,8 @@ def kind(weight):
     return listed
 
 
-class NumpySine(td.Layer):
-    """gain * sin(x). It is not replayable, so it runs in Python on every call."""
-
-    def params(self, bottoms):
-        return [Param((1,))]
-
-    def forward(self, ctx, bottom):
-        ctx.save(bottom.numpy())
-        return torch.from_numpy(np.sin(bottom.numpy())) * ctx.params[0]
-
-    def backward(self, ctx, top_diff):
-        bottom = torch.from_numpy(ctx.saved[0])
-        if ctx.param_diffs[0] is not None:
-            ctx.param_diffs[0].add_((top_diff * bottom.sin()).sum())
-        return top_diff * bottom.cos() * ctx.params[0]
-
-
-class Stutter(td.Layer):
-    """Repeats the first row once or twice, by the size of the first element."""
-
-    dynamic = True
-
-    def forward(self, ctx, bottom):
-        return stuttered(bottom)
-
-    def backward(self, ctx, top_diff):
-        extra = len(top_diff) - ctx.bottom_shapes[0][0]
-        return torch.cat([top_diff[: extra + 1].sum(0, keepdim=True), top_diff[extra + 1 :]])
-
-
-USER_LAYERS = (NumpySine, Stutter)
-
-
-def stuttered(x):
-    return torch.cat([x[:1]] * (1 + int(x.flatten()[0].abs() > 0.4321)) + [x])
-
-
 def along(vector, x):
-    return vector.view(-1, *[1] * (x.dim() - 2))
+    return vector.view(len(vector), *[1] * (x.dim() - 2))
 
 
 def any_axis(net, rng, shape):
@@ -100,9 +62,51 @@ def activation(net, rng, x, shape):
 
 @kind(1)
 def exponential(net, rng, x, shape):
-    x = net.add(layers.Exp(scale=0.5), lambda x: (x / 2).exp(), net.add(layers.TanH(), torch.tanh, x))
-    if rng.random() < 0.5:
+    with_log = rng.random() < 0.5
+    x = positive(net, x, pooled=not with_log)
+    if with_log:
         net.add(layers.Log(shift=1), torch.log1p, x)
+
+
+def positive(net, x, pooled=False):
+    """Outside the pool, no inner feed can make it negative."""
+    return net.add(layers.Exp(scale=0.5), lambda x: (x / 2).exp(), net.add(layers.TanH(), torch.tanh, x), pooled=pooled)
+
+
+@kind(2)
+def singular(net, rng, x, shape):
+    """A function with no value or no slope at 0, of a blob that is 0 wherever a positive input is."""
+    if len(shape) == 1:
+        return
+    factor = net.input(shape, positive=True)
+    x = net.add(layers.Multiply(), torch.mul, factor, positive(net, x), pooled=False)
+    way = rng.choice(["log", "power", "norm", "cosine"])
+    if way == "log":
+        net.add(layers.Log(), torch.log, x)
+    elif way == "power":
+        power = rng.choice([0.5, -0.5, -1])
+        net.add(layers.Power(power=power), lambda x: x**power, x)
+    elif way == "norm":
+        squares = net.add(layers.Reduction(operation="SUMSQ", axis=1), squared_norms, x, pooled=False)
+        inverse = net.add(layers.Power(power=-0.5), torch.rsqrt, squares, pooled=False)
+        net.add(layers.Scale(axis=0), lambda x, scale: x * scale.view(len(x), *[1] * (x.dim() - 1)), x, inverse)
+    else:
+        layer = rng.choice(user_layers.COSINE_LOSSES)()
+        net.add(layer, lambda a, b: (1 - functional.cosine_similarity(a, b)).sum(), x, factor, role="total")
+
+
+def squared_norms(x):
+    return x.square().flatten(1).sum(1)
+
+
+@kind(3)
+def dropout(net, rng, x, shape):
+    ratio, scale_train = rng.choice([0.25, 0.5, 0.75]), rng.random() < 0.8
+    layer = layers.Dropout(dropout_ratio=ratio, scale_train=scale_train)
+    if net.training:
+        net.add(layer, lambda x, draws: x * (draws >= ratio) / (1 - ratio * scale_train), x, role="random")
+    else:
+        net.add(layer, lambda x: x if scale_train else x * (1 - ratio), x)
 
 
 @kind(2)
@@ -159,7 +163,7 @@ def linear(net, x, outputs, axis=1, **options):
     bias_term, transpose = net.rng.random() < 0.7, net.rng.random() < 0.2
 
     def function(x, weight, bias=0):
-        return x.reshape(*x.shape[:axis], -1) @ (weight if transpose else weight.t()) + bias
+        return x[..., None].flatten(axis) @ (weight if transpose else weight.t()) + bias
 
     if len(net.shape(x)) == 1:
         x = net.add(layers.Reshape(shape=(0, 1)), lambda x: x[:, None], x, role="selects", pooled=False)
@@ -180,12 +184,20 @@ def shared(net, rng, x, shape):
         net.add(layer, function, x, specs=specs)
 
 
-@kind(1)
+def labels(net, shape, classes):
+    """Fed as they are, or computed from what is fed."""
+    fed = net.input(shape, classes)
+    if net.rng.random() < 0.6:
+        return fed
+    return net.add(layers.Power(scale=-1, shift=classes - 1), lambda x: classes - 1 - x, fed, role="labels")
+
+
+@kind(2)
 def embedding(net, rng, x, shape):
     if len(shape) > 1:
-        layer = layers.Embed(num_output=shape[-1], input_dim=4, bias_term=False)
-        rows = net.add(layer, lambda index, table: table[index.long()], net.input(shape[:-1], 4), params=1)
-        net.shareable.pop()  # only labels may enter it
+        count = rng.choice([4, 4, 2500])  # the half types count only to 256 and 2,048
+        layer = layers.Embed(num_output=shape[-1], input_dim=count, bias_term=False)
+        rows = net.add(layer, lambda index, table: table[index], labels(net, shape[:-1], count), params=1, shared=False)
         net.add(layers.Add(), torch.add, rows, x)
 
 
@@ -233,6 +245,8 @@ def batch_norm(net, rng, x, shape):
     is_stored = not net.training if use_global_stats is None else use_global_stats
 
     def function(x, means, variances, weight):
+        if x.numel() == 0:
+            return x, (means, variances, weight)
         axes, count = [0, *range(2, x.dim())], x.numel() // x.shape[1]
         if is_stored:
             mean, variance, after = means / weight, variances / weight, (means, variances, weight)
@@ -264,13 +278,13 @@ def reduction(net, rng, x, shape):
 
 @kind(4)
 def reshape(net, rng, x, shape):
-    kept = net.by_rows or rng.random() < 0.5
+    kept = int(net.by_rows or rng.random() < 0.5)
     sizes, left = [], prod(shape[kept:])
     for _ in range(rng.randint(0, 3 - kept)):
         sizes.append(rng.choice([size for size in range(1, 8) if left % size == 0]))
         left //= sizes[-1]
     layer = layers.Reshape(shape=(*[0] * kept, *sizes, -1))
-    net.add(layer, lambda x: x.reshape(*x.shape[:kept], *sizes, -1), x, role="selects")
+    net.add(layer, lambda x: x[..., None].flatten(kept).unflatten(-1, (*sizes, -1)), x, role="selects")
 
 
 @kind(2)
@@ -323,35 +337,114 @@ def copies(net, rng, x, shape):
 @kind(3)
 def loss(net, rng, x, shape):
     def entropies(scores, labels):
-        losses = functional.cross_entropy(scores, labels.long(), reduction="none").reshape(len(scores), -1)
+        losses = functional.cross_entropy(scores, labels, reduction="none")[..., None].flatten(1)
         return (losses - (losses.detach() - MOST_LOSS).clamp_min(0)).mean(1)  # the limit leaves the gradient be
-
-    def distances(a, b):
-        return (a - b).square().reshape(len(a), -1).sum(1) / 2
 
     if len(shape) > 1 and rng.random() < 0.6:
         scores = net.add(layers.TanH(), torch.tanh, x, pooled=False) if rng.random() < 0.5 else x
-        labels = net.input((shape[0], *shape[2:]), shape[1])
-        net.add(layers.SoftmaxWithLoss(), entropies, scores, labels, role="loss", pooled=False)
+        net.add(layers.SoftmaxWithLoss(), entropies, scores, labels(net, (shape[0], *shape[2:]), shape[1]), role="loss")
     else:
-        net.add(layers.EuclideanLoss(), distances, x, net.like(shape), role="loss", pooled=False)
+        net.add(
+            layers.EuclideanLoss(), lambda a, b: squared_norms((a - b)[..., None]) / 2, x, net.like(shape), role="loss"
+        )
 
 
-@kind(2)
-def in_python(net, rng, x, shape):
-    net.add(NumpySine(), lambda x, gain: x.sin() * gain, x, params=1)
+@kind(4)
+def users_sine(net, rng, x, shape):
+    net.add(rng.choice(user_layers.SINES)(), lambda x, gain: x.sin() * gain, x, params=1)
+
+
+@kind(3)
+def users_other(net, rng, x, shape):
+    way = rng.choice(["two tops", "random", "total"])
+    if way == "two tops":
+        layer = rng.choice(user_layers.POLARS)()
+        net.add(layer, lambda a, b: torch.view_as_real(a * (1j * b).exp()).unbind(-1), x, net.like(shape), tops=2)
+    elif way == "random":
+        # Under a mask an ordinary layer draws for the live rows alone, so a net without the mask cannot tell its draws.
+        jitters = [it for it in user_layers.JITTERS if it.replayable or not net.is_masked]
+        net.add(rng.choice(jitters)(), lambda x, draws: x * (draws + 0.5), x, role="random")
+    else:
+        net.add(rng.choice(user_layers.SOFT_MAXIMA)(), lambda x: (1 + x.tanh().exp().sum()).log(), x, role="total")
 
 
 @kind(2)
 def dynamic(net, rng, x, shape):
     """The rows are cropped to the bottom's again, so that later layers can join the two."""
     if net.outer is None:
-        longer = net.add(*rng.choice(SMOOTH), net.add(Stutter(), stuttered, x, pooled=False), pooled=False)
+        flag = net.input((1,), 2, batched=False)
+        longer = net.add(user_layers.Stutter(), user_layers.stuttered, x, flag, pooled=False)
+        longer = net.add(*rng.choice(SMOOTH), longer, pooled=False)
         net.add(layers.Crop(axis=0), lambda x, model: x[: len(model)], longer, x, role="selects")
+
+
+@kind(3)
+def empty(net, rng, x, shape):
+    """A branch of blobs with no elements. It joins the bottom again if its shape still fits."""
+    if (axis := any_axis(net, rng, shape)) is None:
+        return
+    pool, hollow = net.pool, (*shape[:axis], 0, *shape[axis + 1 :])
+    net.pool = []
+    model = net.input(hollow)
+    if rng.random() < 0.6:
+        net.add(layers.Crop(axis=axis), lambda x, _: x.narrow(axis, 0, 0), x, model, role="selects")
+    net.pool, by_rows, net.by_rows = net.pool[-1:], net.by_rows, True
+    for _ in range(rng.randint(0, 3)):
+        rng.choice(FOR_ANY_AXIS if axis else FOR_NO_ROWS)(net, rng, net.pool[-1], net.shape(net.pool[-1]))
+    last, net.pool, net.by_rows = net.pool[-1], pool, by_rows
+    if net.shape(last) == hollow:
+        net.add(layers.Concat(axis=axis), lambda *xs: torch.cat(xs, axis), *rng.sample([x, last], 2), role="selects")
+
+
+@kind(5)
+def caffe_loop(net, rng, x, shape):
+    """Caffe's LSTM or RNN over the bottom's first axis."""
+    if len(shape) < 3 or shape[0] > 40 or net.is_masked:
+        return
+    is_lstm, size, has_static = rng.random() < 0.75, rng.choice([1, 3, 8]), rng.random() < 0.3
+    is_exposed, state_count = net.outer is not None or rng.random() < 0.5, 1 + is_lstm
+
+    def function(x, cont, *rest, states=None):
+        rest = list(rest)
+        static = rest.pop(0) if has_static else None
+        if is_exposed:
+            states = [rest.pop(0)[0] for _ in range(state_count)]
+        states = states or [x.new_zeros(x.shape[1], size)] * state_count
+        from_x = x.flatten(2) @ rest.pop(0).t() + rest.pop(0)
+        if has_static:
+            from_x = from_x + static @ rest.pop(0).t()
+        tops = [x.new_zeros(0, x.shape[1], size)]
+        for drive, goes_on in zip(from_x, cont, strict=True):
+            states = [torch.where(goes_on[:, None] != 0, state, 0.0) for state in states]
+            gates = drive + states[0] @ rest[0].t()
+            if is_lstm:
+                i, f, o, g = gates.chunk(4, 1)
+                c = f.sigmoid() * states[1] + i.sigmoid() * g.tanh()
+                states = [top := o.sigmoid() * c.tanh(), c]
+            else:
+                states = [gates.tanh()]
+                top = (states[0] @ rest[1].t() + rest[2]).tanh()
+            tops.append(top[None])
+        return [torch.cat(tops), *(state[None] if is_exposed else state for state in states)]
+
+    bottoms = [x, cont := net.input(shape[:2], 2, begins=not is_exposed)]
+    if has_static:
+        bottoms.append(net.input((shape[1], 2), batched=False))
+    if is_exposed:
+        unread = None if net.outer else lambda feeds: (feeds[cont][:1] == 0).any(0, keepdim=True)
+        bottoms += [net.input((1, shape[1], size), batched=False, unread=unread) for _ in range(state_count)]
+    layer = (layers.LSTM if is_lstm else layers.RNN)(num_output=size, expose_hidden=is_exposed)
+    role, tops = ("rounds", 1 + state_count) if is_exposed else ("remembers", 1)
+    top = net.add(
+        layer, function, *bottoms, role=role, params=5 - 2 * is_lstm + has_static, tops=tops, pooled=False, shared=False
+    )
+    net.pool.append(top)
 
 
 def branches(net, rng, x, shape):
     """A residual block or an inception block, whose branches keep the plane's size."""
+    if len(shape) != 4:
+        return
     layer = layers.Convolution(num_output=shape[1], kernel_size=3, pad=1)
     other = net.add(layer, lambda *tensors: functional.conv2d(*tensors, padding=1), x, params=2, pooled=False)
     if rng.random() < 0.5:
@@ -361,6 +454,8 @@ def branches(net, rng, x, shape):
 
 
 def global_pooling(net, rng, x, shape):
+    if len(shape) != 4:
+        return
     pool, function, role = rng.choice(
         [("MAX", functional.adaptive_max_pool2d, "selects"), ("AVE", functional.adaptive_avg_pool2d, "rounds")]
     )
@@ -370,5 +465,7 @@ def global_pooling(net, rng, x, shape):
 
 FOR_ANY_PLANE = [
     *(convolution, convolution, convolution, pooling, pooling, branches, branches, global_pooling),
-    *(rectifier, activation, per_channel, batch_norm, softmax, copies, in_python),
+    *(rectifier, activation, per_channel, batch_norm, softmax, copies, users_sine),
 ]
+FOR_ANY_AXIS = [rectifier, activation, eltwise, broadcast, dropout, softmax, permute, copies, users_sine, users_other]
+FOR_NO_ROWS = [*FOR_ANY_AXIS, *FOR_ANY_PLANE, inner_product, other_norm, reduction, embedding, matmul, slices, loss]

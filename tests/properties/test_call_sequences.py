@@ -27,6 +27,7 @@ class Forward(NamedTuple):
     feeds: dict
     params: dict
     blobs: dict
+    seed: int
 
 
 class Calls(RuleBasedStateMachine):
@@ -44,7 +45,7 @@ class Calls(RuleBasedStateMachine):
         for key, value in random_params(self.growth, self.blobs, self.generator).items():
             self.blobs[key].data = value
         self.params, self.diffs = self.read("data"), self.read("diff")
-        self.history, self.iteration = defaultdict(int), 0
+        self.history, self.iteration, self.seed = defaultdict(int), 0, 0
         self.freezes, self.forwards, self.returned, self.snapshots = [{}, {}, {}], {}, [], []
         self.folder = tempfile.TemporaryDirectory()
 
@@ -62,11 +63,12 @@ class Calls(RuleBasedStateMachine):
     def learned(self, reference):
         return {key: it for key, it in reference.params.items() if gets_diff(self.growth, key, reference.frozen)}
 
-    def check(self, scope, results, expect, params=None):
+    def check(self, scope, results, expect, forward=None):
         """`expect(reference)` gives the results, the parameters that change, and the diffs that do."""
 
         def with_state(noise):
-            reference = Reference(params or self.params, self.frozen(scope), self.growth.force_backward, noise)
+            params, seed = (forward.params, forward.seed) if forward else (self.params, self.seed)
+            reference = Reference(params, self.frozen(scope), self.growth.force_backward, noise, seed)
             wanted, changed, diffs = expect(reference)
             return wanted | labelled("param", self.params | changed) | labelled("param diff", self.diffs | diffs)
 
@@ -83,7 +85,9 @@ class Calls(RuleBasedStateMachine):
         self.check(scope, results, expect)
 
     def feeds(self, batch):
-        """The model's, and a copy for the call."""
+        """The model's, and a copy for the call. That also gets a new seed."""
+        self.seed += 1
+        self.scopes[0].seed(self.seed)
         feeds = random_feeds(self.growth, self.generator, batch)
         return feeds, {name: it.to(self.dtype, copy=True) for name, it in feeds.items()}
 
@@ -100,6 +104,7 @@ class Calls(RuleBasedStateMachine):
         (feeds, fed), params, place = self.feeds(batch), self.params, self.scopes[scope]
         if halves := self.halves(seed):
             self.net.forward(place, fed, end=halves[0])
+            place.seed(self.seed)
             outputs = self.net.forward(place, start=halves[1])
         else:
             outputs = self.net.forward(place, fed)
@@ -107,7 +112,7 @@ class Calls(RuleBasedStateMachine):
             tensor.fill_(torch.nan)
         blobs = {name: place[name].data.clone() for name in self.names}
         self.check_forward(scope, feeds, blobs | self.named(outputs) | {"loss": self.net.loss(place)})
-        self.forwards[scope] = Forward(feeds, params, blobs)
+        self.forwards[scope] = Forward(feeds, params, blobs, self.seed)
         if then_backward:
             self.backward(scope, seed)
 
@@ -144,7 +149,7 @@ class Calls(RuleBasedStateMachine):
             diffs = {key: self.diffs[key] + reference.noise(self.diffs[key]) + it for key, it in added.items()}
             return reference.gradients(total, {name: inputs[name] for name in wrt}), {}, diffs
 
-        self.check(scope, results, expect, last.params)
+        self.check(scope, results, expect, last)
 
     def check_update(self, results, compute):
         """`compute(reference)` gives the results and the gradients."""
@@ -248,6 +253,7 @@ class Calls(RuleBasedStateMachine):
         (_, fed), place = self.feeds(None), self.scopes[scope]
         run = self.net.forward if keep else self.net.predict
         labels = [it.bottoms[-1] for it in self.growth.formulas if it.name.startswith(("softmaxwithloss", "embed"))]
+        labels = [name for name in labels if name in fed]
         with pytest.raises(td.Error):
             if mistake == "output":
                 run(place, fed, ["no such blob"])

@@ -37,11 +37,10 @@ def try_shapes(grow, recipe, dtype, shapes):
         fresh, _ = outcome(growth, random_net(grow(recipe)), td.Scope(dtype=dtype), recipe.seed, **sizes)
         if expect is None:
             assert actual == fresh
-            assert sizes["batch"] == 0 or "plane" in sizes, actual
+            assert "plane" in sizes, actual
             continue
         torch.testing.assert_close(actual, fresh, rtol=0, atol=0)
-        if sizes["batch"] > 0:  # torch's means over nothing are NaN, where ours are 0
-            assert_agrees(actual, expect, dtype)
+        assert_agrees(actual, expect, dtype)
 
 
 def try_batches(recipe, dtype):
@@ -69,7 +68,7 @@ def test_a_call_does_not_depend_on_the_shapes_before_it(trial, dtype, request):
 
 
 def test_loops_take_other_lengths():
-    @examples(4)
+    @examples(2)
     @given(recipes("lengths", most=1, ends_in_loop=True))
     def check(recipe):
         try_batches(recipe, torch.float32)

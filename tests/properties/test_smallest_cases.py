@@ -8,7 +8,7 @@ from torch.testing import assert_close
 import torchdag as td
 from torchdag.layers import Add, BatchNorm, Embed, SoftmaxWithLoss, TanH
 
-from .kinds import NumpySine
+from .user_layers import NumpySine
 
 
 def test_a_blob_that_a_loop_takes_and_ignores_is_readable():

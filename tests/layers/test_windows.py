@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from single_layers import OneLayer, assert_matches, draw, randn
 from torch.testing import assert_close
 
+import torchdag as td
 from torchdag.layers import SPP, Convolution, Deconvolution, Filler, Im2col, Pooling
 
 # The size, kernel, stride, pad and dilation of up to five axes.
@@ -99,6 +100,12 @@ def test_stochastic_pooling_in_testing_is_the_mean_of_the_draw():
     image = randn(2, 3, 6, 5).abs()
     pooling = OneLayer(Pooling(pool="STOCHASTIC", kernel_size=3, stride=2, pad=1), image, phase="test")
     assert_close(pooling.forward(), sums(image**2) / sums(image))
+
+
+@pytest.mark.parametrize("phase", ["train", "test"])
+def test_stochastic_pooling_refuses_negative_values(phase):
+    with pytest.raises(td.Error, match="negative. Put a ReLU"):
+        OneLayer(Pooling(pool="STOCHASTIC", kernel_size=1), [[[[1.0, -1.0]]]], phase=phase).forward()
 
 
 @pytest.mark.parametrize("phase", ["train", "test"])

@@ -8,12 +8,14 @@ import torch
 from torch import Tensor
 
 from torchdag.layers.base import Context, Shape
-from torchdag.layers.tensors import widened
+from torchdag.layers.tensors import aten, widened
 from torchdag.layers.windows import Geometry, folded, padded, unfolded
 
 
 def forward(ctx: Context, bottom: Tensor, geometry: Geometry) -> Tensor:
     """Training draws one element of each window, and testing gives the mean of that draw."""
+    problem = "STOCHASTIC pooling takes the values for probabilities, but one is negative. Put a ReLU before it."
+    aten._assert_async.msg((bottom < 0).any().logical_not(), problem)
     windows = _windows(ctx, bottom, geometry)
     if not ctx.training:
         top = (windows * windows).sum(-1, keepdim=True) * _inverse_sums(windows)

@@ -1,4 +1,5 @@
 import os
+import subprocess
 import sys
 from pathlib import Path
 
@@ -143,6 +144,15 @@ def test_a_net_loads_without_its_data_where_the_options_give_the_shape(layer):
     for kind in ("LMDB", "images"):
         source(kind, IMAGES, batch_size=1)
     assert net.predict(scope)["data"].shape == (2, 3, 4, 4)
+
+
+def test_an_lmdb_that_is_written_meanwhile_is_refused():
+    net, scope = net_for([datum(IMAGES[0], 1)], prefetch=1), td.Scope()
+    net.predict(scope)
+    write = "import lmdb\nwith lmdb.open('db').begin(write=True) as writer: writer.put(b'new', b'')"
+    subprocess.run([sys.executable, "-c", write], check=True)
+    with pytest.raises(td.Error, match="db was written while a net read it"):
+        batches(net, 5, scope)  # more than were read ahead
 
 
 def test_an_lmdb_can_be_rewritten_once_its_scope_is_dropped():

@@ -6,7 +6,7 @@ import os
 import shutil
 import tempfile
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass, field
 from itertools import islice
@@ -24,10 +24,22 @@ class Database:
     keys: Callable[[], Iterator[bytes]]
     get: Callable[[bytes], bytes]
     count: int | None = None  # a LevelDB's shows when its end is reached
+    has_changed: Callable[[], bool] = lambda: False  # a LevelDB is read from a stand-in, which cannot
     _rest: Iterator[bytes] | None = field(default=None, init=False)
     _index: int = field(default=0, init=False)  # of the next key in `_rest`
 
+    def values_of(self, keys: Sequence[bytes]) -> list[bytes]:
+        values = list(map(self.get, keys))
+        self._require_unchanged()
+        return values
+
+    def _require_unchanged(self) -> None:
+        """We hold no lock, so a writer may reuse the pages that we read."""
+        if self.has_changed():
+            raise FileError(f"{self.path} was written while a net read it. Finish writing, then use a new scope.")
+
     def keys_at(self, positions: range) -> list[bytes]:
+        self._require_unchanged()
         found: list[bytes] = []
         while missing := len(positions) - len(found):
             if self.count == 0:
@@ -59,7 +71,13 @@ def open_lmdb(path: str) -> Iterator[Database]:
             if size < needed:  # reading past the end of a mapped file would kill the process
                 raise FileError(f"{file} is cut short: it has {size:,} of {needed:,} bytes. Copy or make it again.")
             with environment.begin() as reader:
-                yield Database(path, lambda: reader.cursor().iternext(values=False), reader.get, statistics["entries"])
+                yield Database(
+                    path,
+                    lambda: reader.cursor().iternext(values=False),
+                    reader.get,
+                    statistics["entries"],
+                    lambda: environment.info()["last_txnid"] != reader.id(),
+                )
     except (lmdb.Error, OSError) as error:
         raise FileError(
             f"{path}: cannot be read as an LMDB: {error}. Check the path, and close the database if you have it open."

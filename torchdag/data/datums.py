@@ -80,9 +80,9 @@ class Data(Transforming, Prefetching):
 
     def _records(self, database: Database, keys: Sequence[bytes]) -> tuple[Images, np.ndarray]:
         parse, datums = schema.messages("caffe.proto")["Datum"].FromString, []
-        for key in keys:
+        for key, value in zip(keys, database.values_of(keys), strict=True):
             try:
-                datums.append(parse(database.get(key)))
+                datums.append(parse(value))
             except DecodeError:
                 raise _no_datum(_name(database, key)) from None
         labels = np.array([datum.label for datum in datums], np.int64)

@@ -13,6 +13,7 @@ from torch.testing import assert_close
 
 import torchdag as td
 from torchdag import layers as L
+from torchdag.runtime.plan import schedule
 
 
 @pytest.fixture(autouse=True)
@@ -80,6 +81,34 @@ def test_a_net_full_of_hazards_trains_as_under_simple(device, executor, workers,
         wanted = history(hazard_net(), device, runs)
         assert wanted.isfinite().all()
         assert torch.equal(history(hazard_net(executor=executor, workers=workers), device, runs), wanted)
+
+
+@pytest.mark.parametrize(("stretches", "reach"), [(1, 4096), (2, 9)])
+def test_the_order_is_safe_beyond_what_the_planner_tells_apart(monkeypatch, stretches, reach):
+    monkeypatch.setattr(schedule, "MOST_STRETCHES", stretches)
+    monkeypatch.setattr(schedule, "REACH", reach)
+    assert torch.equal(history(hazard_net(executor="shuffled"), "cpu", 9), history(hazard_net(), "cpu", 9))
+
+
+@pytest.mark.parametrize("executor", ["simple", "shuffled"])
+@pytest.mark.parametrize("part", ["data", "diff"])
+def test_a_feed_may_be_memory_that_the_step_changes(executor, part):
+    b = td.Builder()
+    x = b.input("x", (4, 4))
+    b.add(L.Reduction(operation="SUMSQ"), b.add(L.InnerProduct(num_output=4), x, name="fc"), loss_weight=1)
+    b.add(L.TanH(), b.input("beside", (4, 4)))
+    net = b.build(executor=executor)
+
+    def train(take):
+        solver, results = td.Solver(net, ready(net), td.SGD(lr=0.1)), []
+        weight = net.params(solver.scope)["fc"][0]
+        for _ in range(8):
+            weight.diff.fill_(0.5)
+            fed = take(getattr(weight, part))
+            results += [solver.step({"x": fed, "beside": fed}), weight.data.clone()]
+        return results
+
+    assert_close(train(torch.Tensor.numpy), train(torch.clone), rtol=0, atol=0)
 
 
 @pytest.mark.parametrize("executor", ["dag", "shuffled"])

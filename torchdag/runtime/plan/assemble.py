@@ -110,24 +110,22 @@ class Assembly:
         """What a task touches. Buffers share a place only where their tasks wait for each other anyway."""
         if item is None:
             bases = task.bases if isinstance(task, Release) else [view.buffer for view in task.writes]  # type: ignore[union-attr]
-            return [Access(self._owners[base], 0, self.bases[base][0] + 1, True) for base in bases]
-        found = accesses(item.reads, item.writes)
-        # Making or dropping a base moves its views, even if they are empty.
-        empty = [access for access in found if access.start == access.end]
-        return found + [access._replace(end=access.end + 1) for access in empty] + _chains(item)
+            return [Access(self._owners[base], writes=True) for base in bases]
+        return _touched(item)
 
 
-def _chains(item: Item) -> list[Access]:
-    return [Access(name, 0, 1, True) for name in {name for call in all_calls([item]) for name in call.origin.chains}]
+def _touched(item: Item) -> list[Access]:
+    chains = {name for call in all_calls([item]) for name in call.origin.chains}
+    return accesses(item.reads, item.writes) + [Access(name, writes=True) for name in chains]
 
 
-def _order(items: list[Item]) -> tuple[dict[Buffer, int], list[int]]:
-    """For each buffer the items that touch it, and for each item those that it follows anyway, as sets of bits."""
-    touched = [accesses(item.reads, item.writes) + _chains(item) for item in items]
-    users: dict[Any, int] = defaultdict(int)
+def _order(items: list[Item]) -> tuple[dict[Buffer, list[int]], list[int]]:
+    """For each buffer the items that touch it, and for each item those that it follows anyway."""
+    touched = list(map(_touched, items))
+    users: dict[Any, list[int]] = defaultdict(list)
     for index, found in enumerate(touched):
         for access in found:
-            users[access.place] |= 1 << index
+            users[access.place].append(index)
     return users, pasts(dependencies(touched))
 
 

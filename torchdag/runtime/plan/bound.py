@@ -1,6 +1,7 @@
 """A plan bound to the sizes of one shape and to one root scope's memory, which is what the engine runs."""
 
 import sys
+from bisect import bisect
 from functools import cache
 
 import torch
@@ -34,6 +35,8 @@ class BoundPlan:
     ) -> tuple[dict[str, Tensor], Result]:
         """`given` has the tensors of the feeds and the carried values. This adds the others, in `record`'s order."""
         plan = self.plan
+        if plan.changes_state:
+            self._copy_feeds_that_are_stored(given, stored)
         sessions: dict[Ref, Handle] = {}
         if earlier is not None:
             given += earlier.bases
@@ -56,6 +59,14 @@ class BoundPlan:
         returned = dict(zip(plan.returns, results))  # noqa: B905  # the keyword would double this line's time
         bases = results[len(returned) :]
         return returned, Result(plan.kept, self.sizes, bases, sessions) if bases or sessions else self._keeps_nothing
+
+    def _copy_feeds_that_are_stored(self, given: list[Tensor], stored: Stored) -> None:
+        """A plan takes feeds to lie apart from parameters and their diffs, so it might change one before reading it."""
+        bounds = self.plan.stored_bounds(stored)
+        for index in range(self.plan.feed_count):
+            if bisect(bounds, given[index].data_ptr()) % 2:
+                with plain_tensors():
+                    given[index] = given[index].clone()
 
     def _add_ambient(self, scope: ScopeState, given: list[Tensor]) -> dict[Ref, Handle]:
         handles = {}

@@ -75,26 +75,26 @@ def _units(size: int) -> int:
 
 
 def place_in_order(
-    lives: Mapping[Buffer, Life], users: Mapping[Buffer, int], done: Sequence[int]
+    lives: Mapping[Buffer, Life], users: Mapping[Buffer, Sequence[int]], pasts: Sequence[int]
 ) -> tuple[dict[Buffer, int], int]:
     """As `place` does, but for tasks that run side by side: sharing memory must not make one wait for another.
 
-    As sets of bits, `users` has the tasks that touch each buffer, and `done` each task with all that it follows.
+    `users` lists the tasks that touch each buffer. Bit n of a task's past says that it follows the task n before it.
     """
     first_tenants: dict[Buffer, Buffer] = {}  # of each buffer's block
     tenants: dict[int, list[Buffer]] = defaultdict(list)  # the latest buffer in each block, by size
     for buffer in sorted(lives, key=lambda buffer: lives[buffer].first):
-        tasks, past = users.get(buffer, 0), -1
-        while tasks:
-            task = tasks.bit_length() - 1
-            tasks, past = tasks ^ 1 << task, past & done[task]
+        tasks = users.get(buffer, ())
+        past = -1  # what all of them follow, counted back from the first
+        for task in tasks:
+            past &= pasts[task] >> (task - tasks[0])
+        first_tenants[buffer] = buffer
         blocks = tenants[buffer.size if varies(buffer.size) else _units(buffer.size)]
-        over = (old for old in blocks[:-33:-1] if lives[old].last < lives[buffer].first and not users[old] & ~past)
-        if (old := next(over, None)) is None:
-            first_tenants[buffer] = buffer
-        else:
-            first_tenants[buffer] = first_tenants[old]
-            blocks.remove(old)
+        for index in reversed(range(len(blocks))[-32:]):
+            old = blocks[index]
+            if lives[old].last < lives[buffer].first and all(past >> (tasks[0] - user) & 1 for user in users[old]):
+                first_tenants[buffer] = first_tenants[blocks.pop(index)]
+                break
         blocks.append(buffer)
     offsets, size = place({first: lives[first] for first in first_tenants.values()}, reuse=False)
     return {buffer: offsets[first] for buffer, first in first_tenants.items()}, size

@@ -22,7 +22,7 @@ from torchdag.runtime.passes import optimize, usable
 from torchdag.runtime.plan.assemble import Assembly
 from torchdag.runtime.plan.job import Job, Request
 from torchdag.runtime.plan.record import record, take_inputs
-from torchdag.runtime.plan.shapes import Passed, exactly
+from torchdag.runtime.plan.shapes import Passed, exactly, tie_sizes_of_many_feeds
 from torchdag.runtime.replay.executors import Schedule, find_executor
 from torchdag.runtime.replay.tape import all_instructions
 from torchdag.runtime.results import Kept
@@ -75,6 +75,7 @@ class Plan:
             symbols = [symbol(index) for index in range(len(passed.sizes))]
             for size in symbols:
                 settle(size)
+            tie_sizes_of_many_feeds(passed)
             job, trace = self._record(request, graph, passed, stored, setting, net)
             # A run that draws nothing, such as a test between training steps, must not shift the draws of others.
             self.draws = any(call.op is UNIFORM or call.op is HOST for call in all_calls(trace.calls))
@@ -104,6 +105,8 @@ class Plan:
         is_native = "native_replay" not in net.disabled
         self.schedule = Schedule(tape, assembly.after, fresh, setting.device, net.workers, is_native)
         self._stored_tensors: WeakKeyDictionary[Stored, list[Tensor]] = WeakKeyDictionary()
+        self._stored_bounds: WeakKeyDictionary[Stored, list[int]] = WeakKeyDictionary()
+        self.feed_count = len(passed.feeds)
 
     def _record(
         self, request: Request, graph: Graph, passed: Passed, stored: Stored, setting: Setting, net: NetDef
@@ -148,3 +151,11 @@ class Plan:
         if (tensors := self._stored_tensors.get(stored)) is None:
             tensors = self._stored_tensors[stored] = [stored[ref] for ref in self._stored]
         return tensors
+
+    def stored_bounds(self, stored: Stored) -> list[int]:
+        """The addresses at which the stored tensors' storages start and end, in order."""
+        if (bounds := self._stored_bounds.get(stored)) is None:
+            storages = [tensor.untyped_storage() for tensor in self.stored_tensors(stored)]
+            spans = {(storage.data_ptr(), storage.data_ptr() + storage.nbytes()) for storage in storages}
+            bounds = self._stored_bounds[stored] = sorted(address for span in spans for address in span)
+        return bounds

@@ -10,8 +10,10 @@ from torch import Tensor
 from torchdag.runtime.refs import Ref
 from torchdag.runtime.results import Kept, Result
 from torchdag.runtime.trace.ir import Saved, View, map_views
-from torchdag.runtime.trace.sizes import Number, symbol
+from torchdag.runtime.trace.sizes import Number, assumptions, symbol
 from torchdag.runtime.trace.views import contiguous_strides
+
+MANY_FEEDS, MOST_OPEN_SIZES = 128, 8
 
 
 class Passed(NamedTuple):
@@ -54,6 +56,25 @@ def describe(feeds: Mapping[str, Tensor], carried: Mapping[Ref, Any], earlier: R
     fed = {name: as_symbols(tensor) for name, tensor in feeds.items()}
     values = {ref: carry(value) for ref, value in carried.items()}
     return Passed(fed, values, None if earlier is None else earlier.kept, tuple(sizes))
+
+
+def tie_sizes_of_many_feeds(passed: Passed) -> None:
+    """Give the equal sizes among very many feeds one symbol, and leave only a few symbols open.
+
+    A Concat would else place its nth feed at a sum of n symbols, which makes planning quadratic.
+    """
+    if len(passed.feeds) <= MANY_FEEDS:
+        return
+    known = assumptions()
+    kinds: list[Number] = []
+    for view in passed.feeds.values():
+        for size in view.shape:
+            if any(known.equal(size, kind) for kind in kinds):
+                continue
+            if len(kinds) < MOST_OPEN_SIZES:
+                kinds.append(size)
+            else:
+                known.fixed(size)
 
 
 @lru_cache(maxsize=256)

@@ -17,6 +17,7 @@ from torchdag.runtime.trace.views import disjoint
 
 REACH = 32  # how many calls may lie between two that are fused
 MOST_CALLS, MOST_OPERANDS = 64, 40
+MOST_FULL_GROUPS = 2  # that a call looks past. The parts of a wide Slice fill one after the other
 SPLIT = torch.ops.torchdag.split_backward.default
 
 Touched = dict[Buffer, set[View]]
@@ -53,10 +54,13 @@ class _Node:
             self.kind == later.kind
             and not self.buffers.isdisjoint(later.buffers)
             and (self.kept is None or later.kept is None or self.kept == later.kept)
-            and len(self.items) + len(later.items) <= MOST_CALLS
-            and len(self.operands() | later.operands()) <= MOST_OPERANDS
+            and self.has_room_for(later)
             and all(one == two and one.shape == self.assignments[0].shape for one, two in self.shared(later))
         )
+
+    def has_room_for(self, later: _Node) -> bool:
+        calls = len(self.items) + len(later.items)
+        return calls <= MOST_CALLS and len(self.operands() | later.operands()) <= MOST_OPERANDS
 
     def operands(self) -> set[View]:
         return set().union(*self.reads.values(), *self.writes.values())
@@ -111,7 +115,7 @@ def _may_move(call: Call) -> bool:
 
 def _join_earlier(nodes: list[_Node], position: int) -> int | None:
     """Move the node up to a group, or else that group down to the node. Returns where they then are."""
-    node, can_rise = nodes[position], True
+    node, can_rise, full_groups = nodes[position], True, 0
     for index in range(position - 1, max(position - REACH, -1), -1):
         group = nodes[index]
         if group.buffers.isdisjoint(node.buffers):
@@ -121,6 +125,9 @@ def _join_earlier(nodes: list[_Node], position: int) -> int | None:
             nodes[position] = group
             del nodes[position if can_rise else index]
             return index if can_rise else position - 1
+        full_groups += group.kind == node.kind and not group.has_room_for(node)
+        if full_groups > MOST_FULL_GROUPS:
+            break
         can_rise = can_rise and node.commutes(group)
     return None
 

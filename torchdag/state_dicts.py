@@ -121,6 +121,7 @@ def write_state(
         blobs = _with_other_phase(graphs, entries, scope)
         for key, value in values.items():
             blobs[entries[key].slot].load(value)
+        scope.shared.writes.note(blobs[entries[key].slot].data for key in values)
     return IncompatibleKeys(missing, unexpected)
 
 

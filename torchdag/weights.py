@@ -51,6 +51,7 @@ def load_weights(
         create_params(graph, scope, seed, unfilled=values)
         for parameter, blob in Binding([graph], scope).blobs.items():
             blob.load(values[parameter].reshape(parameter.shape), exact=exact)
+            scope.shared.writes.note([blob.data])
     return list(problems)
 
 
@@ -66,6 +67,7 @@ def overlay_weights(graph: Graph, scope: ScopeState, path: FilePath) -> list[str
         blobs = Binding([graph], scope).blobs
         for parameter, stored in values.items():
             blobs[parameter].load(stored.reshape(parameter.shape))
+        scope.shared.writes.note(blobs[parameter].data for parameter in values)
     return list(problems)
 
 

@@ -156,12 +156,35 @@ def test_a_weight_that_changes_before_backward_is_an_error():
             loss.backward()
 
 
+@pytest.mark.parametrize("way", ["update", "load_weights", "load_state_dict", "copy_from", "copy_to"])
+def test_a_weight_that_the_scope_changes_before_backward_is_an_error(way, tmp_path):
+    net = forked_net()
+    scope, other = ready(net), ready(net)
+    net.save_weights(other, tmp_path / "other.pt")
+    change = {
+        "update": td.Solver(net, scope, td.SGD(lr=0.1, weight_decay=0.5)).update,
+        "load_weights": lambda: net.load_weights(scope, tmp_path / "other.pt"),
+        "load_state_dict": lambda: net.load_state_dict(scope, net.state_dict(other)),
+        "copy_from": lambda: scope.copy_from(other),
+        "copy_to": lambda: td.as_module(net, other).copy_to(scope),
+    }[way]
+    module, converted = td.as_module(net, scope), td.as_module(net, scope).float()
+    stale, unshared = loss_of(module), loss_of(converted)
+    change()
+    with pytest.raises(td.Error, match='changed the parameters of layer "trunk"'):
+        stale.backward()
+    unshared.backward()
+    loss_of(module).backward()
+
+
 def test_a_change_to_another_weight_of_the_scope_is_no_error():
     net = forked_net()
-    left, right = (td.as_module(net, scope, name) for scope in [ready(net)] for name in ("left", "right"))
+    scope = ready(net)
+    left, right = (td.as_module(net, scope, name) for name in ("left", "right"))
     result, twin = left(*inputs()), forked_pair()[1]
     with torch.no_grad():
         right.right.weight.zero_()
+    net.load_state_dict(scope, {"right.bias": torch.ones(2)}, strict=False)
     (result.sum() + twin(*inputs())[0].sum()).backward()
     assert_close(left.trunk.weight.grad, twin.trunk.weight.grad)
 

@@ -106,6 +106,8 @@ def main(rank, folder):
 
     def steer(report):
         steered.lr /= 2
+        if report.iteration % 2:
+            steered.net.params(steered.scope)["fc1"][0].data.numpy()[0] = report.iteration / 10
         (steered.scope.freeze if report.iteration == 1 else steered.scope.unfreeze)("fc2")
 
     steered.solve([half(batch())] * 4, callbacks=[steer], test_interval=0 if rank else 2)

@@ -61,6 +61,7 @@ def test_two_ranks(tmp_path):
         assert "gone: cannot be read" in found["errors"][0]
         assert "The ranks differ" in found["errors"][1]
         assert found["steered"][1] == 0.1 / 16
+        assert found["steered"][0][0][0].tolist() == [0.3] * 5
         for words, message in zip(["cannot be made", "ranks differ", "tensors on meta"], found["refused"], strict=True):
             assert words in message
     torch.testing.assert_close(root["steered"], other["steered"], rtol=0, atol=0)

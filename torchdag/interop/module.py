@@ -22,6 +22,7 @@ from torchdag.net import Net, graph_of
 from torchdag.runtime.feeds import name_list
 from torchdag.runtime.random import RandomStream
 from torchdag.runtime.state import ScopeState, Shared
+from torchdag.runtime.writes import Watch
 from torchdag.scope import Scope, state_of
 from torchdag.state_dicts import layer_keys, under_own_keys
 
@@ -50,7 +51,8 @@ class NetModule(nn.Module):
         self._leader = next((index for index, it in enumerate(layout.entries) if it.learned and it.follows_scope), None)
         # Keep the data layers' places, but not the caller's scope, whose memory a move to a GPU should free.
         state = state_of(scope)
-        self._data = _data_scope(Shared(RandomStream(state.shared.random.seed), state.shared.lock))
+        shared = state.shared
+        self._data = _data_scope(Shared(RandomStream(shared.random.seed), shared.lock, writes=shared.writes))
         nodes = [node for phase in layout.phases.values() for node in graph_of(phase.net).dynamic_nodes]
         self._data.cursors = {node.cursor_key: state.cursor(node.cursor_key) for node in nodes}
 
@@ -86,7 +88,7 @@ class NetModule(nn.Module):
         stored = {slot: params[position].detach() for slot, position in phase.positions.items()}
         leaves = [*map(feeds.get, route.inputs), *(params[phase.positions[it.slot]] for it in route.parameters)]
         if leaves:
-            outputs = NetFunction.apply((scope, route, feeds, stored), *leaves)
+            outputs = NetFunction.apply((scope, route, feeds, stored, self._data.shared.writes.watch()), *leaves)
         else:
             outputs, _ = scope.forward(route, feeds, stored)
         results = dict(zip(phase.outputs, outputs, strict=True))
@@ -104,6 +106,8 @@ class NetModule(nn.Module):
                 )
         for blob, tensor in pairs:
             blob.data = tensor
+            if blob.data.data_ptr() != tensor.data_ptr():
+                state_of(scope).shared.writes.note([blob.data])
 
     def extra_repr(self) -> str:
         return f"inputs={list(self.inputs)}, outputs={list(self.outputs)}"
@@ -181,9 +185,9 @@ class NetFunction(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        ctx: Any, call: tuple[ModuleScope, Route, Any, dict[Slot, Tensor]], *leaves: Tensor
+        ctx: Any, call: tuple[ModuleScope, Route, Any, dict[Slot, Tensor], Watch], *leaves: Tensor
     ) -> tuple[Tensor, ...]:
-        scope, route, feeds, params = call
+        scope, route, feeds, params, ctx.watch = call
         outputs, result = scope.forward(route, feeds, params)
         ctx.scope, ctx.route = scope, route
         ctx.devices = [leaf.device for leaf in leaves]
@@ -203,6 +207,11 @@ class NetFunction(torch.autograd.Function):
         refuse_double_backward(output_diffs)
         saved, count = ctx.saved_tensors, len(ctx.slots)
         params = {slot: tensor.contiguous() for slot, tensor in zip(ctx.slots, saved, strict=False)} | ctx.statistics
+        if ctx.watch.addresses and (changed := [slot for slot in ctx.slots if ctx.watch.has_seen(params[slot])]):
+            raise RunError(
+                f'The scope changed the parameters of layer "{changed[0][0]}" after the module\'s forward, so the '
+                "gradient would be wrong. Call backward before you update or load weights, or call the module again."
+            )
         result = ctx.result._replace(bases=[*ctx.result.bases, *saved[count:]])
         diffs = ctx.scope.backward(ctx.route, result, params, output_diffs)
         return None, *(

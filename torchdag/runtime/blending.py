@@ -43,6 +43,7 @@ def blend(target: ScopeState, source: ScopeState, tau: float) -> None:
         versions = target.shared.version, source.shared.version
         if source not in known or known[source].versions != versions:
             known[source] = _Pairing(versions, _pair_stretches(target, source))
+        target.shared.writes.note(pair.target for pair in known[source].pairs)
         for mine, theirs, block, span in known[source].pairs:
             if tau == 1 or block.wide:
                 mine.copy_(theirs)

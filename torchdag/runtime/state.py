@@ -22,6 +22,7 @@ from torchdag.runtime.debug import DebugInfo
 from torchdag.runtime.random import RandomStream
 from torchdag.runtime.replay.executors import Resources
 from torchdag.runtime.results import Run
+from torchdag.runtime.writes import Writes
 
 DTYPES = (torch.float32, torch.float64, torch.bfloat16, torch.float16)
 
@@ -34,6 +35,7 @@ class Shared:
     lock: Any = field(default_factory=threading.RLock)  # held while parameters, their diffs or statistics change
     version: int = 0  # counts the changes to which parameters a scope sees or has frozen
     resources: Resources = field(default_factory=Resources)
+    writes: Writes = field(default_factory=Writes)  # whatever changes learned parameters notes it here
 
 
 class ScopeState:

@@ -58,8 +58,7 @@ class TrainingLoop:
 
         def tell(report: Report) -> None:
             progress(report)
-            for callback in settings.callbacks:
-                callback(report)
+            self.ranks.call_back(settings.callbacks, report)
 
         def save() -> None:
             nonlocal saved_at

@@ -151,7 +151,7 @@ class TrainingStep:
             self.iteration += 1
 
     def _prepare(self) -> Update:
-        """Set the rate, and follow what has been frozen since the last iteration."""
+        """Set the rate, follow what has been frozen since the last iteration, and announce the update."""
         state = self.state
         state.rate[0] = step_size(self.optimizer, self.iteration)
         if self._version != self.scope.shared.version:
@@ -159,7 +159,9 @@ class TrainingStep:
             self._version, state.frozen = binding.version, binding.frozen
         if state.frozen not in self._updates:
             self._updates[state.frozen] = self._new_update()
-        return self._updates[state.frozen]
+        update = self._updates[state.frozen]
+        self.scope.shared.writes.note(state[refs.param(parameter.slot)] for parameter in update.trained)
+        return update
 
     def _new_update(self) -> Update:
         state, ranks = self.state, self.group.size if self.group else 1

@@ -16,9 +16,11 @@ from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils._pytree import tree_leaves, tree_map
 
 from torchdag.errors import DefinitionError
+from torchdag.runtime.trace.surroundings import Surroundings
 from torchdag.runtime.tracer.body import values_in
 from torchdag.runtime.tracer.places import refuse
 from torchdag.runtime.tracer.tracer import Tracer, current_tracer
+from torchdag.traced.state import run_refusing_state
 
 _NORM_FORWARDS = nn.BatchNorm1d.forward, nn.InstanceNorm1d.forward  # the same for any number of axes
 
@@ -67,12 +69,12 @@ class _Function:
             | (self.defaults[1] or {})
         )
 
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+    def rebuilt(self) -> FunctionType:
         code = self.function.__code__
         cells = tuple(CellType(self.free[name]) if name in self.free else CellType() for name in code.co_freevars)
         function = FunctionType(code, self.function.__globals__ | self.globals, None, self.defaults[0], cells)
         function.__kwdefaults__ = self.defaults[1]
-        return function(*args, **kwargs)
+        return function
 
 
 _COPIED = (nn.Module, Tensor, int, float, str, list, tuple, dict)
@@ -134,6 +136,9 @@ class _Input:
 class Code:
     """A callable and its arguments. Some of those are the inputs; all else is fixed."""
 
+    asks_for_types = False  # whether it may call `type`, by which a symbolic size differs from a number
+    _checked_phases: frozenset[bool] = frozenset()  # in which it is known to keep no state in Python
+
     def __init__(self, function: Any, args: Sequence[Any], kwargs: Mapping[str, Any], name: str, kind: type) -> None:
         """The inputs are the arguments of this `kind`. Weights that belong to no submodule go by `name`."""
         arguments = tuple(args), dict(kwargs)
@@ -168,9 +173,9 @@ class Code:
 
     def call(self, training: bool, tensors: Sequence[Tensor], module_names: dict[int, str]) -> dict[str, Tensor]:
         """Run a copy on the inputs and the weights. Gives its results by name, and enters its modules' names."""
-        rest = iter(tensors)
-        args, kwargs = tree_map(lambda it: next(rest) if it is _Input else it, self._arguments)
-        stand_ins = {id(weight.values): tensor for weight, tensor in zip(self.weights, rest, strict=True)}
+        count = len(tensors) - len(self.weights)
+        inputs, weights = tensors[:count], tensors[count:]
+        stand_ins = {id(weight.values): tensor for weight, tensor in zip(self.weights, weights, strict=True)}
         tracer = current_tracer.get()
         assert tracer is not None
         training_ones = {id(stand_ins[id(weight.values)]) for weight in self.weights if weight.trains}
@@ -188,13 +193,27 @@ class Code:
                 module_names[id(module)] = name
                 buffers += [(module, key, buffer) for key, buffer in module.named_buffers(recurse=False)]
 
-        results = named_results(function(*args, **kwargs))
+        if isinstance(function, _Function):
+            function = function.rebuilt()
+
+        def run(inputs: Sequence[Tensor]) -> dict[str, Tensor]:
+            rest = iter(inputs)
+            args, kwargs = tree_map(lambda it: next(rest) if it is _Input else it, self._arguments)
+            return named_results(function(*args, **kwargs))
+
+        if training in self._checked_phases:
+            results = run(inputs)
+        else:
+            surroundings = Surroundings(function, self._arguments)
+            results = run_refusing_state(tracer, surroundings, run, inputs)
+            self.asks_for_types |= surroundings.mentions("type")
+            self._checked_phases |= {training}
         assigned = [
             _Assignment(module, key, old, new)
             for module, key, old in buffers
             if (new := getattr(module, key)) is not old
         ]
-        for assignment in _lasting(tracer, assigned, lambda: named_results(function(*args, **kwargs))):
+        for assignment in _lasting(tracer, assigned, partial(run, inputs)):
             _take_over(assignment)
         if any(isinstance(it, nn.Parameter) for it, _ in tracer.outside.values()):
             refuse("It uses a Parameter that we could not find beforehand. Make it a part of the module that you pass.")

@@ -28,20 +28,21 @@ from torchdag.runtime.params import Stored
 from torchdag.runtime.plan.job import Inputs, Job
 from torchdag.runtime.state import ScopeState, Shared
 from torchdag.runtime.trace.ir import Saved
-from torchdag.runtime.trace.placeholders import map_numbers
+from torchdag.runtime.trace.placeholders import map_numbers, planning
 from torchdag.runtime.trace.schemas import schema_of
+from torchdag.runtime.trace.sizes import Assumptions
+from torchdag.runtime.trace.surroundings import Surroundings
 from torchdag.runtime.tracer.body import UNIFORM, Body, make_body, spelling
-from torchdag.runtime.tracer.capture import tracing
+from torchdag.runtime.tracer.capture import Blank, explaining_errors, on_placeholders, tracing
 from torchdag.runtime.tracer.flow import find_active
-from torchdag.runtime.tracer.loops import Step, scan_values
+from torchdag.runtime.tracer.loops import Step, UsersStep, scan_values
 from torchdag.runtime.tracer.masks import RowMask
 from torchdag.runtime.tracer.running import run_backward, run_forward
+from torchdag.traced.leftovers import mark_leftovers
 
 _SAVED, _NOTHING_STORED = refs.saved("scan"), Stored()
 _MOST_CHECKED = 1024
-_checked: dict[
-    Hashable, tuple[bool, ...]
-] = {}  # for the requests that have been checked, which outputs have a gradient
+_checked: dict[Hashable, tuple[bool, ...]] = {}  # by request and code, which outputs have a gradient
 
 
 @cache
@@ -131,7 +132,7 @@ class _Call(NamedTuple):
 
 
 def scan_eagerly(
-    step: Step,
+    step: UsersStep,
     sequences: Sequence[Tensor],
     carries: Sequence[Tensor],
     reverse: bool,
@@ -145,8 +146,17 @@ def scan_eagerly(
         batch_axis = batch_axis[0] % (len(sequences) + len(carries)), batch_axis[1]
     refuse_transforms([*sequences, *carries])
     request, tensors, changed = call = _trace(step, sequences, carries, reverse, batch_axis, mask)
-    if (differentiable := _checked.get(request)) is None:
-        differentiable = _check(call, _trace(step, sequences, carries, reverse, batch_axis, mask))
+    key = request, step.code
+    if (differentiable := _checked.get(key)) is None:
+        surroundings = Surroundings(*step.functions)
+        try:
+            differentiable = _check(call, _trace(step, sequences, carries, reverse, batch_axis, mask))
+            _refuse_reading_values(step, sequences, carries)
+        finally:
+            surroundings.restore()  # the checks leave no mark on the cell
+        if len(_checked) >= _MOST_CHECKED:
+            _checked.clear()
+        _checked[key] = differentiable
     tensors = [tensor.clone() if any(tensor is it for it in changed) else tensor for tensor in tensors]
     if request.wanted:
         outputs = list(_ScanFunction.apply(request, differentiable, *tensors))
@@ -167,7 +177,7 @@ def _trace(
     mask: RowMask | None,
 ) -> _Call:
     tensors = [*sequences, *carries]
-    with _DisableAutocast(), tracing() as tracer:
+    with _DisableAutocast(), tracing(at_end=mark_leftovers) as tracer:
         inputs = [tracer.new_value(tensor) for tensor in tensors]
         outputs = scan_values(tracer, step, inputs[: len(sequences)], inputs[len(sequences) :], reverse, mask)
     changed = [(tensor, root.value) for value, (tensor, root) in tracer.outside.items() if root.value is not value]
@@ -220,10 +230,21 @@ def _check(call: _Call, again: _Call) -> tuple[bool, ...]:
     if any(tensor.requires_grad for tensor in call.changed):
         raise DefinitionError("The cell changes a tensor that needs a gradient in place. Do that outside the scan.")
     active = find_active(body.operations, [body.inputs[index] for index in request.wanted], body.outputs)
-    if len(_checked) >= _MOST_CHECKED:
-        _checked.clear()
-    _checked[request] = differentiable = tuple(output in active for output in body.outputs)
-    return differentiable
+    return tuple(output in active for output in body.outputs)
+
+
+def _refuse_reading_values(step: Step, sequences: Sequence[Tensor], carries: Sequence[Tensor]) -> None:
+    """Some of torch's functions read values unseen, which would be those of the first frame. Placeholders have none."""
+    frames = [Blank.like(it)._replace(shape=tuple(it.shape[1:])) for it in sequences]
+    with (
+        planning(Assumptions(())),
+        _DisableAutocast(),
+        on_placeholders([*frames, *carries]) as examples,
+        explaining_errors(),
+        tracing() as tracer,
+    ):
+        tensors = [tracer.tensor(tracer.new_value(example)) for example in examples]
+        step(tensors[: len(frames)], tensors[len(frames) :])
 
 
 def _differ(first: Tensor, second: Tensor) -> bool:

@@ -16,9 +16,10 @@ from torchdag.dense import plain_tensors
 from torchdag.errors import DefinitionError, Error, RunError
 from torchdag.layers.base import Context, Param, Shape
 from torchdag.layers.composite import Composite, Holding, Outline
+from torchdag.runtime.trace.placeholders import Size, map_numbers, present_value
 from torchdag.runtime.trace.schemas import aten
 from torchdag.runtime.trace.sizes import Assumptions
-from torchdag.runtime.tracer.body import make_body, spelling
+from torchdag.runtime.tracer.body import make_body
 from torchdag.runtime.tracer.capture import Blank, Captured, capture
 from torchdag.runtime.tracer.comparing import are_alike
 from torchdag.runtime.tracer.flow import find_active
@@ -98,7 +99,7 @@ class Traced(Composite):
         names: list[str] = []
 
         def run(*tensors: Tensor) -> list[Tensor]:
-            names.extend(self.code.call(self.training, tensors, {}))
+            names[:] = self.code.call(self.training, tensors, {})
             return []
 
         with Assumptions(()).active(), plain_tensors():
@@ -117,11 +118,12 @@ class Traced(Composite):
         """A trace outside any plan. It must come out the same each time, or plans would differ by their age."""
         with Assumptions(()).active(), plain_tensors():
             captured = self._capture(self._blanks(shapes))
-        words = spelling(captured.body)
-        if self._spellings.setdefault((self.training, *map(tuple, shapes)), words) != words:
+        first = self._spellings.setdefault((self.training, *map(tuple, shapes)), captured._replace(blanks={}))
+        if not are_alike(first.body, captured.body, first.constants | captured.constants):
             raise DefinitionError(
                 "The code no longer computes what it did when the net was made, so it reads something that has "
-                "changed, such as a global variable or torch's default dtype. Undo that, or make the net again."
+                "changed, such as a global variable, a clock or torch's default dtype. "
+                "Undo that, or make the net again."
             )
         return captured
 
@@ -147,10 +149,11 @@ class Traced(Composite):
             for param, weight in zip(ctx.params, self.code.weights, strict=True)
         ]
         if self.has_bottom is None or all(self.has_bottom):
-            return self._part(self._capture([*bottoms, *weights])), [*bottoms, *weights]
+            return self._part(self._capture_for_plan([*bottoms, *weights])), [*bottoms, *weights]
         self._refuse_reading_absent_sizes(self.has_bottom)
         try:
-            return self._part(self._capture([*self._with_stand_ins(bottoms, ctx), *weights])), [*bottoms, *weights]
+            captured = self._capture_for_plan([*self._with_stand_ins(bottoms, ctx), *weights])
+            return self._part(captured), [*bottoms, *weights]
         except Error as error:
             raise RunError(
                 f"{error} The shapes of the inputs that were left out were guessed; feed them too."
@@ -164,6 +167,17 @@ class Traced(Composite):
             for index, value in enumerate(self._present(body.inputs[: len(self.examples)]))
             if holds_labels(body, value)
         ]
+
+    def _capture_for_plan(self, inputs: Sequence[Tensor | Blank]) -> Captured:
+        """Raises if the code treats symbolic sizes otherwise than numbers. The plan is then made with numbers."""
+        captured = self._capture(inputs)
+        blanks = [Blank.like(it) if isinstance(it, Tensor) else it for it in inputs]
+        if self.code.asks_for_types and any(isinstance(size, Size) for blank in blanks for size in blank.shape):
+            plain = self._capture(map_numbers(present_value, blanks))
+            body = map_numbers(present_value, captured.body)
+            if not are_alike(plain.body, body, plain.constants | captured.constants):
+                raise RunError("The code needs its sizes as plain numbers.")
+        return captured
 
     def _capture(self, inputs: Sequence[Tensor | Blank]) -> Captured:
         """Writes into its arguments stay the code's own. Those into its buffers count."""

@@ -8,13 +8,13 @@ import torch
 from torch import Tensor
 
 from torchdag.errors import RunError
-from torchdag.runtime.tracer.loops import Step
+from torchdag.runtime.tracer.loops import UsersStep
 from torchdag.runtime.tracer.masks import RowMask, has_rows
 from torchdag.traced.eager import scan_eagerly
 
 
 def scan_live_rows(
-    step: Step, sequences: list[Tensor], carries: list[Tensor], reverse: bool, mask: RowMask
+    step: UsersStep, sequences: list[Tensor], carries: list[Tensor], reverse: bool, mask: RowMask
 ) -> tuple[list[Tensor], list[Tensor]]:
     """The last carries, and the stacks."""
     within = sequences[-1]

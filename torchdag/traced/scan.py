@@ -11,7 +11,8 @@ from torch.utils._pytree import tree_flatten, tree_unflatten
 
 from torchdag.errors import DefinitionError, RunError
 from torchdag.runtime.trace.mixing import RowsMixed
-from torchdag.runtime.tracer.loops import Step, scan_tensors
+from torchdag.runtime.trace.surroundings import code_of
+from torchdag.runtime.tracer.loops import UsersStep, scan_tensors
 from torchdag.runtime.tracer.masks import RowMask, has_rows
 from torchdag.runtime.tracer.rewrites.recurrent import refuse_packing
 from torchdag.runtime.tracer.tracer import current_tracer
@@ -54,7 +55,7 @@ def scan(
 
 
 def _scan_masked(
-    step: Step, sequences: list[Tensor], carries: list[Tensor], reverse: bool, mask: RowMask
+    step: UsersStep, sequences: list[Tensor], carries: list[Tensor], reverse: bool, mask: RowMask
 ) -> tuple[list[Tensor], list[Tensor]]:
     *xs, within = sequences
     # The cell is traced on the first frame's real numbers, where the padding of an empty row must do as an index.
@@ -70,7 +71,7 @@ def _scan_masked(
 
 
 def _until_all_stop(
-    step: Step, sequences: list[Tensor], carries: list[Tensor], mask: RowMask
+    step: UsersStep, sequences: list[Tensor], carries: list[Tensor], mask: RowMask
 ) -> tuple[list[Tensor], list[Tensor]]:
     count, done, parts = len(sequences[0]), 0, list[list[Tensor]]()
     while not parts or (done < count and not carries[-1].all()):
@@ -82,7 +83,7 @@ def _until_all_stop(
     return carries, [torch.cat(stretches) for stretches in zip(*parts, strict=True)]
 
 
-class _Loop:
+class _Loop(UsersStep):
     """A call's arguments, checked, and its cell as a function of lists of tensors."""
 
     def __init__(self, cell: Any, xs: Any, state: Any, until: Any, *, has_lengths: bool) -> None:
@@ -96,7 +97,7 @@ class _Loop:
         if isinstance(xs, nn.utils.rnn.PackedSequence):
             refuse_packing()
         self._cell, self._until = cell, until
-        self.code = getattr(cell, "__code__", type(cell))
+        self.functions, self.code = (cell, until), (code_of(cell), code_of(until))
         self._xs, self._as_xs = _flatten("xs", xs)
         self.first, self.as_state = _flatten("state", state)
         self.mask = RowMask(len(self.first), until is not None) if has_lengths or until is not None else None

@@ -30,7 +30,7 @@ from torchdag.runtime.trace.host import Handle, as_outside, call_on_host, find_h
 from torchdag.runtime.trace.ir import Saved, map_views
 from torchdag.runtime.trace.placeholders import Placeholder, map_numbers
 from torchdag.runtime.trace.recorder import Recorder
-from torchdag.runtime.trace.refusals import NOT_REPLAYABLE
+from torchdag.runtime.trace.refusals import NOT_REPLAYABLE, reads_placeholder
 from torchdag.runtime.trace.rehearsal import Unrepeatable, record_users_code
 from torchdag.runtime.tracer.derived import derived_backward, forward_and_save, lacks_backward
 
@@ -73,7 +73,8 @@ class LayerOp:
             return record_users_code(self.node.layer, method, run, *args)
         except Exception as error:
             if not isinstance(error, Unrepeatable):
-                setting.unrecordable[type(self.node.layer)] = str(error).partition("\n")[0]
+                reason = f"It reads a tensor's value in Python, {NOT_REPLAYABLE}" if reads_placeholder(error) else error
+                setting.unrecordable[type(self.node.layer)] = str(reason).partition("\n")[0]
             raise
 
     def warn_if_unrecordable(self, setting: Setting) -> None:

@@ -15,6 +15,8 @@ import numpy as np
 from torchdag.runtime.trace.surroundings import Surroundings
 from torchdag.runtime.trace.variables import ArrayBytes, GeneratorState, Variable, is_same
 
+DRAWS = "draws random numbers from Python or numpy"
+
 
 class _WriteOnly:
     """Stands in for a counter or a log."""
@@ -42,7 +44,7 @@ def find_state(surroundings: Surroundings, run: Callable[[], Any]) -> str | None
     changed = surroundings.changed()
     if any(type(variable) is GeneratorState for variable in changed):
         surroundings.restore()
-        return "draws random numbers from Python or numpy"
+        return DRAWS
     with _unreadable(surroundings, changed) as any_replaced:
         try:
             if any_replaced:

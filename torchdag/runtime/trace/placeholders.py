@@ -241,6 +241,11 @@ def as_number(size: Any) -> Number:
     return size.node.number if isinstance(size, _Symbolic | torch.SymInt | torch.SymFloat | torch.SymBool) else size
 
 
+def present_value(size: Any) -> Any:
+    """A size's value for the shape at hand, with no guard."""
+    return sizes.assumptions().value(as_number(size))
+
+
 def apply(function: Callable[..., int], *arguments: Any) -> Any:
     """For recorded code: a function of sizes that each new shape calls again, so that it needs no guards."""
     return as_size(sizes.apply(function, *map(as_number, arguments)))

@@ -71,5 +71,10 @@ class HostReadGuard(TorchFunctionMode):
         return func(*args, **kwargs)
 
 
+def reads_placeholder(error: Exception) -> bool:
+    """Whether torch has failed because it went for the numbers of a tensor that has none."""
+    return "data is not allocated" in str(error) or "Cannot access data pointer" in str(error)
+
+
 def lists_tensor(value: Any) -> bool:
     return isinstance(value, list | tuple) and any(isinstance(item, Tensor) or lists_tensor(item) for item in value)

@@ -18,10 +18,9 @@ from torch.utils._python_dispatch import _disable_current_modes
 from torchdag.errors import RunError
 from torchdag.runtime.trace.hidden_state import find_state
 from torchdag.runtime.trace.ir import Buffer, Call, View, all_calls
-from torchdag.runtime.trace.placeholders import FloatSize, Placeholder, Size, as_number, map_numbers
+from torchdag.runtime.trace.placeholders import FloatSize, Placeholder, Size, map_numbers, present_value
 from torchdag.runtime.trace.recorder import Recorder
 from torchdag.runtime.trace.refusals import NOT_REPLAYABLE
-from torchdag.runtime.trace.sizes import assumptions
 from torchdag.runtime.trace.surroundings import Surroundings
 from torchdag.runtime.trace.variables import GeneratorState
 
@@ -50,7 +49,7 @@ def record_users_code(layer: object, method: str, run: Callable[..., Any], *args
     try:
         rehearsed = _rehearse(run, args)
         # The rehearsal has filled the layer's caches. What changes from here on does so in every call.
-        after = Surroundings(layer, names=[method]) if before.changed() else before
+        after = before.anew() if before.changed() else before
         result, recorded = _record(Recorder.current(), run, args)
         rewritten = {variable: variable.read() for variable in after.changed()}
         kept = Surroundings(*rewritten.values()).objects
@@ -86,9 +85,9 @@ def _rehearse(run: Callable[..., Any], args: Sequence[Any]) -> _Spelling:
 
     def stand_in(value: Any) -> Any:
         if not isinstance(value, Tensor):
-            return _present(value)
-        view = map_numbers(_present, outer.view(value))
-        buffer = buffers.setdefault(view.buffer, Buffer(_present(view.buffer.size), view.buffer.device))
+            return present_value(value)
+        view = map_numbers(present_value, outer.view(value))
+        buffer = buffers.setdefault(view.buffer, Buffer(present_value(view.buffer.size), view.buffer.device))
         return recorder.placeholder(view._replace(buffer=buffer, moves=()))
 
     args = map_numbers(stand_in, args)
@@ -105,10 +104,10 @@ def _record(recorder: Recorder, run: Callable[..., Any], args: Sequence[Any]) ->
         if isinstance(value, Tensor):
             value = recorder.view(value)
         if type(value) is View:
-            view = map_numbers(_present, value)
+            view = map_numbers(present_value, value)
             strides = [stride for size, stride in zip(view.shape, view.strides, strict=True) if size > 1]
             return numbers.setdefault(view.buffer, len(numbers)), view.dtype, view.offset, view.shape, strides
-        return [*map(spell, value)] if isinstance(value, list | tuple) else _present(value)
+        return [*map(spell, value)] if isinstance(value, list | tuple) else present_value(value)
 
     # Placeholders of its own, since the code may change their shapes or have autograd follow them.
     args = map_numbers(lambda it: recorder.placeholder(recorder.view(it)) if isinstance(it, Tensor) else it, args)
@@ -118,11 +117,6 @@ def _record(recorder: Recorder, run: Callable[..., Any], args: Sequence[Any]) ->
     words = repr(spell([*all_calls(recorder.trace.calls[start:]), result]))
     constants = [recorder.constant(buffer) for buffer in list(numbers)[given:]]
     return result, _Spelling(words, [it for it in constants if it is not None])
-
-
-def _present(number: Any) -> Any:
-    """A size's value for the shape at hand, with no guard."""
-    return assumptions().value(as_number(number))
 
 
 def _same_bytes(one: Tensor, other: Tensor) -> bool:

@@ -10,6 +10,7 @@ import random
 import sys
 from collections import deque
 from collections.abc import Iterable, Iterator
+from functools import partial
 from types import BuiltinMethodType, CodeType, FunctionType, MemberDescriptorType, MethodType, ModuleType
 from typing import Any
 
@@ -43,7 +44,7 @@ class Surroundings:
         self.variables: list[Variable] = []
         self.objects: dict[int, Any] = {}
         self.too_large: list[Any] = []  # these have no variable
-        self._names, self._pending = {*names}, list(roots)
+        self._roots, self._names, self._pending = roots, {*names}, list(roots)
         followed: dict[int, int] = {}  # for each object that has attributes, how many names were known at its last turn
         seen: set[tuple[int, str]] = set()
         # A function that is found late may name attributes of an object that was found early.
@@ -61,6 +62,12 @@ class Surroundings:
                         if (id(holder), name) not in seen:
                             seen.add((id(holder), name))
                             self._add(kind(holder, name))
+
+    def anew(self) -> Surroundings:
+        return Surroundings(*self._roots, names=self._names)
+
+    def mentions(self, name: str) -> bool:
+        return name in self._names
 
     def changed(self) -> list[Variable]:
         return [variable for variable in self.variables if variable.has_changed()]
@@ -147,6 +154,21 @@ class Surroundings:
                     found.add(name)  # the object may get one of its own
         if own is not None:
             yield from ((Entry, own, name) for name in found)
+
+
+def code_of(function: Any, depth: int = 2) -> tuple[Any, ...]:
+    """The same for callables that run the same code, as far as a quick look tells. A closure may be new each time."""
+    if type(function) is partial:
+        parts = [function.func, *function.args, *function.keywords.values()]
+    elif type(function) is FunctionType:
+        cells = [Attribute(cell, "cell_contents").values[0] for cell in function.__closure__ or ()]
+        parts = [*cells, *(function.__defaults__ or ())]
+    elif type(function) is MethodType:
+        parts = [function.__func__, function.__self__]
+    else:
+        return (type(function),)
+    inner = [code_of(part, depth - 1) for part in parts if depth and callable(part)]
+    return getattr(function, "__code__", None), *inner
 
 
 def _own_attributes(value: Any) -> dict[str, Any] | None:

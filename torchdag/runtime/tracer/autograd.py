@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch._C._functorch import is_functorch_wrapped_tensor
 from torch.autograd.function import FunctionCtx, _SingleLevelFunction
 from torch.nn.modules._functions import BackwardHookFunction
 
@@ -134,6 +135,8 @@ def grad(
     """`torch.autograd.grad`. It runs our backward rules under the tracer, so their ops become a part of the body."""
     if is_grads_batched:
         refuse("torch.autograd.grad cannot be traced with is_grads_batched. Call it once for each gradient.")
+    if any(map(is_functorch_wrapped_tensor, (*outputs, *inputs))):
+        refuse("torch.autograd.grad cannot be traced inside torch.vmap. Take it of the sum over the batch.")
     ends, roots = [*map(tracer.value, outputs)], [*map(tracer.value, inputs)]
     seeds = as_results(grad_outputs) or [None] * len(outputs)
     if any(seed is None and output.numel() != 1 for seed, output in zip(seeds, outputs, strict=True)):

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 from torch._C import DispatchKey, DispatchKeySet, _ExcludeDispatchKeyGuard
+from torch._C._functorch import is_gradtrackingtensor
 from torch.utils._python_dispatch import _disable_current_modes
 
 from torchdag import limits
@@ -16,7 +17,7 @@ from torchdag.errors import DefinitionError, Error
 from torchdag.layers import Shape
 from torchdag.runtime.trace.placeholders import Placeholder, as_number, map_numbers
 from torchdag.runtime.trace.recorder import Recorder
-from torchdag.runtime.trace.refusals import lists_tensor
+from torchdag.runtime.trace.refusals import lists_tensor, reads_placeholder
 from torchdag.runtime.trace.synonyms import OpenInterpolation
 from torchdag.runtime.trace.views import new_view
 from torchdag.runtime.tracer import autograd
@@ -31,6 +32,11 @@ _AUTOGRAD |= DispatchKeySet(DispatchKey.ADInplaceOrView)
 _READS = {Tensor.tolist, Tensor.numpy, Tensor.__array__, Tensor.__dlpack__, Tensor.data_ptr}
 _REQUIRES_GRAD = Tensor.requires_grad.__get__  # type: ignore[attr-defined]
 _LITERALS = {torch.tensor, torch.as_tensor, torch.asarray, Tensor.new_tensor}
+_INDEXING = {Tensor.__getitem__, Tensor.__setitem__}
+_READS_A_VALUE = (
+    "It reads a tensor's value in Python, as a constructor does with a list of tensors, and other runs would have "
+    "other values. Compute with tensors, and join them with torch.stack."
+)
 _REFUSED = {
     Tensor.backward: "Traced code cannot call backward. Return the loss, or use torch.autograd.grad.",
     torch.autograd.backward: "Traced code cannot call backward. Return the loss, or use torch.autograd.grad.",
@@ -46,12 +52,16 @@ class _AboveTheDispatcher(OpenInterpolation):
         self._tracer = tracer
 
     def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is Tensor.requires_grad_ and is_gradtrackingtensor(args[0]):
+            refuse("torch.func's derivatives cannot be traced. Use torch.autograd.grad or torch.autograd.functional.")
         if func is torch.autograd.grad:
             return autograd.grad(self._tracer, *args, **kwargs)
         if func == _REQUIRES_GRAD:
             return func(*args) or self._tracer.requires_grad(*args)
         if func in _REFUSED:
             refuse(_REFUSED[func])
+        if func in _INDEXING and type(args[1]) is tuple:
+            args = args[0], tuple(map(_as_one_index, args[1])), *args[2:]
         if func in _READS or (func in _LITERALS and any(map(lists_tensor, args))):
             args = map_numbers(lambda it: numbers(it, func.__name__) if isinstance(it, Tensor) else it, args)
             with _disable_current_modes():
@@ -59,15 +69,28 @@ class _AboveTheDispatcher(OpenInterpolation):
         return super().__torch_function__(func, types, args, kwargs)
 
 
+def _as_one_index(index: Any) -> Any:
+    """torch would read the numbers of a list of tensors in Python."""
+    tensors = [item for item in index if isinstance(item, Tensor)] if type(index) is list else []
+    if not tensors or any(tensor.dim() or tensor.dtype != torch.int64 for tensor in tensors):
+        return index
+    return torch.stack([torch.as_tensor(item, device=tensors[0].device) for item in index])
+
+
 @contextmanager
-def tracing(module_names: Mapping[int, str] | None = None) -> Iterator[Tracer]:
+def tracing(
+    module_names: Mapping[int, str] | None = None, at_end: Callable[[Tracer], None] = lambda _: None
+) -> Iterator[Tracer]:
     tracer = Tracer(REWRITES, module_names)
-    token = current_tracer.set(tracer)
+    token, caches_casts = current_tracer.set(tracer), torch.is_autocast_cache_enabled()
+    torch.set_autocast_cache_enabled(False)  # a weight's cast would pass between traces and the code around them
     try:
         with _ExcludeDispatchKeyGuard(_AUTOGRAD), autograd.standing_in(), _AboveTheDispatcher(tracer), tracer:
             yield tracer
     finally:
+        torch.set_autocast_cache_enabled(caches_casts)
         current_tracer.reset(token)
+        at_end(tracer)
 
 
 class Blank(NamedTuple):
@@ -102,12 +125,32 @@ def capture(
         and inputs
     ):
         return _capture(function, inputs, module_names, known)  # type: ignore[arg-type]
+    with on_placeholders(inputs) as examples:
+        return _capture(function, examples, module_names, known)
+
+
+@contextmanager
+def on_placeholders(models: Sequence[Tensor | Blank]) -> Iterator[list[Tensor]]:
     with _disable_current_modes():  # the calls on examples are of no use to a recording that is under way
         recorder = Recorder()
-        blanks = [Blank.like(it) if isinstance(it, Tensor) else it for it in inputs]
-        examples = [recorder.placeholder(new_view(map_numbers(as_number, it.shape), *it[1:])) for it in blanks]
+        blanks = [Blank.like(it) if isinstance(it, Tensor) else it for it in models]
         with recorder.recording():
-            return _capture(function, examples, module_names, known)
+            yield [recorder.placeholder(new_view(map_numbers(as_number, it.shape), *it[1:])) for it in blanks]
+
+
+@contextmanager
+def explaining_errors() -> Iterator[None]:
+    """Gives an error in a user's code its file and line."""
+    try:
+        yield
+    except Error:
+        raise
+    except Exception as error:
+        if limits.is_out_of_memory(error):
+            raise
+        if reads_placeholder(error):
+            refuse(_READS_A_VALUE, raising_line(error))
+        raise DefinitionError(f"{raising_line(error)}: {type(error).__name__}: {error}") from error
 
 
 def _capture(
@@ -115,21 +158,20 @@ def _capture(
     examples: Sequence[Tensor],
     module_names: Mapping[int, str] | None,
     known: Mapping[int, Tensor],
+    thawed: frozenset[int] = frozenset(),
 ) -> Captured:
-    try:
-        with torch.enable_grad(), tracing(module_names) as tracer:
-            inputs = [tracer.new_value(example) for example in examples]
-            tracer.known |= {inputs[index]: tensor for index, tensor in known.items()}
-            tracer.changeable.update(inputs)
-            tensors = [tracer.tensor(value) for value in inputs]
-            roots = [tracer.alias(tensor) for tensor in tensors]
-            outputs = [tracer.value(output) for output in function(*tensors)]
-    except Error:
-        raise
-    except Exception as error:
-        if limits.is_out_of_memory(error):
-            raise
-        raise DefinitionError(f"{raising_line(error)}: {type(error).__name__}: {error}") from error
+    with explaining_errors(), torch.enable_grad(), tracing(module_names) as tracer:
+        inputs = [tracer.new_value(example) for example in examples]
+        tracer.known |= {inputs[index]: tensor for index, tensor in known.items()}
+        tracer.changeable.update(inputs)
+        tracer.thawed.update(inputs[index] for index in thawed)
+        tensors = [tracer.tensor(value) for value in inputs]
+        roots = [tracer.alias(tensor) for tensor in tensors]
+        outputs = [tracer.value(output) for output in function(*tensors)]
+
+    # `x if x.requires_grad else x.detach().requires_grad_()` would lose a gradient that a net may yet be asked for.
+    if cut_off := {inputs.index(value) for value in tracer.cut_off().intersection(inputs)}:
+        return _capture(function, examples, module_names, known, thawed | cut_off)
 
     changed = [index for index, root in enumerate(roots) if root.value is not inputs[index]]
     body = make_body(inputs, tracer.operations, [*outputs, *(roots[index].value for index in changed)])

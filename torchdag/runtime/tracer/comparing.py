@@ -18,7 +18,7 @@ def are_alike(first: Body, second: Body, constants: Mapping[Value, Tensor]) -> b
             return one is other
         a, b = constants[one], constants[other]
         with _disable_current_modes():
-            return (a.shape, a.dtype) == (b.shape, b.dtype) and torch.allclose(a, b, 0, 0, equal_nan=True)
+            return a is b or ((a.shape, a.dtype) == (b.shape, b.dtype) and torch.allclose(a, b, 0, 0, equal_nan=True))
 
     (words, reads), (other_words, other_reads) = _renumbered(first), _renumbered(second)
     return words == other_words and all(map(is_same, reads, other_reads))

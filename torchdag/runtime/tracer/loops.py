@@ -3,12 +3,16 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
 
+from torchdag.runtime.trace.hidden_state import DRAWS, find_state
 from torchdag.runtime.trace.placeholders import Placeholder
 from torchdag.runtime.trace.schemas import aten
+from torchdag.runtime.trace.surroundings import Surroundings
+from torchdag.runtime.trace.variables import GeneratorState
 from torchdag.runtime.tracer.aliases import Alias
 from torchdag.runtime.tracer.body import (
     SCAN,
@@ -28,8 +32,20 @@ from torchdag.runtime.tracer.tracer import Tracer
 # From one frame of each sequence and the carries, the next carries and the tensors to stack.
 Step = Callable[[list[Tensor], list[Tensor]], tuple[Sequence[Tensor], Sequence[Tensor]]]
 
+
+class UsersStep:
+    """A step that runs a user's cell, which might not do the same in every frame."""
+
+    functions: Sequence[Any]  # all of the user's that it calls
+    code: Hashable  # the same for steps that run the same code
+
+    def __call__(self, frames: list[Tensor], carries: list[Tensor]) -> tuple[Sequence[Tensor], Sequence[Tensor]]:
+        raise NotImplementedError
+
+
 _MOST_REMEMBERED = 1024
 _repeatable: set[Hashable] = set()  # the steps that have passed the check, by their code and their ops
+_generators: dict[Hashable, list[Any]] = {}  # those of Python and numpy that a step may draw from later, by its code
 
 
 def scan_tensors(
@@ -55,6 +71,7 @@ def scan_values(
     mask: RowMask | None,
 ) -> list[Value]:
     """A tensor from around the step that the step changes, such as a running mean, is carried too."""
+    generators = [*map(GeneratorState, _generators.get(step.code, ()))] if isinstance(step, UsersStep) else []
     earlier_writes = len(tracer.written)
     body = _trace_step(tracer, step, sequences, carries, [])
     changed: dict[Alias, Value] = {}  # with their values before the loop
@@ -65,13 +82,14 @@ def scan_values(
         for root, before in changed.items():
             root.value = before
         body = _trace_step(tracer, step, sequences, carries, list(changed))
-    code = getattr(step, "code", None)  # a step that runs a user's cell says which
-    if code and (key := (code, *[id(operation.op) for operation in body.operations])) not in _repeatable:
-        with tracer.rehearsal():
-            _require_repeated(tracer, body, _trace_step(tracer, step, sequences, carries, list(changed)))
-        if len(_repeatable) >= _MOST_REMEMBERED:
-            _repeatable.clear()
-        _repeatable.add(key)
+    if isinstance(step, UsersStep):
+        key = step.code, *[id(operation.op) for operation in body.operations]
+        if key not in _repeatable or any(generator.has_changed() for generator in generators):
+            if len(_repeatable) >= _MOST_REMEMBERED:
+                _repeatable.clear()
+                _generators.clear()
+            _require_repeated(tracer, step, body, lambda: _trace_step(tracer, step, sequences, carries, list(changed)))
+            _repeatable.add(key)
 
     all_carries = (*carries, *changed.values())
     invariants, body = _without_invariants(body)
@@ -105,12 +123,23 @@ def _trace_step(
     return make_body([*frames, *states, *own], operations, outputs)
 
 
-def _require_repeated(tracer: Tracer, first: Body, second: Body) -> None:
+def _require_repeated(tracer: Tracer, step: UsersStep, first: Body, trace_step: Callable[[], Body]) -> None:
     """One frame stands for all, so the next must do the same, and read nothing that this one has left behind."""
-    if not are_alike(first, second, {value: tensor for value, (tensor, _) in tracer.outside.items()}):
+
+    def trace_again() -> Body:
+        with tracer.rehearsal():
+            return trace_step()
+
+    surroundings = Surroundings(*step.functions)
+    _generators[step.code] = [it.holder for it in surroundings.variables if type(it) is GeneratorState]
+    second = trace_again()
+    if (state := find_state(surroundings, trace_again)) == DRAWS:
+        refuse(f"The cell {state}, but scan traces one frame. Draw with torch.rand, and choose with torch.where.")
+    if state or not are_alike(first, second, {value: tensor for value, (tensor, _) in tracer.outside.items()}):
         refuse(
             "The cell computes something else each time that it is called, so it keeps a state of its own, such as a "
-            "counter or a tensor in an attribute. scan traces one frame: pass all that changes through `state`."
+            "counter or a tensor in an attribute. scan traces one frame: pass all that changes through `state`, and "
+            "fill a cache before the scan."
         )
 
 

@@ -7,6 +7,7 @@ changes none of the user's tensors. Autograd is switched off below it, and sees 
 from __future__ import annotations
 
 import itertools
+import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -24,6 +25,7 @@ from torchdag.runtime.tracer import kinds
 from torchdag.runtime.tracer.aliases import Alias
 from torchdag.runtime.tracer.body import (
     CUSTOM,
+    UNIFORM,
     Body,
     Operation,
     Value,
@@ -52,10 +54,12 @@ class Tracer(TorchDispatchMode):
         self.known: dict[Value, Tensor] = {}  # the numbers of those, and of others that Python may look at
         self.changeable: set[Value] = set()  # those of the known that later runs may see otherwise
         self.frozen: set[Value] = set()  # the inputs that in torch would not require a gradient
+        self.thawed: set[Value] = set()  # those of the frozen that the code is told do require one
         self.written: list[tuple[Alias, Value]] = []  # for each write, its root and that one's value before
         self._rewrites, self._module_names = rewrites, module_names
         self._aliases: dict[int, tuple[Tensor, Alias]] = {}  # by id, which holding the tensor keeps unique
         self._makers: dict[Value, Operation] = {}
+        self._denied: set[Value] = set()  # the sources of all that the code was told requires no gradient
         self._numbers = itertools.count()
         self._is_paused = False
 
@@ -119,16 +123,50 @@ class Tracer(TorchDispatchMode):
 
     def requires_grad(self, tensor: Tensor) -> bool:
         """Whether autograd would have set the flag of a tensor that the code was given or has computed."""
-        pending, seen = [self.value(tensor)] if id(tensor) in self._aliases else [], set()
+        return id(tensor) in self._aliases and self.follows_from_gradients(self.value(tensor))
+
+    def follows_from_gradients(self, value: Value) -> bool:
+        pending, seen = [value], set()
         while pending:
             if (value := pending.pop()) in seen or not value.dtype.is_floating_point:
                 continue
             seen.add(value)
             if value in self._makers:
                 pending += values_in(self._makers[value].args) if self._makers[value].tracked else ()
-            elif self.outside[value][0].requires_grad if value in self.outside else value not in self.frozen:
+            elif value in self.outside:
+                if self.outside[value][0].requires_grad:
+                    return True
+            elif value not in self.frozen or value in self.thawed:
                 return True
+        if not seen.isdisjoint(self._flagged()):
+            return True
+        self._denied |= seen & self.frozen
         return False
+
+    def _flagged(self) -> list[Value]:
+        """Those whose flag the code may have set itself, as in `x.detach().requires_grad_()`."""
+        return [alias.value for tensor, alias in self._aliases.values() if tensor.requires_grad]
+
+    def cut_off(self) -> set[Value]:
+        """The frozen inputs that the code may have detached only because it was told that they need no gradient."""
+        flagged = self._flagged() if self._denied else ()
+        return {it for value in flagged for it in self._denied.intersection(self._ancestors(value))}
+
+    def is_drawn(self, value: Value) -> bool:
+        return any(self._makers[it].op is UNIFORM for it in self._ancestors(value) if it in self._makers)
+
+    def varies(self, value: Value) -> bool:
+        """Whether it takes more than the tensors from outside to compute this."""
+        sources = [it for it in self._ancestors(value) if it not in self._makers]
+        return not self.outside.keys() >= set(sources) or self.is_drawn(value)
+
+    def release_tensors(self) -> list[tuple[Tensor, Alias]]:
+        """Let go of the tensors that the code has got. Gives those that it has kept, which ends the trace."""
+        found = {id(tensor) for tensor, _ in self.outside.values()}
+        given = [(weakref.ref(tensor), alias) for key, (tensor, alias) in self._aliases.items() if key not in found]
+        self._aliases.clear()
+        self.examples.clear()
+        return [(tensor, alias) for reference, alias in given if (tensor := reference()) is not None]
 
     def depends_on(self, value: Value, others: Sequence[Value]) -> bool:
         return not set(others).isdisjoint(self._ancestors(value))

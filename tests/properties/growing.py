@@ -180,7 +180,7 @@ def unrolled(net, rng, bottom, shape):
     name = net.name("loop")
     blobs = net.builder.embed(loop, sources, name=name)
     tops = [blobs[blob].name for blob in (*outputs, *(f"{state}_final" for state in states.values()))]
-    shapes = {blob: step.shape(blob) for blob in outputs} | {state: step.feeds[state].shape for state in states}
+    shapes, outputs = {blob: it.shape for blob, it in step.feeds.items()}, {blob: step.shape(blob) for blob in outputs}
     function = Loop(name, step.formulas, [*sources], sequences, states, shapes, outputs, losses, reset, mask, reverse)
     passes = [True] * len(sources)
     net.formulas.append(Formula(name, function, [*sources.values()], tops, [0] * len(tops), passes, [], "loop"))

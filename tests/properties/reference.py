@@ -169,8 +169,8 @@ class Loop:
     bottoms: list[str]  # the step's names for them
     sequences: list[str]
     states: dict[str, str]
-    shapes: dict[str, tuple]  # of the states and the outputs
-    outputs: list[str]
+    shapes: dict[str, tuple]  # of the step's inputs
+    outputs: dict[str, tuple]  # with their shapes. One may reuse an input's name, with another shape
     losses: set[str]
     reset: str | None
     mask: str | None
@@ -195,8 +195,8 @@ class Loop:
         stacks = [
             torch.stack([frames[index][place] for index in range(count)])
             if count
-            else torch.zeros(0, *self.shapes[name], dtype=torch.float64)
-            for place, name in enumerate(self.outputs)
+            else torch.zeros(0, *shape, dtype=torch.float64)
+            for place, shape in enumerate(self.outputs.values())
         ]
         return [*stacks, *states.values()], total
 

@@ -79,11 +79,15 @@ def upstream(growth, wanted, inner, through_loops):
     return blobs, needed
 
 
+def losses_in_loops(formulas):
+    for loop in (it.function for it in formulas if it.role == "loop"):
+        yield from (f"{loop.name}/{blob}" for blob in (*loop.losses, *losses_in_loops(loop.formulas)))
+
+
 def inner_feeds(growth, rng, generator, batch, dtype):
     """For one net in four, a blob or two from its middle."""
     # The reference weighs a step's losses inside the loop, where no feed reaches them.
-    loops = [it.function for it in growth.formulas if it.role == "loop"]
-    excluded = {*growth.feeds, *(f"{loop.name}/{blob}" for loop in loops for blob in loop.losses)}
+    excluded = {*growth.feeds, *losses_in_loops(growth.formulas)}
     blobs = [name for name in growth.pool if name not in excluded] if rng.random() < 0.25 else []
     shapes = {name: growth.shape(name) for name in rng.sample(blobs, min(len(blobs), rng.randint(1, 2)))}
     return {name: normal(it if batch is None else (batch, *it[1:]), generator, dtype) for name, it in shapes.items()}

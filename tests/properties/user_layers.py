@@ -103,7 +103,8 @@ class CosineLoss(Total):
     bottom_count = (2, 2)
 
     def forward(self, ctx, a, b):
-        return (1 - (a * b).sum(1) / (a * a).sum(1).sqrt() / (b * b).sum(1).sqrt()).sum()
+        a, b = a.double(), b.double()  # each term cancels, so it would lose more than one layer's rounding
+        return (1 - (a * b).sum(1) / (a * a).sum(1).sqrt() / (b * b).sum(1).sqrt()).sum().to(ctx.dtype)
 
 
 class SoftMaximum(Total):

@@ -169,6 +169,23 @@ def test_an_empty_row_of_a_static_input_may_hold_anything():
     assert_diffs_match(net, scope, params)
 
 
+@pytest.mark.parametrize("is_live", [False, True])
+def test_an_empty_row_of_a_static_label_may_be_out_of_range(is_live):
+    b = td.Builder()
+    rows = b.add(L.Embed(num_output=3, input_dim=4, bias_term=False), b.input("speaker", (2,)), name="table")
+    b.add(L.Add(), rows, b.input("x", (2, 3)), name="y")
+    net = td.unroll(b.build(), static=["speaker"], mask="valid")
+    scope, x = ready(net), torch.rand(1, 2, 3, dtype=torch.float64)
+    valid, speaker = torch.tensor([[False, is_live]]), torch.tensor([-1, 2 if is_live else -1])
+    params = leaves(net, scope)
+    y = net.forward(scope, {"x": x, "speaker": speaker, "valid": valid})["y"]
+    net.backward(scope, {"y": torch.ones_like(y)})
+    wanted = (params["table"][0][2] + x) * valid[..., None]
+    wanted.sum().backward()
+    assert_close(y, wanted)
+    assert_diffs_match(net, scope, params)
+
+
 def test_sequences_whose_width_equals_the_batch_need_no_state_to_have_rows():
     b = td.Builder()
     b.add(L.Eltwise(operation="PROD"), b.input("x", (3, 3)), b.input("z", (3, 3)), name="y")

@@ -43,7 +43,7 @@ def masked_statics(
         for ref, static in statics.items():
             axis = step.masking.row_axes.get(ref.subject)
             if axis is not None and static.shape[axis:][:1] == mask.shape[1:]:
-                result[ref] = stand_ins.of_static(static, axis)
+                result[ref] = stand_ins.without_padding(stand_ins.of_static(static, axis))
         for stand_in, (ref, axis) in sources.items():
             if ref in sequences:
                 result[stand_in] = stand_ins.of_sequence(sequences[ref], axis)

@@ -39,12 +39,15 @@ class StandIns:
         self._first = first.index_select(0, self._rows)
 
     def of_sequence(self, sequence: Tensor, axis: int = 0) -> Tensor:
-        """`axis` is that of the rows in a frame. If nothing is live it gives zeros, which are valid as labels."""
-        frame = sequence.movedim(axis + 1, 1)[self._first, self._rows].movedim(0, axis)
-        return torch.where(self._any, frame, frame.new_zeros(()))
+        """`axis` is that of the rows in a frame."""
+        return self.without_padding(sequence.movedim(axis + 1, 1)[self._first, self._rows].movedim(0, axis))
 
     def of_static(self, static: Tensor, axis: int = 0) -> Tensor:
         return static.index_select(axis, self._rows)
+
+    def without_padding(self, stand_in: Tensor) -> Tensor:
+        """If nothing is live, there is only padding to borrow. Zeros take its place, which are valid as labels."""
+        return torch.where(self._any, stand_in, stand_in.new_zeros(()))
 
     def was_reset(self, reset: Tensor) -> Tensor:
         """For each row, whether its state is zeroed by the frame that it repeats."""

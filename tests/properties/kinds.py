@@ -173,7 +173,7 @@ def linear(net, x, outputs, axis=1, **options):
 
 @kind(6)
 def inner_product(net, rng, x, shape):
-    linear(net, x, rng.choice([1, 3, 4, shape[-1], shape[-1], 64]), rng.randrange(1, max(len(shape), 2)))
+    linear(net, x, rng.choice([1, 3, 4, shape[-1], shape[-1], 64]) or 1, rng.randrange(1, max(len(shape), 2)))
 
 
 @kind(8)

@@ -88,6 +88,9 @@ def inner_feeds(growth, rng, generator, batch, dtype):
     """For one net in four, a blob or two from its middle."""
     # The reference weighs a step's losses inside the loop, where no feed reaches them.
     excluded = {*growth.feeds, *losses_in_loops(growth.formulas)}
+    # A first state that was left out is an input, and in feeds its name means that input.
+    loops = [it.function for it in growth.formulas if it.role == "loop"]
+    excluded.update(f"{loop.name}/{state}" for loop in loops for state in loop.states)
     blobs = [name for name in growth.pool if name not in excluded] if rng.random() < 0.25 else []
     shapes = {name: growth.shape(name) for name in rng.sample(blobs, min(len(blobs), rng.randint(1, 2)))}
     return {name: normal(it if batch is None else (batch, *it[1:]), generator, dtype) for name, it in shapes.items()}

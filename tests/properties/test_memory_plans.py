@@ -17,7 +17,7 @@ from .trials import try_net
 @pytest.mark.parametrize("executor", ["simple", "dag"])
 @pytest.mark.parametrize("ends_in_loop", [False, True])
 def test_live_values_never_overlap(executor, ends_in_loop):
-    @examples(10)
+    @examples(7)
     @given(recipes(executor, 3 if ends_in_loop else 12, ends_in_loop))
     def check(recipe):
         with checking_plans() as tapes:

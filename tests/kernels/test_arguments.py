@@ -11,6 +11,7 @@ from torchdag.runtime.trace.host import Handle
 
 CPU = torch.device("cpu")
 WINDOW = [2, 2, 2, 2, 0, 0]
+SETTINGS = [0.9, 0.0, 0.0, False, []]  # of an update, from the momentum on
 
 
 @pytest.fixture
@@ -28,7 +29,7 @@ def image(size):
 
 CALLS = {
     "split_backward": lambda: [[ones(2, 3), ones(2, 3)], ones(2, 3)],
-    "update": lambda: ["SGD", [ones(3)], [ones(3)], [ones(3)], [1.0], [0.0], ones(1).double(), ones(1), 0.9, 0.0, 0.0],
+    "update": lambda: ["SGD", [ones(3)], [ones(3)], [ones(3)], [1.0], [0.0], ones(1).double(), ones(1), *SETTINGS],
     "indices": lambda: [ones(3), 2, None, ones(3).long()],
     "masked_places": lambda: [ones(3), ones(3).bool()],
     "mend_convolution_diff": lambda: [image(2), ones(3, 3, 3, 3), [1, 1], [0, 0], [1, 1], image(4)],

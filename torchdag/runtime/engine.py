@@ -4,6 +4,7 @@ Small nets spend much of a call here, so the path that finds a plan does as litt
 """
 
 import weakref
+from functools import cache
 from typing import Any
 
 from torch import Tensor
@@ -58,11 +59,13 @@ class Engine:
             run = scope.runs[self.key]
             run.diffs, run.zeros = None, {}
 
-        returned, result = bound.run(scope, stored, tensors, carried, earlier)
+        # All stages share one key, so that a layer's draws do not depend on what else runs.
+        random_key = scope.new_random_key if bound.plan.next_stage is None else cache(scope.new_random_key)
+        returned, result = bound.run(scope, stored, tensors, carried, earlier, random_key)
         while (stage := bound.plan.next_stage) is not None:
-            carried = stage.run_python(scope, stored, result)
+            carried = stage.run_python(scope, stored, result, random_key)
             bound, tensors = self._find_plan(stage, scope, stored, None, carried, result)
-            returned, result = bound.run(scope, stored, tensors, carried, result)
+            returned, result = bound.run(scope, stored, tensors, carried, result, random_key)
 
         if leaves == "blobs":
             scope.set_run(self.key, Run(result))

@@ -82,6 +82,17 @@ def test_a_solver_trains_through_them(device):
     assert_close(leaves(net, solver.scope), params)
 
 
+def test_draws_do_not_depend_on_a_dynamic_layer_that_runs_before():
+    b = td.Builder()
+    x = b.input("x", (8, 8))
+    b.add(PositiveRows(), b.add(Dropout(), x), name="rows")
+    b.add(Dropout(), x, name="late")
+    net, scopes, feeds = b.build(), [td.Scope(), td.Scope()], {"x": torch.ones(8, 8)}
+    for _ in range(2):
+        both, alone = net.predict(scopes[0], feeds, ["rows", "late"]), net.predict(scopes[1], feeds, ["late"])
+        assert_close(both["late"], alone["late"])
+
+
 def counting():
     b = td.Builder("counting")
     x, target = b.add(Counter(), tops=["x", "target"], name="source")

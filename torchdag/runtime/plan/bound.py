@@ -2,6 +2,7 @@
 
 import sys
 from bisect import bisect
+from collections.abc import Callable
 from functools import cache
 
 import torch
@@ -31,7 +32,13 @@ class BoundPlan:
         self._keeps_nothing = Result(plan.kept, sizes, [], {})  # most runs of `predict` can share this
 
     def run(
-        self, scope: ScopeState, stored: Stored, given: list[Tensor], carried: Carried | None, earlier: Result | None
+        self,
+        scope: ScopeState,
+        stored: Stored,
+        given: list[Tensor],
+        carried: Carried | None,
+        earlier: Result | None,
+        random_key: Callable[[], Tensor],
     ) -> tuple[dict[str, Tensor], Result]:
         """`given` has the tensors of the feeds and the carried values. This adds the others, in `record`'s order."""
         plan = self.plan
@@ -44,7 +51,7 @@ class BoundPlan:
         if carried is not None:
             sessions |= carried.sessions
         given += plan.stored_tensors(stored)
-        handles = self._add_ambient(scope, given) if plan.ambient else None
+        handles = self._add_ambient(scope, given, random_key) if plan.ambient else None
         given += plan.constants
         if plan.remembered:
             given += self._recall(scope)
@@ -68,7 +75,9 @@ class BoundPlan:
                 with plain_tensors():
                     given[index] = given[index].clone()
 
-    def _add_ambient(self, scope: ScopeState, given: list[Tensor]) -> dict[Ref, Handle]:
+    def _add_ambient(
+        self, scope: ScopeState, given: list[Tensor], random_key: Callable[[], Tensor]
+    ) -> dict[Ref, Handle]:
         handles = {}
         for ref in self.plan.ambient:
             if ref == refs.SESSION and not self.plan.calls_python:
@@ -77,7 +86,7 @@ class BoundPlan:
                 handles[ref] = Handle([])
                 given.append(_number(handles[ref].number, "cpu"))
             elif self.plan.draws:
-                given.append(scope.new_random_key())
+                given.append(random_key())
             else:
                 given.append(_unused_key(scope.device))
         return handles

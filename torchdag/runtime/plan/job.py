@@ -7,7 +7,7 @@ stage is a plan of its own, and the op runs in Python between two of them.
 from __future__ import annotations
 
 import time
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple, Protocol
@@ -80,10 +80,12 @@ class Stage:
     def job(self, inputs: Inputs) -> Job:
         return self.rest
 
-    def run_python(self, scope: ScopeState, stored: Stored, earlier: Result) -> Carried:
+    def run_python(
+        self, scope: ScopeState, stored: Stored, earlier: Result, random_key: Callable[[], Tensor]
+    ) -> Carried:
         def read(ref: Ref) -> Any:
             if ref in refs.AMBIENT:
-                return scope.new_random_key() if ref == refs.RANDOM_KEY else None
+                return random_key() if ref == refs.RANDOM_KEY else None
             return stored.for_user(ref) if ref.is_stored else earlier.value(ref)
 
         op, start = self.op, time.monotonic_ns()

@@ -101,7 +101,44 @@ MIXES = {
     "attention": lambda x: (x @ x.T).softmax(1) @ x,
     "roll": lambda x: x.roll(1, 0),
     "first row": lambda x: x + x[0],
+    "cross entropy": lambda x: x + nn.functional.cross_entropy(x, x.argmin(1)),
+    "layer norm": lambda x: nn.functional.layer_norm(x, x.shape),
+    "padding": lambda x: x + nn.functional.pad(x, (0, 0, 1, 0))[:-1],
 }
+
+
+def written(x, *indices):
+    result = torch.zeros(x.shape)
+    result[indices] = x[indices]
+    return result
+
+
+def each_row(x):
+    return torch.arange(x.shape[0])
+
+
+# Each moves the rows, and keeps them apart.
+MOVES = {
+    "columns": lambda x: x[:, [1, 0, 3, 2]],
+    "one of each row": lambda x: x[each_row(x), x.argmax(1)][:, None],
+    "table": lambda x: torch.eye(4)[x.argmax(1)],
+    "table by columns": lambda x: torch.eye(4)[:, x.argmax(1)].T,
+    "indices apart": lambda x: x.T.reshape(2, 2, -1).transpose(1, 2)[[0, 1, 1, 0], :, [1, 1, 0, 0]].T,
+    "written columns": lambda x: written(x, slice(None), [0, 2]),
+    "one written in each row": lambda x: written(x, each_row(x), x.argmax(1)),
+    "joined": lambda x: torch.cat([x, 2 * x]).tanh().chunk(2)[1],
+    "repeated": lambda x: x.repeat(2, 1).tanh().chunk(2)[1],
+}
+MIXES |= {f"mean of {name}": lambda x, move=move: x + move(x).mean(0) for name, move in MOVES.items()}
+
+
+@pytest.mark.parametrize("name", MOVES)
+def test_rows_that_stay_apart_are_not_refused(name):
+    model, lengths = Model(Singular(lambda x: x + MOVES[name](x))), torch.tensor([0, 5, 3, 4])
+    xs, h = (tensor.detach() for tensor in padded(lengths.tolist()))
+    net, scope = td.from_torch(model, xs, h, lengths)
+    ys = net.predict(scope, {"xs": xs, "h": h, "lengths": lengths})["output"]
+    close(ys, on_live_rows(model.cell, xs, h, lengths)[0])
 
 
 @pytest.mark.parametrize("name", MIXES)

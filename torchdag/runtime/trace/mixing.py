@@ -5,7 +5,7 @@ Under a mask, such a call would count the masked rows too. Sizes are those of th
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import NamedTuple, NoReturn
 
 import torch
@@ -105,12 +105,15 @@ class RowTracker:
             return place
         if "batch_norm" in op and args.get("training", "no_training" not in op) and name == "input" and axis != 1:
             self.refuse(call)
-        if op in ("index", "index_put") and name == "self":
-            used = [index is not None for index in args["indices"]]
-            if used[axis : axis + 1] == [True] and sum(used) == 1:  # unlike x[arange(batch), label]
-                self.refuse(call)
-            return place if op == "index_put" else None
-        if op == "index_put" or (op in _SCATTERS and name != "self" and len(shape) != len(out)):
+        if op == "native_layer_norm" and -place.axis <= len(args["normalized_shape"]):
+            self.refuse(call)
+        if "_pad" in op and any(args.get("pad", args.get("padding", ()))[-2 * place.axis - 2 :][:2]):
+            self.refuse(call)
+        if op == "repeat":  # it lays whole batches end to end
+            return place
+        if op in ("index", "index_put"):
+            return self._through_indices(call, name, place, result)
+        if op in _SCATTERS and name != "self" and len(shape) != len(out):
             return None
         if op == "index_select" and name == "index":
             return Place(args["dim"] % len(out) - len(out), place.run)
@@ -120,16 +123,58 @@ class RowTracker:
         if op == "stack":
             return Place(axis + (args["dim"] % len(out) <= axis) - len(out), place.run)
         if axis in dims and (name in _READ_ALONG_DIM or op in _SCATTERS):
-            if op == "cat":  # as when two inputs share one pass through a layer
-                return None
+            sizes = [_shape(part)[axis] for part in views_in(args.get("tensors")) if 0 not in _shape(part)]
+            if op == "cat" and not any(size % (self._batch * place.run) for size in sizes):
+                return place  # whole batches, as when two inputs share one pass through a layer
             self.refuse(call)
-        if all(size % self._batch for size in out) and len(call.writes) == 1:
+        if all(size % self._batch for written in call.writes for size in _shape(written)):
             self.refuse(call)
         if len(out) < len(shape):
             axis -= sum(dim < axis for dim in dims)
         keeps_axis = axis < len(out) and out[axis] == shape[place.axis]
         is_sure = axis == 0 or len(out) + len(dims) == len(shape) or len(out) == len(shape)
-        return Place(axis - len(out), place.run) if keeps_axis and is_sure and op != "index" else None
+        return Place(axis - len(out), place.run) if keeps_axis and is_sure else None
+
+    def _through_indices(self, call: Call, name: str, place: Place, result: View) -> Place | None:
+        """As `_in_result`, for `x[indices]` and `x[indices] = values`."""
+        rank, is_read = len(call.args["self"].shape), "values" not in call.args
+        indices = {axis: index for axis, index in enumerate(call.args["indices"]) if index is not None}
+        is_indexed = name == "self" and rank + place.axis in indices
+        if is_indexed and len(indices) == 1:  # unlike x[arange(batch), label]
+            self.refuse(call)
+        if name == "self" and not is_read:
+            return place
+        if any(index.dtype in (torch.bool, torch.uint8) for index in indices.values()):
+            return None
+
+        axes = _axes_of_selection(rank, indices)
+        source = place.axis if name == "indices" else axes[place.axis] if name == "values" else rank + place.axis
+        if is_indexed:  # the rows are where their index counts them
+            counting = [axis for axis, size in enumerate(_shape(indices[source])) if size > 1]
+            if len(counting) != 1 or self.has_rows(indices[source]):
+                self.refuse(call)
+            source = counting[0] - len(indices[source].shape)
+        if is_read:
+            return Place(axes.index(source) - len(axes), place.run)
+        if source < 0:  # the rows go along the axis whose index counts them
+            counting = [
+                axis
+                for axis, index in indices.items()
+                if len(index.shape) >= -source and _shape(index)[source] == _shape(result)[axis] > 1
+                if not self.has_rows(index)
+            ]
+            if len(indices) == 1 or not counting:
+                self.refuse(call)
+            source = counting[0]
+        return Place(source - rank, place.run)
+
+
+def _axes_of_selection(rank: int, indices: Mapping[int, View]) -> list[int]:
+    """For each axis of `x[indices]`, the axis of x that it is, or else that of the indices, counted from their end."""
+    kept = [axis for axis in range(rank) if axis not in indices]
+    are_adjacent = max(indices) - min(indices) + 1 == len(indices)
+    start = min(indices) if are_adjacent else 0
+    return [*kept[:start], *range(-max(len(index.shape) for index in indices.values()), 0), *kept[start:]]
 
 
 def _number(size: Number) -> int:

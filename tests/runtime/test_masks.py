@@ -86,6 +86,7 @@ LOSSES = {
     "cosine": lambda h, target: (1 - (h * target).sum(1) / h.norm(dim=1) / target.norm(dim=1)).sum(),
     "worst": lambda h, target: (h - target).abs().max(),
     "mean": lambda h, target: (h / target).log().square().mean(),
+    "mean beyond a margin": lambda h, target: (target - h - 0.7).relu().mean(),
 }
 
 
@@ -102,7 +103,7 @@ def test_a_users_loss_gets_the_live_rows(name, is_replayable):
             return LOSSES[name](h, target)
 
     def loss(h, target, batch):
-        return LOSSES[name](h, target) * (len(h) / batch if name == "mean" else 1)
+        return LOSSES[name](h, target) * (len(h) / batch if name.startswith("mean") else 1)
 
     assert_masks(cell(loss=Loss()), [3, 0, 4], loss=loss)
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
@@ -105,15 +106,19 @@ class _OnLiveRows(Layer):
         shapes = tuple(_resized(ctx.bottom_shapes[:-1], self.rows.bottom_axes, _TRIAL_ROWS))
         if shapes not in known:
             known.clear()
-            known[shapes] = self._averages(ctx, shapes, blobs)
+            verdicts = (self._averages(ctx, shapes, blobs, *span) for span in _TRIAL_SPANS)
+            known[shapes] = next((verdict for verdict in verdicts if verdict is not None), False)
         return known[shapes]
 
-    def _averages(self, ctx: Context, shapes: Sequence[Shape], like: Sequence[Tensor]) -> bool:
-        """Try the layer on made-up rows, together and one by one."""
+    def _averages(
+        self, ctx: Context, shapes: Sequence[Shape], like: Sequence[Tensor], low: float, high: float
+    ) -> bool | None:
+        """Try the layer on made-up rows, together and one by one. None if these values cannot tell."""
         generator, blobs = torch.Generator().manual_seed(0), []
         for index, (shape, blob) in enumerate(zip(shapes, like, strict=True)):
             values = torch.rand(shape, generator=generator, device="cpu") / 2 + 0.25
             values.view(-1)[:1] = 0.9  # the first row has class 0 right, so that an accuracy differs between rows
+            values = low + values * (high - low)
             blobs.append((values * (index not in self.index_bottoms)).to(blob))
         rows = torch.arange(_TRIAL_ROWS, device=ctx.device)
         try:
@@ -122,14 +127,17 @@ class _OnLiveRows(Layer):
                 for some in (rows, *rows.split(1))
             ]
         except Exception:  # it takes only some values, or only several rows
-            return False
+            return None
         total, *singles = totals
         spread = max(singles) - min(singles)
+        if not 0 < spread < math.inf:
+            return None
         rounding = 4 * torch.finfo(ctx.dtype).eps * abs(total)
-        return spread > 0 and abs(total - sum(singles) / _TRIAL_ROWS) <= max(spread / 1000, min(rounding, spread / 4))
+        return abs(total - sum(singles) / _TRIAL_ROWS) <= max(spread / 1000, min(rounding, spread / 4))
 
 
 _TRIAL_ROWS = 5
+_TRIAL_SPANS = ((0, 1), (-8, 8), (-200, 200))  # a loss with a margin is flat on small values
 
 
 def _picked(blobs: Sequence[Tensor], axes: Axes, rows: Tensor) -> list[Tensor]:

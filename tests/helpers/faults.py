@@ -3,6 +3,7 @@
 import itertools
 import os
 import resource
+import shutil
 import signal
 import sys
 from pathlib import Path
@@ -198,8 +199,8 @@ def saves(parts=2):
                 draft.unlink()
         assert in_a_child(lambda: killed_before_renaming(save)) == -signal.SIGKILL  # noqa: B023
         assert all(path.read_bytes() == b"old" for path in sizes), name
-        for path in Path("out").iterdir():
-            path.unlink()
+        shutil.rmtree("out")
+        Path("out").mkdir()
 
 
 if __name__ == "__main__":

@@ -162,7 +162,7 @@ def test_a_kill_leaves_no_state_beside_other_weights(overwrites, format, tmp_pat
         else:
             after_its_history(resumed)
             found.append(next((name for name, run in runs.items() if same_weights(run, resumed)), "mixed"))
-    expected = {"nothing": ["none", "new"], "another run": ["old", "none", "new"], "itself": ["new"]}
+    expected = {"nothing": ["none", "new"], "another run": ["old", "new"], "itself": ["new"]}
     assert list(dict.fromkeys(found)) == expected[overwrites]
 
 

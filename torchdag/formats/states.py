@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import filecmp
 import os
+import shutil
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -14,12 +15,13 @@ from google.protobuf.message import DecodeError
 from torchdag.errors import FileError
 from torchdag.formats.blobs import decode_blob, encode_blob, require_room, stored_bytes
 from torchdag.formats.caffemodel import write_caffemodel
-from torchdag.formats.files import FilePath, is_binary, read_bytes, read_checked, replacing
+from torchdag.formats.files import FilePath, First, is_binary, read_bytes, read_checked, replacing
 from torchdag.formats.hdf5 import create_hdf5, is_hdf5, open_hdf5, read_dataset
 from torchdag.formats.hdf5_weights import write_hdf5_weights
 from torchdag.formats.schema import binary_message
 from torchdag.formats.stored import LayerWeights
 
+ASIDE = ".old"  # ends the name of the folder that holds a snapshot while it is being replaced
 _WEIGHTS = (
     "holds weights, as a caffemodel does, not a solver state. To resume, give the .solverstate file; "
     "to fine-tune, give this one as weights."
@@ -37,30 +39,45 @@ class SavedState(NamedTuple):
 def write_state(path: FilePath, state: SavedState, layers: Sequence[LayerWeights], net_name: str) -> None:
     """Write the state and its weights. Wherever a kill stops this, no state lies beside other weights than its own.
 
-    Both files are written before either is renamed. Then an old state goes, the weights come, and the new state comes.
+    Both files are written before either is renamed. An old pair is set aside until the new one is in its place.
     """
     hdf5, model = os.fspath(path).endswith(".h5"), state.learned_net
 
-    def remove_old_state(new_weights: Path) -> None:
-        # A run that stops where it resumed writes the same weights again, and must not lose its only state.
-        if not (os.path.isfile(model) and filecmp.cmp(new_weights, model, shallow=False)):
-            Path(os.path.realpath(path)).unlink(missing_ok=True)
+    def set_old_pair_aside(new_weights: Path) -> None:
+        has_weights = os.path.isfile(model)
+        # A run that stops where it resumed writes the same weights again, so its old state stays right.
+        if os.path.isfile(path) and not (has_weights and filecmp.cmp(new_weights, model, shallow=False)):
+            shutil.rmtree(aside := _aside(path), ignore_errors=True)
+            aside.mkdir()
+            if has_weights:
+                shutil.copy(model, aside)
+            os.replace(os.path.realpath(path), aside / Path(path).name)
 
     def write_weights(new_state: Path) -> None:
         if hdf5:
-            write_hdf5_weights(model, layers, remove_old_state)
+            write_hdf5_weights(model, layers, set_old_pair_aside)
         else:
-            write_caffemodel(model, net_name, layers, remove_old_state)
+            write_caffemodel(model, net_name, layers, set_old_pair_aside)
 
-    if hdf5:
-        with create_hdf5(path, write_weights) as file:
-            file["iter"], file["current_step"] = np.array([[state.iteration], [state.current_step]], np.int32)
-            file["learned_net"] = _c_string(os.fsencode(state.learned_net))
-            file["progress"] = _c_string(state.progress)
-            history = file.create_group("history")
-            for index, array in enumerate(state.history):
-                history[str(index)] = array
-        return
+    (_write_hdf5 if hdf5 else _write_binary)(path, state, write_weights)
+    shutil.rmtree(_aside(path), ignore_errors=True)
+
+
+def _aside(state: FilePath) -> Path:
+    return Path(f"{os.path.realpath(state)}{ASIDE}")
+
+
+def _write_hdf5(path: FilePath, state: SavedState, write_weights: First) -> None:
+    with create_hdf5(path, write_weights) as file:
+        file["iter"], file["current_step"] = np.array([[state.iteration], [state.current_step]], np.int32)
+        file["learned_net"] = _c_string(os.fsencode(state.learned_net))
+        file["progress"] = _c_string(state.progress)
+        history = file.create_group("history")
+        for index, array in enumerate(state.history):
+            history[str(index)] = array
+
+
+def _write_binary(path: FilePath, state: SavedState, write_weights: First) -> None:
     size = sum(stored_bytes(array) + 100 for array in state.history) + len(state.progress)
     require_room(path, size, "Set snapshot_format to HDF5.")
     message = binary_message("State")

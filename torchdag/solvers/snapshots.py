@@ -19,7 +19,7 @@ from torchdag import weights
 from torchdag.dense import plain_tensors
 from torchdag.errors import FileError, RunError
 from torchdag.formats.files import FilePath, holding
-from torchdag.formats.states import SavedState, read_state, write_state
+from torchdag.formats.states import ASIDE, SavedState, read_state, write_state
 from torchdag.formats.weights import fits
 from torchdag.graph.graph import Graph
 from torchdag.graph.parameters import Parameter
@@ -44,7 +44,11 @@ def last(prefix: FilePath | None) -> Path | None:
         raise RunError("restore needs a path, or a solver with a snapshot_prefix to look under.")
     stem = Path(f"{os.fspath(prefix)}_iter_")
     pattern = re.compile(re.escape(stem.name) + r"(\d+)\.solverstate(\.h5)?")
-    found = {int(match[1]): path for path in stem.parent.glob("*") if (match := pattern.fullmatch(path.name))}
+    candidates = [
+        *stem.parent.glob(f"*.solverstate*{ASIDE}/*"),
+        *stem.parent.glob("*"),
+    ]  # of two alike, the later counts
+    found = {int(match[1]): path for path in candidates if (match := pattern.fullmatch(path.name))}
     return found[max(found)] if found else None
 
 

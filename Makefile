@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 INSTALLED := $(VENV)/.installed
 
-.PHONY: demo test lint asan cuda-check
+.PHONY: demo test lint asan arm cuda-check
 
 demo: $(INSTALLED)
 	$(BIN)/python examples/train_digits.py
@@ -32,6 +32,31 @@ asan: $(INSTALLED)
 	printf '#!/bin/sh\nunset LD_PRELOAD\nexec $(CXX) "$$@" $(SANITIZE)\n' > build/asan/c++ && chmod +x build/asan/c++
 	$(SANITIZED) $(BIN)/python -c 'from torchdag.kernels import load_extension; assert load_extension()'
 	$(SANITIZED) $(BIN)/python -m pytest --capture=sys -k 'not test_memory_is_flat' $(TESTS)
+
+# The kernels' tests on an emulated 64-bit ARM processor, with Debian's Python and an ARM build of torch.
+# It needs Debian's mmdebstrap, qemu-user and g++-aarch64-linux-gnu. The compiler and ninja run unemulated.
+ARM := $(CURDIR)/build/arm
+ARM_TESTS ?= tests/kernels/test_gemm.py tests/kernels/test_gemm_axes.py tests/kernels/test_convolution_kernels.py \
+	tests/kernels/test_fused.py tests/kernels/test_max_pool.py tests/kernels/test_split_backward.py \
+	tests/kernels/test_update.py tests/runtime/test_lowering.py tests/runtime/passes/test_before_and_after.py
+# pip would choose torch's dependencies for this machine, so they are listed below.
+FOR_ARM := --only-binary=:all: --python-version 3.11 --platform manylinux_2_28_aarch64 --platform manylinux2014_aarch64
+EMULATED = PYTHONPATH="$(CURDIR):$(ARM)/packages" PATH="$(abspath $(BIN)):$$PATH" CXX="$(ARM)/c++" \
+	TORCH_EXTENSIONS_DIR="$(ARM)/extensions" OMP_NUM_THREADS=1 OMP_WAIT_POLICY=PASSIVE "$(ARM)/python"
+
+arm: $(ARM)/python
+	$(EMULATED) -c 'from torchdag.kernels import load_extension; assert load_extension()'
+	$(EMULATED) -m pytest $(ARM_TESTS)
+
+$(ARM)/python: | $(INSTALLED)
+	rm -rf "$(ARM)" && mkdir -p "$(ARM)"
+	mmdebstrap --variant=extract --architectures=arm64 --include=python3,libpython3-dev,libstdc++6 bookworm "$(ARM)/root"
+	$(BIN)/python -m pip install --quiet --target "$(ARM)/packages" $(FOR_ARM) --no-deps torch==2.9.1
+	$(BIN)/python -m pip install --quiet --target "$(ARM)/packages" $(FOR_ARM) \
+		filelock fsspec jinja2 networkx numpy protobuf pytest setuptools sympy tqdm typing_extensions
+	printf '#!/bin/sh\nexec aarch64-linux-gnu-g++ -idirafter "$(ARM)/root/usr/include" "$$@"\n' > "$(ARM)/c++"
+	printf '#!/bin/sh\nPYTHONHOME="$(ARM)/root/usr" exec qemu-aarch64 -cpu cortex-a72 -L "$(ARM)/root" -0 "$$0" "$(ARM)/root/usr/bin/python3" "$$@"\n' > "$@"
+	chmod +x "$(ARM)/c++" "$@"
 
 # Compiles the CUDA sources without running them. It needs nvcc, but no GPU and no CUDA build of torch.
 CUDA_HOME ?= $(shell $(BIN)/python -c 'from torchdag.kernels.build import cuda_toolkit; print(cuda_toolkit())')

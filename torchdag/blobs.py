@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import itertools
 import math
+import sys
 import threading
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, Protocol
+from weakref import WeakSet
 
 import torch
 from torch import Tensor
@@ -75,11 +77,20 @@ def unrounded(rounded: Tensor, wide: Tensor) -> Tensor:
     return wide.where(wide.to(rounded.dtype) == rounded, rounded)
 
 
+class Derived(Protocol):
+    """Something that was computed from parameters."""
+
+    def discard(self) -> None: ...
+
+
 class ParamBlock:
     """Parameters that were created together, in one flat buffer. Their diffs get another when first needed.
 
     A half type loses small additions, so diffs are summed in float32, and updates go to a float32 `master` of the data.
     Users see both rounded, and may write there unnoticed. So the float32 values are read through `unrounded`.
+
+    What is derived from the data, such as packed weights, cannot notice a write through numpy. So whoever takes a
+    tensor of the data calls `touch` next, and nothing is derived anew while such a tensor is alive.
     """
 
     def __init__(
@@ -96,6 +107,39 @@ class ParamBlock:
         self.rounded_diff: Tensor | None = None  # in a half type, once a user has asked for a diff
         self.master: Tensor | None = None  # in a half type, once a solver or a blend needs it
         self._lock = threading.RLock()
+        self._derived: WeakSet[Derived] | None = None
+        self._plan_views: dict[tuple[int, tuple[int, ...]], Tensor] = {}
+        self._storage = self.data.untyped_storage()
+        self._own_holders = self._holders()
+
+    def touch(self) -> None:
+        """The data has changed, or may change from now on."""
+        if self._derived is not None:
+            with self._lock:
+                for derived in self._derived or ():
+                    derived.discard()
+                self._derived = None
+
+    def is_held(self) -> bool:
+        """Whether anyone but the engine's plans has a tensor or an array of the data. Another process may."""
+        return self._holders() > self._own_holders + len(self._plan_views) or self._storage.is_shared()
+
+    def _holders(self) -> int:
+        # torch has no public count of the tensors that share a storage.
+        return torch._C._storage_Use_Count(self._storage._cdata) + sys.getrefcount(self._storage)  # noqa: SLF001
+
+    def watch(self, derived: Derived) -> None:
+        with self._lock:
+            if self._derived is None:
+                self._derived = WeakSet()
+            self._derived.add(derived)
+
+    def view_for_plans(self, blob: ParamBlob) -> Tensor:
+        """This tensor does not count as held. After a plan that may write to it, the engine calls `touch`."""
+        with self._lock:
+            if (key := (blob.offset, blob.shape)) not in self._plan_views:
+                self._plan_views[key] = blob.within(self.data)
+            return self._plan_views[key]
 
     @property
     def is_half(self) -> bool:
@@ -158,7 +202,9 @@ class ParamBlob(Blob):
             return flat[self.offset : self.offset + math.prod(self._shape)].view(self._shape)
 
     def _data(self) -> Tensor:
-        return self.within(self.block.data)
+        data = self.within(self.block.data)
+        self.block.touch()
+        return data
 
     def _set_data(self, values: Any) -> None:
         super()._set_data(values)

@@ -222,7 +222,8 @@ class Net:
     ) -> dict[str, Tensor]:
         with scope.claim():
             if start is None and end is None:
-                return self._engine.run(Forward(name_list(outputs), keep), scope, feeds)[0]
+                is_inference = not keep or self.phase == "test"
+                return self._engine.run(Forward(name_list(outputs), keep), scope, feeds, is_inference=is_inference)[0]
             return forward_range(self._engine, scope, find_range(self._graph, start, end), feeds, outputs, keep=keep)
 
     def loss(self, scope: Scope) -> Tensor:

@@ -30,7 +30,12 @@ struct FusedCall {
     for (const at::Tensor& sum : sums) {
       check_type("fused: a sum", sum, dtype, first.device());
       check_writable("fused: a sum", sum);
-      TORCH_CHECK(sum.dim() == 1 && sum.size(0) == first.size(-1), "fused: a sum needs one number for each column");
+      const bool of_planes =
+          sum.dim() == first.dim() && std::equal(sum.sizes().begin(), sum.sizes().end() - 2, first.sizes().begin());
+      const bool per_row = of_planes && sum.size(-2) == first.size(-2) && sum.size(-1) == 1;
+      const bool is_row = sum.dim() == 1 || (of_planes && sum.size(-2) == 1 && sum.stride(-1) == 1);
+      TORCH_CHECK(per_row || (is_row && sum.size(-1) == first.size(-1)),
+                  "fused: a sum needs one number for each column or row");
     }
     TORCH_CHECK(code.size() % kInstructionSize == 0, "fused: the code ends inside an instruction");
     for (auto step = code.begin(); step < code.end(); step += kInstructionSize) {

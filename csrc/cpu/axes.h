@@ -25,6 +25,7 @@ class Axes {
   }
 
   bool is_even() const { return axes_.size() == 1; }
+  bool is_dense() const { return is_even() && last_stride() == 1; }
   int64_t last_stride() const { return axes_.back().stride; }
 
   int64_t offset(int64_t position) const {

@@ -3,9 +3,11 @@
 #include "../common/fused.h"
 
 #include <ATen/Parallel.h>
+#include <ATen/cpu/vec/functional.h>
 #include <torch/library.h>
 
 #include "axes.h"
+#include "bound.h"
 
 namespace torchdag {
 namespace {
@@ -67,6 +69,20 @@ void add_rows(const T* tile, int64_t rows, int64_t columns, T* sum) {
   }
 }
 
+// Adds up each row of a tile, to what is there if the row `goes_on` from an earlier tile.
+template <typename T>
+void add_columns(const T* tile, int64_t rows, int64_t columns, Strided<T> sums, bool goes_on) {
+  using Vector = at::vec::Vectorized<T>;
+  for (; rows > 0; --rows, tile += columns, sums.data += sums.row) {
+    Vector lanes(0);
+    int64_t i = 0;
+    for (; i + Vector::size() <= columns; i += Vector::size()) lanes += Vector::loadu(tile + i);
+    T total = i > 0 ? at::vec::vec_reduce_all<T>(std::plus<Vector>(), lanes) : 0;
+    for (; i < columns; ++i) total += tile[i];
+    *sums.data = goes_on ? *sums.data + total : total;
+  }
+}
+
 template <typename T>
 void apply(int64_t formula, T* result, const T* as, const T* bs, const T* cs, int64_t count) {
   switch (formula) {
@@ -84,14 +100,19 @@ void apply(int64_t formula, T* result, const T* as, const T* bs, const T* cs, in
 struct Operand {
   // `one_row` tells whether each tile lies within a row.
   Operand(const at::Tensor& tensor, bool one_row)
-      : data(static_cast<char*>(const_cast<void*>(tensor.const_data_ptr()))),
+      : tensor(&tensor),
         planes(tensor, 0, tensor.dim() - 2),
         row(tensor.stride(-2)),
         column(tensor.stride(-1)),
         is_bool(tensor.scalar_type() == at::kBool),
         is_direct(!is_bool && column == 1 && (one_row || row == tensor.size(-1))) {}
 
-  char* data;
+  void enter_plane(int64_t index, int64_t element_size) {
+    plane = static_cast<char*>(const_cast<void*>(tensor->const_data_ptr())) +
+            planes.offset(index) * (is_bool ? 1 : element_size);
+  }
+
+  const at::Tensor* tensor;
   Axes planes;
   int64_t row, column;
   bool is_bool, is_direct;  // a direct one's tiles are used where they lie
@@ -102,52 +123,96 @@ struct Operand {
 template <typename T>
 class Interpreter {
  public:
-  Interpreter(const FusedCall& call, at::IntArrayRef code, at::ArrayRef<double> constants)
-      : call_(call), code_(code), constants_(constants) {
+  Interpreter(const FusedCall& call, at::IntArrayRef code, at::ArrayRef<double> constants, at::TensorList sums)
+      : call_(call), code_(code), constants_(constants), sums_(sums) {
     const at::Tensor& first = *call.operands[0];
     rows_ = first.size(-2), columns_ = first.size(-1);
     size_ = kTileBytes / sizeof(T) / (call.slots > kSlotsInCache ? 2 : 1);
     if (first.numel() * int64_t(sizeof(T)) <= kWholeBytes) size_ = kWholeBytes / sizeof(T);
     across_ = at::divup(columns_, size_), width_ = std::min(columns_, at::divup(columns_, across_ * kRun) * kRun);
     down_ = at::divup(rows_, across_ > 1 ? 1 : size_ / columns_), height_ = at::divup(rows_, down_);
-    tiles = first.numel() / (rows_ * columns_) * down_ * across_;
+    tiles_ = first.numel() / (rows_ * columns_) * down_ * across_;
+    for (const at::Tensor* tensor : call.operands) operands_.emplace_back(*tensor, height_ == 1);
+    for (const at::Tensor& sum : sums) {
+      totals_.emplace_back(sum.dim() == 1 ? first : sum, true);
+      together_ = std::max(together_, sum.dim() == 1 ? 1 : sum.size(-2) < rows_ ? down_ * across_ : across_);
+      if (sum.dim() == 1) per_chunk_ = sums.size() * columns_;
+    }
+    const int64_t work = first.numel() * (call.operands.size() + code.size() / kInstructionSize);
+    const int64_t most = per_chunk_ ? std::min(kMostChunks, first.numel() / columns_ / 16) : kMostChunks;
+    while (2 * chunks_ <= std::min(work / kWorkPerThread, most)) chunks_ *= 2;  // so that they share out evenly
+    slots_.resize(call.slots);
   }
 
-  // `sums` has a row of zeros for each sum.
-  void run(int64_t begin, int64_t end, T* sums) {
-    if (slots_.empty()) prepare();
-    int64_t plane = begin / (down_ * across_), row = begin / across_ % down_ * height_, left = begin % across_ * width_;
+  void run() {
+    c10::SmallVector<T, 512> partial(chunks_ * per_chunk_);  // a row for each sum of all rows
+    if (chunks_ == 1) {
+      find_slots();
+      run_tiles(0, tiles_, partial.data());
+    } else {
+      at::parallel_for(0, chunks_, 1, [&](int64_t begin, int64_t end) {
+        Interpreter own = *this;
+        own.find_slots();
+        const auto first_tile = [&](int64_t chunk) { return chunk * (tiles_ / together_) / chunks_ * together_; };
+        for (int64_t it = begin; it < end; ++it)
+          own.run_tiles(first_tile(it), first_tile(it + 1), partial.data() + it * per_chunk_);
+      });
+      add_rows(partial.data() + per_chunk_, chunks_ - 1, per_chunk_, partial.data());
+    }
+    for (size_t index = 0; index < sums_.size(); ++index) {
+      if (sums_[index].dim() > 1) continue;
+      const Strided<T> to{sums_[index].mutable_data_ptr<T>(), 0, sums_[index].stride(0)};
+      move_tile(Strided<T>{partial.data() + index * columns_, 0, 1}, to, 1, columns_);
+    }
+  }
+
+ private:
+  void run_tiles(int64_t begin, int64_t end, T* sums) {
+    int64_t plane = 0, row = 0, left = 0;
+    if (begin > 0)
+      plane = begin / (down_ * across_), row = begin / across_ % down_ * height_, left = begin % across_ * width_;
     for (int64_t tile = begin; tile < end; ++tile) {
       if (tile == begin || (row == 0 && left == 0)) {
-        for (Operand& it : operands_) it.plane = it.data + it.planes.offset(plane) * (it.is_bool ? 1 : sizeof(T));
+        for (Operand& it : operands_) it.enter_plane(plane, sizeof(T));
+        for (Operand& it : totals_) it.enter_plane(plane, sizeof(T));
       }
-      run_tile(row, left, sums + left);
+      run_tile(row, left, sums);
       if ((left += width_) >= columns_) left = 0, row += height_;
       if (row >= rows_) row = 0, ++plane;
     }
   }
 
-  int64_t tiles;
-
- private:
-  void prepare() {
+  // They lie in this thread's scratch memory, which other calls use too.
+  void find_slots() {
     struct alignas(64) Line {
       char bytes[64];
     };
     thread_local std::vector<Line> scratch;
     const int64_t pitch = size_ + sizeof(Line) / sizeof(T);  // so that slots do not share cache sets
     scratch.resize(std::max<size_t>(scratch.size(), call_.slots * pitch * sizeof(T) / sizeof(Line)));
-    for (int64_t slot = 0; slot < call_.slots; ++slot) slots_.push_back(reinterpret_cast<T*>(scratch.data()) + slot * pitch);
-    for (const at::Tensor* tensor : call_.operands) operands_.emplace_back(*tensor, height_ == 1);
+    T* memory = reinterpret_cast<T*>(scratch.data());
+    for (int64_t slot = 0; slot < call_.slots; ++slot) slots_[slot] = memory + slot * pitch;
     for (size_t index = 0; index < constants_.size(); ++index) {
       std::fill_n(slots_[operands_.size() + index], height_ * width_, T(constants_[index]));
     }
+    last_count_ = 0;
   }
 
   template <typename Body>
   static void with_tile(const Operand& it, const Body& body) {
     it.is_bool ? body(Strided<bool>{reinterpret_cast<bool*>(it.tile), it.row, it.column})
                : body(Strided<T>{reinterpret_cast<T*>(it.tile), it.row, it.column});
+  }
+
+  void add_to_sum(int64_t index, const T* tile, int64_t row, int64_t left, int64_t rows, int64_t columns, T* sums) const {
+    const at::Tensor& sum = sums_[index];
+    if (sum.dim() == 1) return add_rows(tile, rows, columns, sums + index * columns_ + left);
+    T* total = reinterpret_cast<T*>(totals_[index].plane);
+    const int64_t step = totals_[index].row;
+    if (sum.size(-2) == rows_ && sum.size(-1) == 1)
+      return add_columns(tile, rows, columns, {total + row * step, step, 0}, left > 0);
+    if (row == 0) std::fill_n(total + left, columns, T(0));
+    add_rows(tile, rows, columns, total + left);
   }
 
   void run_tile(int64_t row, int64_t left, T* sums) {
@@ -165,7 +230,7 @@ class Interpreter {
     }
     last_count_ = rows * columns;
     for (auto step = code_.begin(); step < code_.end(); step += kInstructionSize) {
-      step[0] == kSum ? add_rows(slots_[step[2]], rows, columns, sums + step[1] * columns_)
+      step[0] == kSum ? add_to_sum(step[1], slots_[step[2]], row, left, rows, columns, sums)
                       : apply(step[0], slots_[step[1]], slots_[step[2]], slots_[step[3]], slots_[step[4]], last_count_);
     }
     for (size_t slot = call_.inputs; slot < operands_.size(); ++slot) {
@@ -177,45 +242,45 @@ class Interpreter {
   const FusedCall& call_;
   at::IntArrayRef code_;
   at::ArrayRef<double> constants_;
-  int64_t rows_, columns_, size_, height_, width_, down_, across_, last_count_ = 0;
+  at::TensorList sums_;
+  int64_t rows_, columns_, size_, height_, width_, down_, across_, tiles_, chunks_ = 1, per_chunk_ = 0, last_count_ = 0;
+  int64_t together_ = 1;  // so many tiles add to the same numbers of a sum, so one thread takes them all
   c10::SmallVector<Operand, 32> operands_;
+  c10::SmallVector<Operand, 8> totals_;
   c10::SmallVector<T*, 64> slots_;
 };
 
+// What an interpreter refers to.
+struct Program {
+  std::vector<int64_t> code;
+  std::vector<double> constants;
+  std::vector<at::Tensor> inputs, outputs, sums;
+  FusedCall call{code, constants.size(), inputs, outputs, sums};
+};
+
 template <typename T>
-void run_fused(const FusedCall& call, at::IntArrayRef code, at::ArrayRef<double> constants, at::TensorList sums) {
-  const at::Tensor& first = *call.operands[0];
-  const int64_t columns = first.size(-1), per_chunk = sums.size() * columns;
-  const int64_t work = first.numel() * (call.operands.size() + code.size() / kInstructionSize);
-  const int64_t most = sums.empty() ? kMostChunks : std::min(kMostChunks, first.numel() / columns / 16);
-  const int64_t chunks = std::max<int64_t>(1, std::min(work / kWorkPerThread, most));
-  c10::SmallVector<T, 512> partial(chunks * per_chunk);
-  const auto run_chunks = [&](int64_t begin, int64_t end) {
-    Interpreter<T> interpreter(call, code, constants);
-    for (int64_t chunk = begin; chunk < end; ++chunk) {
-      const int64_t tiles = interpreter.tiles;
-      interpreter.run(chunk * tiles / chunks, (chunk + 1) * tiles / chunks, partial.data() + chunk * per_chunk);
-    }
-  };
-  chunks == 1 ? run_chunks(0, 1) : at::parallel_for(0, chunks, 1, run_chunks);
-  if (sums.empty()) return;
-  add_rows(partial.data() + per_chunk, chunks - 1, per_chunk, partial.data());
-  for (size_t index = 0; index < sums.size(); ++index) {
-    const Strided<T> to{sums[index].mutable_data_ptr<T>(), 0, sums[index].stride(0)};
-    move_tile(Strided<T>{partial.data() + index * columns, 0, 1}, to, 1, columns);
-  }
+BoundKernel bind(std::shared_ptr<const Program> it) {
+  return [it, interpreter = Interpreter<T>(it->call, it->code, it->constants, it->sums)]() mutable { interpreter.run(); };
 }
 
-void fused_cpu(at::IntArrayRef code, at::ArrayRef<double> constants, at::TensorList inputs, at::TensorList outputs,
-               at::TensorList sums) {
-  const FusedCall call(code, constants.size(), inputs, outputs, sums);
-  TORCH_CHECK(call.operands[0]->numel() > 0, "fused: the tensors are empty");
-  call.dtype == at::kDouble ? run_fused<double>(call, code, constants, sums)
-                            : run_fused<float>(call, code, constants, sums);
+void fused_cpu(const c10::OperatorHandle&, torch::jit::Stack* stack) {
+  bind_fused(torch::jit::last(*stack, 5))();
+  torch::jit::drop(*stack, 5);
 }
 
 }  // namespace
 
-TORCH_LIBRARY_IMPL(torchdag, CPU, library) { library.impl("fused", TORCH_FN(fused_cpu)); }
+BoundKernel bind_fused(Arguments its) {
+  const std::shared_ptr<const Program> program(new Program{its[0].toIntVector(), its[1].toDoubleVector(),
+                                                           its[2].toTensorVector(), its[3].toTensorVector(),
+                                                           its[4].toTensorVector()});
+  const at::Tensor& first = *program->call.operands[0];
+  TORCH_CHECK(first.numel() > 0 && first.is_cpu(), "fused: the tensors are empty, or not on the CPU");
+  return program->call.dtype == at::kDouble ? bind<double>(program) : bind<float>(program);
+}
+
+TORCH_LIBRARY_IMPL(torchdag, CPU, library) {
+  library.impl("fused", torch::CppFunction::makeFromBoxedFunction<&fused_cpu>());
+}
 
 }  // namespace torchdag

@@ -1,7 +1,6 @@
 // Float32 matrix products whose rows and depth may each span several strided axes, so that a convolution is one on a
-// view of its input. It has none of a BLAS library's set-up cost, and keeps no packed copy from one call to the next.
+// view of its input. It has none of a BLAS library's set-up cost.
 #include <ATen/Parallel.h>
-#include <ATen/cpu/vec/vec.h>
 #include <c10/util/Unroll.h>
 #include <torch/library.h>
 
@@ -11,83 +10,78 @@
 
 #include "../common/checks.h"
 #include "axes.h"
+#include "tiles.h"
 
 namespace torchdag {
 namespace {
 
-using Vector = at::vec::Vectorized<float>;
-constexpr int64_t kLanes = Vector::size();
-// A tile of sums fills the registers: 24 of AVX-512's 32, or 12 of AVX2's 16.
-constexpr int64_t kVectors = kLanes == 16 ? 4 : 2, kMostRows = 8;
+constexpr int64_t kMostRows = 8;
 constexpr int64_t most_rows(int64_t vectors) { return vectors == kVectors ? 6 : kMostRows; }
-constexpr int64_t kDepth = 1024, kShortDepth = 256;  // rows of a panel of b that stay in cache together
-constexpr int64_t kTableRows = 192;                  // rows whose offsets are worked out at a time
+constexpr int64_t kDepth = 1024, kShortDepth = 128;  // rows of b that are multiplied at a time
+constexpr int64_t kChunk = kDepth * 4 * kLanes;      // numbers of b that stay in the second-level cache together
+constexpr int64_t kBlock = 1 << 14;                  // numbers of a that meet one panel after the other
+constexpr int64_t kTableRows = 96;                  // rows whose offsets are worked out at a time
+constexpr int64_t kCopiedRows = 48;                  // of a block of a that is copied
 constexpr int64_t kProductsPerThread = 1 << 20;      // fewer are over before their result has moved between caches
 constexpr int64_t kFewRows = 6;                      // for so few, transposing b takes longer than multiplying
-constexpr int64_t kDotCost = 8;                      // in products, of each number that a dot product has to fetch
+constexpr int64_t kLoadCost = 8;                     // in products, of one whose factors both have to be fetched
 
-// Stores the first lanes. AVX2's masked store takes dozens of cycles on AMD's processors, so it goes by halves.
-__attribute__((always_inline)) inline void store_lanes(Vector vector, float* out, int64_t lanes) {
-  if (lanes == kLanes || kLanes > 8) return vector.store(out, lanes);
-  float all[kLanes];
-  vector.store(all);
-  if (lanes & 4) memcpy(out, all, 16);
-  if (lanes & 2) memcpy(out + (lanes & 4), all + (lanes & 4), 8);
-  if (lanes & 1) out[lanes - 1] = all[lanes - 1];
+// For a tile whose last vector is not full. Apart from the others, it does not make their sums leave the registers.
+template <int Rows>
+__attribute__((noinline, flatten)) void finish_narrow(const Tiles& tile, const float* by_columns) {
+  for (int64_t j = 0; j < tile.width; j += kLanes, by_columns += Rows * kLanes) {
+    Vector sums[Rows][1];
+    each_sum<Rows, 1>([&](int r, int) { sums[r][0] = Vector::loadu(by_columns + r * kLanes); });
+    tile.epilogue.from_column(j).finish(sums, tile.start_rows, tile.out_rows, std::min(kLanes, tile.width - j));
+  }
 }
 
-struct Tile {
-  const float *a, *b, *start;
-  float* out;
-  const int64_t *a_rows, *start_rows, *out_rows, *a_depth;  // offsets
-  int64_t b_row, depth, width;
-};
-
-template <int Rows, int Vectors>
-void multiply_tile(const Tile& tile) {
-  Vector sums[Rows][Vectors];
+// A depthwise tile of several vectors must fill them all.
+template <int Rows, int Vectors, bool Depthwise>
+__attribute__((flatten)) void multiply_tile(const Tiles& tile) {
+  Vector sums[Rows][kVectors];  // gcc would keep an array of single vectors in memory
   const float* a[Rows];
-  const auto each_sum = [&](auto body) __attribute__((always_inline)) {
-    _Pragma("GCC unroll 8") for (int r = 0; r < Rows; ++r) {
-      _Pragma("GCC unroll 4") for (int v = 0; v < Vectors; ++v) body(r, v);
-    }
-  };
-  each_sum([&](int r, int v) {
-    sums[r][v] = Vector(0.f), a[r] = tile.a + tile.a_rows[r];
-    __builtin_prefetch(tile.out + tile.out_rows[r] + v * kLanes, 1);
+  each_sum<Rows, Vectors>([&](int r, int v) { sums[r][v] = Vector(0.f); });
+  each_sum<Rows, 1>([&](int r, int) {
+    a[r] = tile.a + tile.a_rows[r];
+    asm("" : "+r"(a[r]));  // or the compiler takes the sum apart again, and runs out of registers
   });
   const float* b = tile.b;
-  const int64_t b_row = tile.b_row;
-  for (const int64_t *k = tile.a_depth, *end = k + tile.depth; k < end; ++k, b += b_row) {
-    each_sum([&](int r, int v) {
-      sums[r][v] = at::vec::fmadd(Vector(a[r][*k]), Vector::loadu(b + v * kLanes), sums[r][v]);
+  const char* ahead = tile.ahead;
+  const int64_t *k = tile.a_depth, *end = k + tile.depth, lanes = Vectors == 1 ? tile.width : kLanes;
+  do {
+    // With a single vector, fetching a already takes longer than multiplying does.
+    if (!Depthwise && Vectors > 1) __builtin_prefetch(ahead += tile.ahead_step, 0, 2);
+    each_sum<Vectors, Rows>([&](int v, int r) {
+      const Vector left = Depthwise ? Vector::loadu(a[r] + *k + v * kLanes, lanes) : Vector(a[r][*k]);
+      sums[r][v] = at::vec::fmadd(left, Vector::loadu(b + v * kLanes), sums[r][v]);
     });
-  }
-  const auto finish = [&](int64_t last_lanes) __attribute__((always_inline)) {
-    const auto lanes = [&](int v) { return v + 1 < Vectors ? kLanes : last_lanes; };
-    const Tile own = tile;  // which no store can change, so it is not read again after each
-    if (own.start) {
-      each_sum([&](int r, int v) { sums[r][v] += Vector::loadu(own.start + own.start_rows[r] + v * kLanes, lanes(v)); });
-    }
-    each_sum([&](int r, int v) { store_lanes(sums[r][v], own.out + own.out_rows[r] + v * kLanes, lanes(v)); });
-  };
-  tile.width == Vectors * kLanes ? finish(kLanes) : finish(tile.width - (Vectors - 1) * kLanes);
+    b += tile.b_row;
+  } while (++k != end);
+  if (tile.width == Vectors * kLanes) return tile.epilogue.finish<Vectors>(sums, tile.start_rows, tile.out_rows, kLanes);
+  float by_columns[Vectors * Rows * kLanes];
+  each_sum<Rows, Vectors>([&](int r, int v) { sums[r][v].store(by_columns + (v * Rows + r) * kLanes); });
+  finish_narrow<Rows>(tile, by_columns);
 }
 
-template <size_t... Index>
+template <bool Depthwise, size_t... Index>
 constexpr auto tile_kernels(std::index_sequence<Index...>) {
-  return std::array{
-      &multiply_tile<std::min<int64_t>(Index / kVectors + 1, most_rows(Index % kVectors + 1)), Index % kVectors + 1>...};
+  return std::array{&multiply_tile<std::min<int64_t>(Index / kVectors + 1, most_rows(Index % kVectors + 1)),
+                                   Index % kVectors + 1, Depthwise>...};
 }
-constexpr auto kTileKernels = tile_kernels(std::make_index_sequence<kMostRows * kVectors>());
+constexpr std::make_index_sequence<kMostRows * kVectors> kTileSizes;
+constexpr std::array kTileKernels{tile_kernels<false>(kTileSizes), tile_kernels<true>(kTileSizes)};
 
 // Copies `depth` rows of `width` columns to a panel whose rows are `pitch` apart, with zeros to fill the last vector.
 __attribute__((flatten)) void pack_panel(const float* b, const int64_t* rows, int64_t column, bool transposed,
                                          int64_t depth, int64_t width, float* panel, int64_t pitch) {
-  for (int64_t j = 0; j < width; j += kLanes, b += kLanes * column) {
+  for (int64_t k = 0; column == 1 && k < depth; ++k) {
+    for (int64_t j = 0; j < width; j += kLanes)
+      Vector::loadu(b + rows[k] + j, std::min(kLanes, width - j)).store(panel + k * pitch + j);
+  }
+  for (int64_t j = 0; column != 1 && j < width; j += kLanes, b += kLanes * column) {
     const int64_t count = std::min(kLanes, width - j);
     int64_t k = 0;
-    for (; column == 1 && k < depth; ++k) Vector::loadu(b + rows[k], count).store(panel + k * pitch + j);
     for (; transposed && k + kLanes <= depth; k += kLanes) {
       float padded[kLanes * kLanes];
       const float* square = b + rows[k];
@@ -127,117 +121,203 @@ __attribute__((flatten)) Vector dot_products(const float* a, const float* b, int
   return total;
 }
 
-struct Product {
-  const at::Tensor &a, &b, &start, &out;
-  bool has_start;
-  int64_t depth;
-  Axes a_rows, start_rows, out_rows, a_depth, b_depth;
+// For a chunk of b and a block of a, which are too large for some threads' stacks.
+float* scratch() {
+  thread_local std::vector<Vector> memory((kChunk + kShortDepth * kCopiedRows) / kLanes);
+  return reinterpret_cast<float*>(memory.data());
+}
 
-  // One group's rows from `top` to `bottom`, in the `width` columns from `left` on.
-  void multiply(int64_t group, int64_t top, int64_t bottom, int64_t left, int64_t width) const {
-    thread_local std::vector<Vector> panel(kDepth * kVectors);  // too large for some threads' stacks
-    int64_t a_table[kTableRows], start_table[kTableRows], out_table[kTableRows], depth_table[kDepth];
-    const int64_t vectors = at::divup(width, kLanes), column = b.strides().back();
-    const float* right = b.const_data_ptr<float>() + group * b.stride(0) + left * column;
-    const float* first = has_start ? start.const_data_ptr<float>() + group * start.stride(0) + left : nullptr;
-    // Where the next row of a lies in the same cache line, that line must still be there.
-    const int64_t stretch = at::divup(depth, at::divup(depth, a_rows.last_stride() == 1 ? kShortDepth : kDepth));
-    Tile tile{a.const_data_ptr<float>() + group * a.stride(0)};
-    tile.out = out.mutable_data_ptr<float>() + group * out.stride(0) + left;
-    tile.a_depth = depth_table, tile.width = width;
-    for (int64_t k = 0; k < depth; k += tile.depth) {
-      tile.depth = std::min(at::divup(stretch, kLanes) * kLanes, depth - k);
-      tile.b_row = b_depth.last_stride(), tile.b = right + k * tile.b_row, tile.start = k ? tile.out : first;
-      // Rows that lie far apart compete for the same cache sets, which matters once they are read again.
-      const bool is_scattered = tile.b_row > 4 * kVectors * kLanes && bottom - top > 3 * kMostRows;
-      if (column != 1 || width % kLanes || !b_depth.is_even() || is_scattered) {
-        float* packed = reinterpret_cast<float*>(panel.data());
-        b_depth.offsets(k, tile.depth, depth_table);
-        const bool transposed = b_depth.is_even() && tile.b_row == 1;
-        tile.b = packed, tile.b_row = vectors * kLanes;
-        pack_panel(right, depth_table, column, transposed, tile.depth, width, packed, tile.b_row);
+// All that follows from the sizes and strides is worked out once, however often it runs.
+struct Product : GemmCall {
+  int64_t row_axes = out.dim() - 2, depth_axes = a.dim() - 1 - row_axes - depthwise;
+  bool is_packed = b.dim() == depth_axes + 3;
+  Axes a_rows{a, 1, row_axes}, start_rows{start ? *start : out, 1, row_axes}, out_rows{out, 1, row_axes};
+  Axes a_depth{a, 1 + row_axes, depth_axes, flipped}, b_depth{b, 1 + is_packed, depth_axes};
+  int64_t groups = out.size(0), columns = out.size(-1), rows = out.numel() / groups / columns;
+  int64_t depth = c10::multiply_integers(a.sizes().slice(1 + row_axes, depth_axes));
+  int64_t vectors = at::divup(columns, kLanes), column = b.strides().back();
+  int64_t width = is_packed ? b.size(-1) : at::divup(vectors, at::divup(vectors, kVectors)) * kLanes;  // of a panel
+
+  bool by_dots =
+      rows <= kFewRows && depth >= kLanes && a_depth.is_dense() && b_depth.is_dense() && !depthwise && !is_packed;
+  // Rows of memory that lie far apart compete for the same cache sets, which matters once they are read again.
+  bool copies_a = a_rows.is_dense() && a_depth.last_stride() >= 256 && columns > width && !depthwise;
+  bool is_scattered = b_depth.last_stride() > 4 * kPanel && rows > 3 * kMostRows && !depthwise;
+  bool copies_b = !is_packed && (column != 1 || columns % kLanes || !b_depth.is_even() || is_scattered);
+
+  // A chunk is `stretch` of b's rows by `across` columns, and meets a `block` of a's rows at a time.
+  // Where the next row of a lies in the same cache line, that line must still be there, so the stretch is short.
+  int64_t stretches = at::divup(depth, a_rows.last_stride() == 1 || depthwise ? kShortDepth : kDepth);
+  int64_t stretch = std::min(depth, at::divup(depth, stretches * kLanes) * kLanes);
+  int64_t across = is_packed && stretches > 1 ? width : kChunk / stretch / width * width;
+  int64_t block = copies_a ? kCopiedRows : std::clamp<int64_t>(kBlock / stretch / 24 * 24, 24, kTableRows);
+  double work = double(groups) * rows * depth * vectors * kLanes * (by_dots || depthwise ? kLoadCost : 1);
+
+  void run() const {
+    const int64_t threads =
+        work < 2 * kProductsPerThread ? 1 : std::min<double>(work / kProductsPerThread, at::get_num_threads());
+    if (threads == 1) {
+      for (int64_t group = 0; group < groups; ++group) multiply(group, 0, rows, 0, columns);
+      return;
+    }
+    const int64_t share = by_dots ? at::divup(vectors, threads) * kLanes : width, panels = at::divup(columns, share);
+    // A thread that keeps to its rows finds them in its own cache, but has to read every panel, and maybe copy it.
+    const bool by_rows = rows >= 192 * threads || (!copies_b && (depthwise ? rows >= 24 : 3 * rows >= columns));
+    const int64_t parts = std::min(rows, threads / std::gcd(threads, by_rows ? groups : groups * panels));
+    const int64_t tasks = groups * parts * panels;
+    at::parallel_for(0, tasks, at::divup(tasks, threads), [&](int64_t begin, int64_t end) {
+      for (int64_t task = begin, count; task < end; task += count) {
+        const int64_t panel = task % panels, part = task / panels % parts;
+        count = std::min(panels - panel, end - task);
+        multiply(task / panels / parts, part * rows / parts, (part + 1) * rows / parts, panel * share,
+                 std::min((panel + count) * share, columns));
       }
-      a_depth.offsets(k, tile.depth, depth_table);
-      for (int64_t row = top; row < bottom; row += kTableRows) {
-        const int64_t rows = std::min(kTableRows, bottom - row);
-        a_rows.offsets(row, rows, a_table);
-        out_rows.offsets(row, rows, out_table);
-        if (!k && first) start_rows.offsets(row, rows, start_table);
-        for (int64_t i = 0, tiles = at::divup(rows, most_rows(vectors)); tiles > 0; --tiles) {
-          const int64_t height = at::divup(rows - i, tiles);
-          tile.a_rows = a_table + i, tile.out_rows = out_table + i, tile.start_rows = (k ? out_table : start_table) + i;
-          kTileKernels[(height - 1) * kVectors + vectors - 1](tile);
-          i += height;
-        }
+    });
+  }
+
+  // One group's rows from `top` to `bottom`, in the columns from `left` to `right`.
+  void multiply(int64_t group, int64_t top, int64_t bottom, int64_t left, int64_t right) const {
+    if (by_dots) return multiply_by_dots(group, top, bottom, left, right);
+    for (; left < right; left += across) {
+      for (int64_t k = 0; k < depth; k += stretch)
+        multiply_chunk(group, top, bottom, left, std::min(across, right - left), k);
+    }
+  }
+
+  // The same for `count` columns, and a stretch of b's rows from `k` on.
+  void multiply_chunk(int64_t group, int64_t top, int64_t bottom, int64_t left, int64_t count, int64_t k) const {
+    int64_t a_table[kTableRows], start_table[kTableRows], out_table[kTableRows], depth_table[kDepth],
+        copy_table[kShortDepth];
+    const int64_t length = std::min(stretch, depth - k);
+    int64_t b_row = b_depth.last_stride(), b_column = is_packed ? depth : column;  // the latter from panel to panel
+    const float* panels = floats(b) + group * b.strides()[0] + left * b_column;
+    if (copies_b) {
+      b_depth.offsets(k, length, depth_table);
+      for (int64_t j = 0; j < count; j += width) {
+        pack_panel(panels + j * column, depth_table, column, b_depth.is_dense(), length, std::min(width, count - j),
+                   scratch() + j * length, width);
+      }
+      panels = scratch(), b_row = width, b_column = length;
+    } else {
+      panels += k * b_row;
+    }
+    a_depth.offsets(k, length, depth_table);
+    for (int64_t i = 0; copies_a && i < length; ++i) copy_table[i] = i * block;
+
+    Epilogue ending = epilogue(group).from_column(left);
+    if (k > 0) ending.start = ending.out, ending.shift = nullptr;
+    if (k + length < depth) ending.slope = nullptr, ending.low = -INFINITY, ending.high = INFINITY;
+    Tiles tiles{};
+    tiles.a_depth = copies_a ? copy_table : depth_table, tiles.b_row = b_row, tiles.depth = length,
+    tiles.fetches_out = true;
+    // Packed chunks follow each other in memory, so the next is fetched while the rows meet this one.
+    tiles.ahead = reinterpret_cast<const char*>(panels + (is_packed ? count * length : 0));
+    tiles.ahead_step = is_packed ? at::divup(width * sizeof(float), at::divup(bottom - top, most_rows(width / kLanes))) : 0;
+    for (int64_t row = top, height; row < bottom; row += height) {
+      height = std::min(bottom - row < 36 ? 36 : block, bottom - row);  // so that no sliver is left over
+      const float* first = floats(a) + group * a.strides()[0];
+      if (copies_a) {
+        pack_panel(first + row, depth_table, 1, false, length, height, scratch() + kChunk, block);
+        first = scratch() + kChunk;
+      }
+      a_rows.offsets(copies_a ? 0 : row, height, a_table);
+      out_rows.offsets(row, height, out_table);
+      if (k == 0 && start) start_rows.offsets(row, height, start_table);
+      for (int64_t j = 0; j < count; j += width) {
+        tiles.a = first + (depthwise ? left + j : 0), tiles.b = panels + j * b_column;
+        tiles.width = std::min(width, count - j), tiles.epilogue = ending.from_column(j);
+        tiles.a_rows = a_table, tiles.out_rows = out_table, tiles.start_rows = k ? out_table : start_table;
+        tiles.multiply(height, depthwise);
       }
     }
   }
 
-  bool has_contiguous_depth() const {
-    return a_depth.is_even() && a_depth.last_stride() == 1 && b_depth.is_even() && b_depth.last_stride() == 1;
-  }
-
-  // The same for a contiguous depth, reading b where it lies.
-  void multiply_by_dots(int64_t group, int64_t top, int64_t bottom, int64_t left, int64_t width) const {
-    const int64_t column = b.strides().back();
-    const float* rows = a.const_data_ptr<float>() + group * a.stride(0);
-    const float* columns = b.const_data_ptr<float>() + group * b.stride(0);
-    const float* first = start.const_data_ptr<float>() + group * start.stride(0);
-    float* result = out.mutable_data_ptr<float>() + group * out.stride(0);
-    for (int64_t j = left; j < left + width; j += kLanes) {
-      const int64_t count = std::min(kLanes, left + width - j);
+  // As `multiply`, for a contiguous depth. It reads b where that lies.
+  void multiply_by_dots(int64_t group, int64_t top, int64_t bottom, int64_t left, int64_t right) const {
+    const float *first_row = floats(a) + group * a.strides()[0], *first_column = floats(b) + group * b.strides()[0];
+    const Epilogue ending = epilogue(group);
+    for (int64_t j = left; j < right; j += kLanes) {
+      const int64_t count = std::min(kLanes, right - j);
       for (int64_t row = top; row < bottom; ++row) {
-        Vector sums = dot_products(rows + a_rows.offset(row), columns + j * column, column, count, depth);
-        if (has_start) sums += Vector::loadu(first + start_rows.offset(row) + j, count);
-        sums.store(result + out_rows.offset(row) + j, count);
+        Vector sums[1][1] = {
+            {dot_products(first_row + a_rows.offset(row), first_column + j * column, column, count, depth)}};
+        const int64_t start_row = start_rows.offset(row), out_row = out_rows.offset(row);
+        ending.from_column(j).finish(sums, &start_row, &out_row, count);
       }
     }
   }
 };
 
-// a is (groups, rows..., depth...), b is (groups, depth..., columns), and start and out are (groups, rows..., columns).
-void gemm_cpu(const at::Tensor& a, const at::Tensor& b, const std::optional<at::Tensor>& given_start, int64_t flipped,
-              const at::Tensor& out) {
-  const at::Tensor& start = given_start ? *given_start : out;
-  for (const at::Tensor* tensor : {&a, &b, &out, &start}) check_type("gemm: a matrix", *tensor, at::kFloat, at::kCPU);
-  check_writable("gemm: out", out);
-  const int64_t row_axes = out.dim() - 2, depth_axes = b.dim() - 2;
-  TORCH_CHECK(row_axes > 0 && depth_axes > 0 && a.dim() == 1 + row_axes + depth_axes &&
-                  a.sizes().slice(0, 1 + row_axes) == out.sizes().slice(0, 1 + row_axes) && b.size(0) == a.size(0) &&
-                  a.sizes().slice(1 + row_axes) == b.sizes().slice(1, depth_axes) && b.size(-1) == out.size(-1) &&
-                  start.sizes() == out.sizes() && a.numel() > 0 && b.numel() > 0,
-              "gemm: the shapes ", a.sizes(), ", ", b.sizes(), " and ", out.sizes(), " do not fit");
-  TORCH_CHECK(flipped >= 0 && flipped <= depth_axes, "gemm: cannot flip ", flipped, " of ", depth_axes, " axes");
-  const int64_t groups = out.size(0), columns = out.size(-1);
-  const int64_t rows = out.numel() / groups / columns, depth = b.numel() / groups / columns;
-  TORCH_CHECK(columns == 1 || (out.stride(-1) == 1 && start.stride(-1) == 1),
-              "gemm: the rows of start and out must be contiguous");
-  const Product product{a, b, start, out, given_start.has_value(), depth, {a, 1, row_axes}, {start, 1, row_axes},
-                        {out, 1, row_axes}, {a, 1 + row_axes, depth_axes, flipped}, {b, 1, depth_axes}};
-
-  const bool by_dots = rows <= kFewRows && depth >= kLanes && product.has_contiguous_depth();
-  const int64_t vectors = at::divup(columns, kLanes);
-  const double products = double(a.numel()) * vectors * kLanes * (by_dots ? kDotCost : 1);
-  const int64_t threads = std::clamp<double>(products / kProductsPerThread, 1, at::get_num_threads());
-  const int64_t panels = by_dots ? std::min(vectors, threads) : at::divup(vectors, kVectors);
-  // A thread that keeps to its rows finds them in its own cache, but has to pack every panel.
-  const bool has_many_rows = rows >= kTableRows * threads;
-  const int64_t parts = std::min(rows, threads / std::gcd(threads, has_many_rows ? groups : groups * panels));
-  const auto multiply = [&](int64_t begin, int64_t end) {
-    for (int64_t task = begin; task < end; ++task) {
-      const int64_t panel = task % panels, part = task / panels % parts;
-      const int64_t left = panel * vectors / panels * kLanes, right = (panel + 1) * vectors / panels * kLanes;
-      const auto method = by_dots ? &Product::multiply_by_dots : &Product::multiply;
-      (product.*method)(task / panels / parts, part * rows / parts, (part + 1) * rows / parts, left,
-                        std::min(right, columns) - left);
-    }
-  };
-  const int64_t tasks = groups * parts * panels;
-  threads == 1 ? multiply(0, tasks) : at::parallel_for(0, tasks, at::divup(tasks, threads), multiply);
+void gemm_cpu(const c10::OperatorHandle&, torch::jit::Stack* stack) {
+  bind_gemm(torch::jit::last(*stack, kGemmArguments))();
+  torch::jit::drop(*stack, kGemmArguments);
 }
 
 }  // namespace
 
-TORCH_LIBRARY_IMPL(torchdag, CPU, library) { library.impl("gemm", TORCH_FN(gemm_cpu)); }
+void Tiles::multiply(int64_t rows, bool depthwise) {
+  if (const int64_t whole = width / kLanes * kLanes; depthwise && whole > 0 && whole < width) {
+    Tiles rest = *this;
+    rest.a += whole, rest.b += whole, rest.width -= whole, rest.epilogue = epilogue.from_column(whole), width = whole;
+    rest.multiply(rows, true);
+  }
+  const int64_t vectors = at::divup(width, kLanes);
+  // The tiles are equally high, since a low one cannot keep the multipliers busy.
+  const uint32_t count = vectors == kVectors ? at::divup(rows, most_rows(kVectors)) : at::divup(rows, kMostRows);
+  const uint32_t least = uint32_t(rows) / count, higher = uint32_t(rows) % count;
+  for (uint32_t tile = 0; tile < count; ++tile) {
+    const int64_t height = least + (tile < higher);
+    for (int64_t r = 0; fetches_out && r < height; ++r) {
+      for (int64_t j = 0; j < width; j += 16) {
+        __builtin_prefetch(epilogue.out + out_rows[r] + j, 1);
+        if (epilogue.start) __builtin_prefetch(epilogue.start + start_rows[r] + j);
+      }
+    }
+    kTileKernels[depthwise][(height - 1) * kVectors + vectors - 1](*this);
+    a_rows += height, start_rows += height, out_rows += height, ahead += ahead_step * depth;
+  }
+}
+
+GemmCall::GemmCall(Arguments its)
+    : a(its[0].toTensor()), b(its[1].toTensor()), start(its[2].toOptional<at::Tensor>()), flipped(its[3].toInt()),
+      out(its[4].toTensor()), scale(its[5].toOptional<at::Tensor>()), shift(its[6].toOptional<at::Tensor>()),
+      slope(its[7].toOptional<at::Tensor>()), low(its[8].toOptional<double>().value_or(-INFINITY)),
+      high(its[9].toOptional<double>().value_or(INFINITY)), depthwise(its.size() == kGemmArguments && its[10].toBool()) {
+  const at::Tensor& first = start ? *start : out;
+  for (const at::Tensor& tensor : {a, b, out, first}) check_type("gemm: a matrix", tensor, at::kFloat, at::kCPU);
+  check_writable("gemm: out", out);
+  const int64_t row_axes = out.dim() - 2, depth_axes = a.dim() - 1 - row_axes - depthwise;
+  const bool is_packed = b.dim() == depth_axes + 3;
+  TORCH_CHECK(row_axes > 0 && depth_axes > 0 && b.dim() == depth_axes + 2 + is_packed && a.numel() > 0 && out.numel() > 0 &&
+                  a.sizes().slice(0, 1 + row_axes) == out.sizes().slice(0, 1 + row_axes) && b.size(0) == a.size(0) &&
+                  a.sizes().slice(1 + row_axes, depth_axes) == b.sizes().slice(1 + is_packed, depth_axes) &&
+                  first.sizes() == out.sizes() && (!depthwise || a.size(-1) == out.size(-1)) &&
+                  (is_packed ? b.size(1) * b.size(-1) >= out.size(-1) : b.size(-1) == out.size(-1)),
+              "gemm: the shapes ", a.sizes(), ", ", b.sizes(), " and ", out.sizes(), " do not fit");
+  TORCH_CHECK(!is_packed || (b.is_contiguous() && b.size(-1) % kLanes == 0 && b.size(-1) <= kPanel),
+              "gemm: panels must be contiguous, and up to ", kVectors, " vectors of ", kLanes, " wide");
+  TORCH_CHECK(flipped >= 0 && flipped <= depth_axes, "gemm: cannot flip ", flipped, " of ", depth_axes, " axes");
+  const auto is_dense = [&](const at::Tensor& tensor) { return out.size(-1) == 1 || tensor.strides().back() == 1; };
+  TORCH_CHECK(is_dense(out) && is_dense(first) && (!depthwise || is_dense(a)), "gemm: the columns must lie side by side");
+  for (const OptionalTensor* numbers : {&scale, &shift, &slope}) {
+    if (!*numbers) continue;
+    check_type("gemm: a scale, shift or slope", **numbers, at::kFloat, at::kCPU);
+    TORCH_CHECK((*numbers)->sizes() == at::IntArrayRef({out.size(0), out.size(-1)}) && is_dense(**numbers),
+                "gemm: a scale, shift or slope needs a contiguous row for each group");
+  }
+}
+
+Epilogue GemmCall::epilogue(int64_t group) const {
+  const auto of = [&](const OptionalTensor& it) { return it ? floats(*it) + group * it->strides()[0] : nullptr; };
+  return {of(scale), of(shift), of(slope), of(start), floats(out) + group * out.strides()[0], low, high};
+}
+
+void GemmCall::run() const { Product{*this}.run(); }
+
+BoundKernel bind_gemm(Arguments arguments) {
+  return [product = Product{GemmCall(arguments)}] { product.run(); };
+}
+
+TORCH_LIBRARY_IMPL(torchdag, CPU, library) { library.impl("gemm", torch::CppFunction::makeFromBoxedFunction<&gemm_cpu>()); }
 
 }  // namespace torchdag

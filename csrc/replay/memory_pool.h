@@ -5,6 +5,7 @@
 #include <ATen/core/Tensor.h>
 #include <ATen/ops/empty.h>
 #include <c10/core/CPUAllocator.h>
+#include <sys/mman.h>
 #include <torch/custom_class.h>
 
 #include <map>
@@ -13,6 +14,15 @@
 #include <vector>
 
 namespace torchdag {
+
+// Kernels that walk many rows at once would otherwise spend time on translating addresses.
+inline void ask_for_huge_pages([[maybe_unused]] void* memory, [[maybe_unused]] int64_t bytes) {
+#ifdef MADV_HUGEPAGE
+  constexpr uintptr_t kPage = 1 << 21;
+  const uintptr_t first = (uintptr_t(memory) + kPage - 1) & -kPage, end = (uintptr_t(memory) + bytes) & -kPage;
+  if (first < end) madvise(reinterpret_cast<void*>(first), end - first, MADV_HUGEPAGE);
+#endif
+}
 
 class MemoryPool : public torch::CustomClassHolder {
  public:
@@ -54,6 +64,7 @@ class MemoryPool : public torch::CustomClassHolder {
       } else {
         while (idle_bytes > most_lent) remove(idle.begin());  // what earlier shapes left behind stays bounded
         block.reset(new Block{c10::GetCPUAllocator()->allocate(bytes), bytes, weak_from_this()});
+        ask_for_huge_pages(block->memory.get(), bytes);
       }
       lent_bytes += block->bytes;
       most_lent = std::max(most_lent, lent_bytes);

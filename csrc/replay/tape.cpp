@@ -115,7 +115,6 @@ void Tape::add_call(std::string name, std::string overload, std::vector<std::str
         given == names.size() ? parameter.default_value().value()
                               : argument(values.toTupleRef().elements().at(given), parameter.type(), instruction.used));
   }
-  instruction.unboxed = unbox(op, instruction.arguments);
   instructions_.push_back(std::move(instruction));
 }
 
@@ -176,6 +175,7 @@ void Tape::resize(at::Tensor bases, at::Tensor views, at::Tensor loops, at::Tens
   PlainTensors plain;
   release_all();
   misfit_ = true;  // until all is checked
+  for (Instruction& instruction : instructions_) instruction.unboxed.reset();
   for (at::IntArrayRef rest = as_numbers(bases); !rest.empty();) {
     const at::IntArrayRef entry = take(rest, 2);
     check_bytes(entry[1]);
@@ -203,7 +203,6 @@ void Tape::resize(at::Tensor bases, at::Tensor views, at::Tensor loops, at::Tens
     Instruction& instruction = instructions_.at(index);
     const c10::TypePtr& type = instruction.op.value().schema().arguments().at(position).type();
     instruction.arguments[position] = argument(value, type, instruction.used);
-    instruction.unboxed = unbox(*instruction.op, instruction.arguments);
   };
   for (at::IntArrayRef rest = as_numbers(lists); !rest.empty();) {
     const at::IntArrayRef entry = take(rest, 3), numbers = take(rest, entry[2]);
@@ -283,8 +282,12 @@ void Tape::call(const Instruction& instruction, torch::jit::Stack& stack) {
     const int64_t view = instruction.results.at(position++);
     if (view >= 0) adopt(views_.at(view), std::move(result));
   };
-  if (instruction.unboxed) {
-    if (at::Tensor result = instruction.unboxed(); !instruction.results.empty()) keep(std::move(result));
+  if (!instruction.unboxed) {
+    const bool on_cpu = !instruction.used.empty() && bases_[instruction.used[0]].device.is_cpu();
+    instruction.unboxed = unbox(*instruction.op, instruction.arguments, on_cpu);
+  }
+  if (const auto& unboxed = *instruction.unboxed) {
+    if (at::Tensor result = unboxed(); !instruction.results.empty()) keep(std::move(result));
     return;
   }
   std::optional<ThreadLimit> limit;

@@ -109,7 +109,7 @@ class Tape : public torch::CustomClassHolder {
     Indices released;  // bases
     std::optional<Loop> loop;
     Indices used;  // the bases that the arguments lie in
-    std::function<at::Tensor()> unboxed;
+    mutable std::optional<std::function<at::Tensor()>> unboxed;  // made by the first call with these sizes
   };
   struct Worker {
     int64_t index = 0, instruction = -1;

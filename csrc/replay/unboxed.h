@@ -1,5 +1,5 @@
 // A boxed call copies its stack and converts each list on it, which takes longer than a small kernel does. So the ops
-// that make up most of a tape have their arguments converted once. They still go through the dispatcher.
+// that make up most of a tape have their arguments converted once for each set of sizes.
 #pragma once
 
 #include <ATen/core/dispatch/Dispatcher.h>
@@ -7,25 +7,23 @@
 
 #include <functional>
 
+#include "../cpu/bound.h"
+
 namespace torchdag {
 
 // Makes the call, and gives its result if it has one. It is empty for the ops that are called boxed.
-inline std::function<at::Tensor()> unbox(const c10::OperatorHandle& op, const torch::jit::Stack& stack) {
+// The tensors on the stack must have their memory.
+inline std::function<at::Tensor()> unbox(const c10::OperatorHandle& op, const torch::jit::Stack& stack, bool on_cpu) {
   using at::Tensor, at::TensorList;
   const std::string& name = op.schema().name();
+  if (on_cpu && (name == "torchdag::fused" || name == "torchdag::gemm")) {
+    return [kernel = name == "torchdag::fused" ? bind_fused(stack) : bind_gemm(stack)] { return kernel(), Tensor(); };
+  }
   if (name == "torchdag::fused") {
     return [fused = op.typed<void(at::IntArrayRef, at::ArrayRef<double>, TensorList, TensorList, TensorList)>(),
             code = stack[0].toIntVector(), constants = stack[1].toDoubleVector(), inputs = stack[2].toTensorVector(),
             outputs = stack[3].toTensorVector(), sums = stack[4].toTensorVector()] {
       fused.call(code, constants, inputs, outputs, sums);
-      return Tensor();
-    };
-  }
-  if (name == "torchdag::gemm") {
-    return [gemm = op.typed<void(const Tensor&, const Tensor&, const std::optional<Tensor>&, int64_t, const Tensor&)>(),
-            a = stack[0].toTensor(), b = stack[1].toTensor(), start = stack[2].toOptional<Tensor>(),
-            flipped = stack[3].toInt(), out = stack[4].toTensor()] {
-      gemm.call(a, b, start, flipped, out);
       return Tensor();
     };
   }

@@ -27,6 +27,10 @@ def image(size):
     return ones(2, 3, size, size).contiguous(memory_format=torch.channels_last)
 
 
+def windows():
+    return image(4).unfold(2, 3, 1).unfold(3, 3, 1).movedim(1, 3)[None]
+
+
 CALLS = {
     "split_backward": lambda: [[ones(2, 3), ones(2, 3)], ones(2, 3)],
     "update": lambda: ["SGD", [ones(3)], [ones(3)], [ones(3)], [1.0], [0.0], ones(1).double(), ones(1), *SETTINGS],
@@ -34,6 +38,8 @@ CALLS = {
     "masked_places": lambda: [ones(3), ones(3).bool()],
     "mend_convolution_diff": lambda: [image(2), ones(3, 3, 3, 3), [1, 1], [0, 0], [1, 1], image(4)],
     "gemm": lambda: [ones(1, 2, 3), ones(1, 3, 4), ones(1, 2, 4), 0, ones(1, 2, 4)],
+    "winograd_filters": lambda: [ones(1, 2, 3, 3, 4), False, ones(1, 36, 2, 16)],
+    "winograd": lambda: [ones(1, 36, 3, 16), windows(), ones(1, 3, 3, 3, 4), None, 0, ones(1, 2, 2, 2, 4)],
     "fused": lambda: [[0, 1, 0, 0, 0, SUM, 0, 1, 0, 0], [], [ones(2, 3)], [ones(2, 3)], [ones(3)]],
     "max_pool": lambda: [image(4), WINDOW, image(2), image(2)],
     "max_pool_backward": lambda: [image(2), image(2), WINDOW, image(4)],
@@ -57,7 +63,8 @@ def test_each_tensor_must_lie_inside_its_storage(native, name):
     getattr(native, name)(*CALLS[name]())
     for index in [index for index, leaf in enumerate(tree_flatten(CALLS[name]())[0]) if torch.is_tensor(leaf)]:
         leaves, nesting = tree_flatten(CALLS[name]())
-        leaves[index].untyped_storage().resize_(leaves[index].nbytes - 1)
+        storage = leaves[index].untyped_storage()
+        storage.resize_(storage.nbytes() - 1)
         message = refusal(getattr(native, name), *tree_unflatten(leaves, nesting))
         assert "inside its storage" in message
 
@@ -72,8 +79,8 @@ def test_strides_cannot_wrap_around(native, stride):
 @pytest.mark.parametrize("name", sorted(CALLS.keys() - {"update", "fused", "mend_convolution_diff"}))
 def test_an_expanded_or_negated_result_is_refused(native, name):
     *arguments, out = CALLS[name]()
-    axis = 1 if name == "gemm" else 0
-    with pytest.raises(RuntimeError, match="expanded|contiguous|single memory location"):
+    axis = 1 if name in ("gemm", "winograd", "winograd_filters") else 0
+    with pytest.raises(RuntimeError, match="expanded|contiguous|single memory location|do not fit"):
         getattr(native, name)(*arguments, out.narrow(axis, 0, 1).expand(out.shape))
     with pytest.raises(RuntimeError, match="negated"):
         getattr(native, name)(*arguments, torch._neg_view(out))

@@ -1,10 +1,12 @@
 import itertools
 import math
+import platform
 
 import pytest
 import torch
 from torch.testing import assert_close
 
+from torchdag.kernels import twins
 from torchdag.kernels.formulas import NUMBERS, SUM
 
 aten = torch.ops.aten
@@ -78,6 +80,8 @@ def test_each_formula_on_all_kinds_of_numbers(ops, name, dtype, device):
 
 @pytest.mark.parametrize("name", ["exp", "expm1", "sigmoid", "tanh", "log1p", "erf"])
 def test_float32_functions_are_good_to_a_few_units_in_the_last_place(ops, name, device):
+    if ops is twins and name == "erf" and platform.machine() != "x86_64":
+        pytest.skip("torch's own erf has no digits near 0 on ARM")
     sizes = torch.logspace(-44, 38, 50_000, dtype=torch.float64).float()
     x = torch.cat([sizes, -sizes, torch.linspace(-110, 95, 200_000), torch.linspace(-2, 2, 200_000)])[None]
     out = torch.empty_like(x, device=device)
@@ -138,6 +142,19 @@ def test_sums_overwrite_their_targets_with_the_columns_totals(ops, shape, whole)
         assert_close([out, *sums], [x * factor, x.sum(axes), (x * factor).sum(axes)], rtol=0, atol=0)
         ops.fused(code(("abs", 1, 0), ("sum", 0, 1)), [], [x], [], sums[:1])
         assert torch.equal(sums[0], x.abs().sum(axes))
+
+
+@pytest.mark.parametrize("shape", SHAPES, ids=str)
+@pytest.mark.parametrize("device", ["cpu"])
+def test_sums_along_a_planes_rows_and_columns_beside_one_of_all_rows(ops, shape, whole, threads):
+    threads(3)
+    x, y = whole(*shape), whole(*shape)
+    pages = [whole(*shape[:-1], 3), whole(*shape[:-2], 3, shape[-1]), whole(3, shape[-1])]
+    wanted = [page.clone() for page in pages]
+    wanted[0][..., 1], wanted[1][..., 1, :], wanted[2][1] = (x * y).sum(-1), (x * y).sum(-2), x.flatten(0, -2).sum(0)
+    sums = [pages[0][..., 1:2], pages[1][..., 1:2, :], pages[2][1]]
+    ops.fused(code(("mul", 2, 0, 1), ("sum", 0, 2), ("sum", 1, 2), ("sum", 2, 0)), [], [x, y], [], sums)
+    assert_close(pages, wanted, rtol=0, atol=0)
 
 
 @pytest.mark.parametrize("shape", [(3, 257), (90, 7)], ids=str)

@@ -38,7 +38,13 @@ _define(
 )
 _define(twins.indices, "Tensor labels, SymInt count, int? ignore_label, Tensor(a!) out")
 _define(twins.masked_places, "Tensor mask, Tensor(a!) out")
-_define(twins.gemm, "Tensor a, Tensor b, Tensor? start, int flipped, Tensor(a!) out")
+_PRODUCT = (
+    "Tensor a, Tensor b, Tensor? start, int flipped, Tensor(a!) out, Tensor? scale=None, Tensor? shift=None, "
+    "Tensor? slope=None, float? low=None, float? high=None"
+)
+_define(twins.gemm, f"{_PRODUCT}, bool depthwise=False")
+_define(twins.winograd, f"Tensor filters, {_PRODUCT}")
+_define(twins.winograd_filters, "Tensor b, bool flipped, Tensor(a!) out")
 _define(twins.fused, "int[] code, float[] constants, Tensor[] inputs, Tensor(a!)[] outputs, Tensor(b!)[] sums")
 _define(twins.max_pool, "Tensor bottom, SymInt[] window, Tensor(a!) out, Tensor(b!)? winners")
 _define(twins.max_pool_backward, "Tensor top_diff, Tensor winners, SymInt[] window, Tensor(a!) out")

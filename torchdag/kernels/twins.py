@@ -8,7 +8,7 @@ from __future__ import annotations
 import itertools
 import math
 from collections.abc import Callable, Iterator, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -234,15 +234,60 @@ def masked_places(mask: Tensor, out: Tensor) -> None:
     out.copy_(mask == 0)
 
 
-def gemm(a: Tensor, b: Tensor, start: Tensor | None, flipped: int, out: Tensor) -> None:
-    """Overwrites ``out``, which may be ``start``, with ``start + a @ b``.
+def gemm(
+    a: Tensor,
+    b: Tensor,
+    start: Tensor | None,
+    flipped: int,
+    out: Tensor,
+    scale: Tensor | None = None,
+    shift: Tensor | None = None,
+    slope: Tensor | None = None,
+    low: float | None = None,
+    high: float | None = None,
+    depthwise: bool = False,
+) -> None:
+    """Overwrites ``out``, which may be ``start``, with ``a @ b * scale + shift + start``.
 
-    ``a`` is (groups, rows..., depth...), and its last ``flipped`` axes run backwards. ``b`` is (groups, depth...,
-    columns), and the others are (groups, rows..., columns).
+    Results up to 0 are then multiplied by ``slope``, and all are clamped from ``low`` to ``high``.
+
+    ``a`` is (groups, rows..., depth...), and its last ``flipped`` depth axes run backwards. With ``depthwise`` it has a
+    last axis more, which gives each column its own ``a``. ``b`` is (groups, depth..., columns) or, packed, (groups,
+    panels, depth..., a panel's columns). ``start`` and ``out`` are (groups, rows..., columns), and the others (groups,
+    columns).
     """
-    rows = a.flip(list(range(-flipped, 0))).flatten(out.dim() - 1).flatten(1, -2)
-    product = torch.bmm(rows, b.flatten(1, -2)).view(out.shape)
-    out.copy_(product if start is None else start + product)
+    depth_end = a.dim() - depthwise
+    if b.dim() == depth_end - out.dim() + 4:
+        b = b.movedim(1, -2).flatten(-2)[..., : out.shape[-1]]
+    rows = a.flip(list(range(depth_end - flipped, depth_end))).flatten(out.dim() - 1, depth_end - 1)
+    rows = rows.flatten(1, out.dim() - 2)
+    result = torch.einsum("grkc,gkc->grc" if depthwise else "grk,gkc->grc", rows, b.flatten(1, -2))
+    if scale is not None:
+        result = result * scale[:, None]
+    if shift is not None:
+        result = result + shift[:, None]
+    if start is not None:
+        result = result + start.flatten(1, -2)
+    if slope is not None:
+        result = result.where(result > 0, result * slope[:, None])
+    result = result.clamp(-math.inf if low is None else low, math.inf if high is None else high)
+    out.copy_(result.view(out.shape))
+
+
+def winograd(filters: Tensor, *product: Any) -> None:
+    """``gemm`` for the 3x3 windows of a blob, which the kernel speeds up with what ``winograd_filters`` made of b."""
+    gemm(*product)
+
+
+def winograd_filters(b: Tensor, flipped: bool, out: Tensor) -> None:
+    """From (1, inputs, 3, 3, columns) to the filters' values at 6x6 points: (panels, 36, inputs, a panel's columns)."""
+    points = [0, 0.625, -0.625, 1.5, -1.5]  # as in csrc/cpu/winograd.cpp, followed by infinity
+    scales = [math.prod(point - other for other in points if other != point) for point in points]
+    rows = [[point**power / scale for power in range(3)] for point, scale in zip(points, scales, strict=True)]
+    powers, (panels, _, inputs, width) = b.new_tensor([*rows, [0, 0, 1]]), out.shape
+    values = torch.einsum("py,qx,iyxc->pqic", powers, powers, b[0].flip(1, 2) if flipped else b[0])
+    values = torch.nn.functional.pad(values, (0, panels * width - b.shape[-1]))
+    out.copy_(values.reshape(36, inputs, panels, width).movedim(2, 0))
 
 
 def fused(
@@ -252,7 +297,10 @@ def fused(
     outputs: Sequence[Tensor],
     sums: Sequence[Tensor],
 ) -> None:
-    """Runs element-wise instructions on tensors of one shape. Each of ``sums`` keeps only the last axis."""
+    """Runs element-wise instructions on tensors of one shape.
+
+    Each of ``sums`` keeps only the last axis, or else has that shape with a 1 for one of the last two axes.
+    """
     operands, formulas = [*inputs, *outputs], list(FORMULAS.values())
     dtype = torch.float64 if any(tensor.dtype == torch.float64 for tensor in (*operands, *sums)) else torch.float32
     slots = {slot: tensor.to(dtype, copy=True) for slot, tensor in enumerate(inputs)}
@@ -260,7 +308,7 @@ def fused(
         slots[slot] = torch.full((), value, dtype=dtype, device=operands[0].device).expand(operands[0].shape)
     for formula, result, *arguments in instructions(code):
         if formula == SUM:
-            sums[result].copy_(slots[arguments[0]].flatten(0, -2).sum(0))
+            sums[result].copy_(slots[arguments[0]].sum_to_size(sums[result].shape))
         else:
             slots[result] = formulas[formula](*(slots[slot] for slot in arguments)).to(dtype)
     for slot, output in enumerate(outputs, len(inputs)):

@@ -9,7 +9,6 @@ from typing import NamedTuple
 from weakref import WeakKeyDictionary
 
 import torch
-from torch import Tensor
 
 from torchdag.blobs import ParamBlob, ParamBlock, unrounded
 from torchdag.dense import plain_tensors
@@ -19,10 +18,10 @@ from torchdag.runtime.state import ScopeState
 
 
 class _Pair(NamedTuple):
-    target: Tensor
-    source: Tensor
-    block: ParamBlock  # the target's, and where in it that lies
+    block: ParamBlock  # the target's, and where in it the stretch lies
     span: slice
+    source: ParamBlock
+    source_span: slice
 
 
 class _Pairing(NamedTuple):
@@ -43,8 +42,10 @@ def blend(target: ScopeState, source: ScopeState, tau: float) -> None:
         versions = target.shared.version, source.shared.version
         if source not in known or known[source].versions != versions:
             known[source] = _Pairing(versions, _pair_stretches(target, source))
-        target.shared.writes.note(pair.target for pair in known[source].pairs)
-        for mine, theirs, block, span in known[source].pairs:
+        target.shared.writes.note(pair.block.data[pair.span] for pair in known[source].pairs)
+        for block, span, other, other_span in known[source].pairs:
+            mine, theirs = block.data[span], other.data[other_span]
+            block.touch()
             if tau == 1 or block.wide:
                 mine.copy_(theirs)
                 if block.master is not None:
@@ -71,7 +72,7 @@ class _Stretch:
 
     def pair(self) -> _Pair:
         mine, theirs = (slice(first.offset, first.offset + self.length) for first in (self.target, self.source))
-        return _Pair(self.target.block.data[mine], self.source.block.data[theirs], self.target.block, mine)
+        return _Pair(self.target.block, mine, self.source.block, theirs)
 
 
 def _pair_stretches(target: ScopeState, source: ScopeState) -> list[_Pair]:

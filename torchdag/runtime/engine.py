@@ -42,15 +42,17 @@ class Engine:
         carried: Carried | None = None,
         earlier: Result | None = None,
         stored: Stored | None = None,
+        is_inference: bool = False,
     ) -> tuple[dict[str, Tensor], Result]:
         """Run a request in a scope that the caller has claimed. Gives the tensors to return, and what was kept.
 
         Its ops read the caller's `feeds`, `carried` values, all that an `earlier` run kept, and the `stored` tensors,
-        which by default are the scope's parameters.
+        which by default are the scope's parameters. For inference, those are likely to serve many runs as they are.
         """
         if stored is None:
             stored = self.bind(scope)
-        bound, tensors = self._find_plan(request, scope, stored, feeds, carried, earlier)
+        prepared = stored.prepared() if is_inference else None
+        bound, tensors = self._find_plan(request, scope, stored, prepared is not None, feeds, carried, earlier)
         # What this run replaces goes first, so that its memory can be used again.
         leaves = bound.plan.leaves
         if leaves == "blobs" and carried is None:
@@ -61,11 +63,12 @@ class Engine:
 
         # All stages share one key, so that a layer's draws do not depend on what else runs.
         random_key = scope.new_random_key if bound.plan.next_stage is None else cache(scope.new_random_key)
-        returned, result = bound.run(scope, stored, tensors, carried, earlier, random_key)
+        returned, result = bound.run(scope, stored, prepared, tensors, carried, earlier, random_key)
         while (stage := bound.plan.next_stage) is not None:
             carried = stage.run_python(scope, stored, result, random_key)
-            bound, tensors = self._find_plan(stage, scope, stored, None, carried, result)
-            returned, result = bound.run(scope, stored, tensors, carried, result, random_key)
+            prepared = stored.prepared() if is_inference else None
+            bound, tensors = self._find_plan(stage, scope, stored, prepared is not None, None, carried, result)
+            returned, result = bound.run(scope, stored, prepared, tensors, carried, result, random_key)
 
         if leaves == "blobs":
             scope.set_run(self.key, Run(result))
@@ -78,6 +81,7 @@ class Engine:
         request: Request,
         scope: ScopeState,
         stored: Stored,
+        is_steady: bool,
         feeds: Feeds | None,
         carried: Carried | None,
         earlier: Result | None,
@@ -85,7 +89,7 @@ class Engine:
         """The plan for these very shapes, and the tensors of the feeds and the carried values."""
         tensors, signature = take_feeds(feeds)
         # A listener is part of the key, so that it hears each plan being made.
-        key: tuple[Any, ...] = type(request), request, stored.frozen, plan_listener.get(), signature
+        key: tuple[Any, ...] = type(request), request, stored.frozen, plan_listener.get(), is_steady, signature
         if carried is not None:
             key += flatten(carried.values, tensors)
         if earlier is not None:
@@ -96,11 +100,11 @@ class Engine:
             self.plans.drop(bound.plan)
 
         passed = describe(by_name(feeds, tensors), {} if carried is None else carried.values, earlier)
-        family = key[:4], passed.family(), scope.device, scope.dtype, stored.placement
+        family = key[:5], passed.family(), scope.device, scope.dtype, stored.placement
         while (plan := self.plans.find(family, passed.sizes)) is not None and plan.is_outdated():
             self.plans.drop(plan)
         if plan is None:
-            plan = make_plan(request, self.graph, passed, stored, scope, self.definition)
+            plan = make_plan(request, self.graph, passed, stored, scope, self.definition, is_steady)
             self.plans.add(family, plan)
         bound = BoundPlan(plan, Sizes(passed.sizes), scope.shared.resources)
         self.plans.add_bound(scope.shared, key, bound)

@@ -18,6 +18,7 @@ from torchdag.errors import DefinitionError, RunError
 from torchdag.graph.graph import Graph
 from torchdag.graph.parameters import Parameter, Slot
 from torchdag.runtime import refs
+from torchdag.runtime.prepared import Prepared
 from torchdag.runtime.random import whole_seed
 from torchdag.runtime.refs import Ref
 from torchdag.runtime.state import ScopeState, resolve_device
@@ -112,6 +113,17 @@ class Stored:
     def __getitem__(self, ref: Ref) -> Tensor:
         raise NotImplementedError
 
+    def for_plan(self, ref: Ref) -> Tensor:
+        """The tensor as a plan keeps it. If the plan may write to a parameter, `touch` must follow each run."""
+        return self[ref]
+
+    def touch(self) -> None:
+        """The parameters may have changed."""
+
+    def prepared(self) -> Prepared | None:
+        """Where to keep what is computed from the parameters. None if they could change unnoticed."""
+        return None
+
     def for_user(self, ref: Ref) -> Tensor:
         """The tensor as a user's code gets it, which for a diff is in its parameter's dtype."""
         return self[ref]
@@ -148,6 +160,10 @@ class Binding(Stored):
         self._tensors: dict[Ref, Tensor] = {}
         self.placement = tuple((blob.block.data.device, blob.block.data.dtype) for blob in self.blobs.values())
         self._spans = _spans(self.blobs.values())
+        self._blocks = list(dict.fromkeys(block for block, _, _ in self._spans))
+        self._prepared = Prepared()
+        self._prepared.discard()
+        self._is_on_cpu = all(block.data.is_cpu for block in self._blocks)
         self.half_spans = [(block, slice(start, end)) for block, start, end in self._spans if block.is_half]
         self.frozen = frozenset(
             refs.param(parameter.slot)
@@ -156,14 +172,37 @@ class Binding(Stored):
         )
 
     def __getitem__(self, ref: Ref) -> Tensor:
+        blob = self._by_slot[ref.subject]
+        if ref.kind == "param":
+            return blob.data
         if ref not in self._tensors:
-            blob = self._by_slot[ref.subject]
-            if ref.kind == "param":
-                self._tensors[ref] = blob.data
-            else:
-                flat = blob.block.make_master() if ref.kind == "master" else blob.block.make_diff()
-                self._tensors[ref] = blob.within(flat)
+            flat = blob.block.make_master() if ref.kind == "master" else blob.block.make_diff()
+            self._tensors[ref] = blob.within(flat)
         return self._tensors[ref]
+
+    def for_plan(self, ref: Ref) -> Tensor:
+        blob = self._by_slot[ref.subject]
+        return blob.block.view_for_plans(blob) if ref.kind == "param" else self[ref]
+
+    def touch(self) -> None:
+        for block in self._blocks:
+            block.touch()
+
+    def prepared(self) -> Prepared | None:
+        if (prepared := self._prepared).is_current:
+            return prepared
+        if not self._is_on_cpu or self._is_held():
+            return None
+        prepared = Prepared()
+        for block in self._blocks:
+            block.watch(prepared)
+        if self._is_held():  # another thread was just in time
+            return None
+        self._prepared = prepared
+        return prepared
+
+    def _is_held(self) -> bool:
+        return any(block.is_held() for block in self._blocks)
 
     def for_user(self, ref: Ref) -> Tensor:
         return self._by_slot[ref.subject].diff if ref.kind == "param_diff" else self[ref]

@@ -52,6 +52,12 @@ class SolverState(Stored):
     def __getitem__(self, ref: Ref) -> Tensor:
         return self._own[ref] if ref in self._own else self.binding[ref]
 
+    def for_plan(self, ref: Ref) -> Tensor:
+        return self._own[ref] if ref in self._own else self.binding.for_plan(ref)
+
+    def touch(self) -> None:
+        self.binding.touch()
+
     def for_user(self, ref: Ref) -> Tensor:
         return self._own[ref] if ref in self._own else self.binding.for_user(ref)
 

@@ -11,6 +11,7 @@ from torchdag.runtime.passes import REQUIRED_PASSES, TRACE_PASSES, usable
 
 PASSES = [function.__name__ for function in TRACE_PASSES]
 WEIGHT, FILTERS, STATISTICS = torch.ones(4, 4), torch.ones(2, 2, 3, 3), (torch.zeros(2), torch.ones(2))
+WIDE_FILTERS = torch.ones(16, 16, 3, 3)
 
 
 def net_of(function, shape):
@@ -34,7 +35,8 @@ def before_and_after(name, net, shape):
     """The printed lines, without their origins."""
     if name not in {*usable(frozenset()), *(function.__name__ for function in REQUIRED_PASSES)}:
         pytest.skip("this machine lacks the pass's kernel")
-    text = td.explain(lambda: net.predict(td.Scope(), {"x": torch.ones(shape)}), "recorded", *PASSES)
+    net.init(scope := td.Scope())
+    text = td.explain(lambda: net.predict(scope, {"x": torch.ones(shape)}), "recorded", *PASSES)
     stages = {}
     for section in text.split("\n\n"):
         title, *lines = section.splitlines()
@@ -63,8 +65,22 @@ CASES = {
         lambda x: F.conv2d(x, FILTERS),
         (1, 2, 3, 3),
         "convolution copy_",
-        "copy_ gemm copy_ copy_",
+        "gemm copy_ copy_",
     ),
+    "direct_depthwise": (
+        lambda x: F.conv2d(x, FILTERS[:, :1], groups=2),
+        (1, 2, 3, 3),
+        "convolution copy_",
+        "copy_ copy_ gemm copy_ copy_",
+    ),
+    "winograd": (
+        lambda x: F.conv2d(x, WIDE_FILTERS),
+        (1, 16, 30, 30),
+        "copy_ gemm copy_ copy_",
+        "copy_ winograd_filters winograd copy_ copy_",
+    ),
+    "expand_matrix_vector": (lambda x: x.bmm(x[:, :, :1]), (2, 3, 3), "bmm copy_", "mul sum copy_"),
+    "fuse_epilogues": (lambda x: (x @ WEIGHT * WEIGHT[0] + x).relu(), (2, 4), "gemm mul add relu", "gemm"),
     "direct_pooling": (
         lambda x: F.max_pool2d(x, 2),
         (1, 1, 2, 2),
@@ -132,6 +148,28 @@ def test_split_rows(mixes_rows, expected):
     assert calls(after) == calls(before).replace("for gemm fused tanh", expected or "for gemm fused tanh")
 
 
+def test_carry_in_place():
+    b = td.Builder()
+    total = b.add(td.layers.Add(), b.input("x", (2, 4)), b.input("h_prev", (2, 4)), name="h")
+    b.add(td.layers.TanH(), total, name="y")
+    before, after = before_and_after("carry_in_place", td.unroll(b.build(), {"h_prev": "h"}, ["y"]), (5, 2, 4))
+    assert "h_final[2x4 at 8 +8/frame] = add(" in "".join(before)
+    assert "h_final[2x4] = add(" in "".join(after)
+
+
+@pytest.mark.parametrize(
+    ("name", "expected"),
+    [
+        ("pack_weights", ["gemm copy_", "zero_ copy_ gemm copy_"]),
+        ("prepare_weights", ["zero_ copy_ gemm copy_", "gemm copy_"]),
+    ],
+)
+def test_weights_are_packed_once(name, expected):
+    b = td.Builder()
+    b.add(td.layers.Convolution(num_output=3, kernel_size=2), b.input("x", (1, 2, 4, 4)), name="y")
+    assert [calls(lines) for lines in before_and_after(name, b.build(), (1, 2, 4, 4))] == expected
+
+
 def test_channels_last():
     shape = 1, 2, 4, 5
     before, after = before_and_after("channels_last", net_of(lambda x: F.conv2d(x, FILTERS).relu(), shape), shape)
@@ -140,4 +178,5 @@ def test_channels_last():
 
 
 def test_every_pass_has_a_case():
-    assert {*CASES, "hoist_from_loops", "split_rows", "channels_last"} == set(PASSES)
+    apart = "hoist_from_loops", "split_rows", "carry_in_place", "pack_weights", "prepare_weights", "channels_last"
+    assert {*CASES, *apart} == set(PASSES)

@@ -15,7 +15,7 @@ _ours = torch.ops.torchdag
 _ALSO_ELEMENTWISE = {aten.copy_.default, aten.fill_.Scalar, aten.zero_.default, _ours.split_backward.default}
 _ROW_BY_ROW = {_ours.normalize_rows.default, _ours.normalize_rows_backward.default}
 _ALONG_DIMS = {
-    *(aten.sum.dim_IntList, aten.mean.dim, aten.amax.default, aten.cat.default),
+    *(aten.sum.dim_IntList, aten.mean.dim, aten.amax.default, aten.cat.default, aten.linalg_vector_norm.default),
     *(aten._softmax.default, aten._softmax_backward_data.default),
     *(aten._log_softmax.default, aten._log_softmax_backward_data.default),
 }

@@ -10,9 +10,13 @@ from collections import Counter, defaultdict
 from dataclasses import replace
 
 from torchdag.runtime.passes.batching import batched, is_accumulation, is_elementwise
+from torchdag.runtime.passes.fusion.expressions import as_assignment
 from torchdag.runtime.trace.host import HOST
 from torchdag.runtime.trace.ir import Buffer, Call, Clock, Item, Loop, Trace, View, all_calls
+from torchdag.runtime.trace.sizes import varies
 from torchdag.runtime.trace.views import in_own_frame, step_of
+
+LEAST_MATRIX = 512  # elements; for fewer, the cost of a call in every frame outweighs that of the memory
 
 
 def hoist_from_loops(trace: Trace) -> None:
@@ -41,8 +45,9 @@ def _distribute(loop: Loop) -> list[Item]:
     def widen(view: View) -> View:
         return in_own_frame(view, clock) if view.buffer in local else view
 
+    staying = cyclic | pinned | {index for index, item in enumerate(items) if _works_on_matrices(item)}
     batches = [
-        None if isinstance(item, Loop) or index in cyclic or index in pinned else batched(item.with_views(widen), clock)
+        None if isinstance(item, Loop) or index in staying else batched(item.with_views(widen), clock)
         for index, item in enumerate(items)
     ]
     stages = _stages(items, before, batches)
@@ -62,6 +67,17 @@ def _distribute(loop: Loop) -> list[Item]:
     for buffer in local:
         buffer.size *= clock.count
     return result
+
+
+def _works_on_matrices(item: Item) -> bool:
+    """Whether the call fuses, and has a matrix for each row. One frame of those stays in the cache, but not all."""
+    if isinstance(item, Loop) or not any(len(view.shape) > 2 for view in (*item.reads, *item.writes)):
+        return False
+    assignment = as_assignment(item)
+    if assignment is None or assignment.target.buffer.device.type != "cpu" or len(assignment.shape) < 3:
+        return False
+    size = assignment.shape[-2] * assignment.shape[-1]
+    return not varies(size) and size >= LEAST_MATRIX
 
 
 def _local_buffers(loop: Loop) -> set[Buffer]:

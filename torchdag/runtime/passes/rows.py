@@ -12,6 +12,7 @@ from math import prod
 
 from torchdag.runtime.passes.fusion.codegen import FUSED
 from torchdag.runtime.passes.gemm import GEMM
+from torchdag.runtime.passes.hoist import LEAST_MATRIX
 from torchdag.runtime.trace.ir import Buffer, Call, Clock, Item, Loop, Trace, View
 from torchdag.runtime.trace.sizes import Number, varies
 
@@ -33,9 +34,14 @@ def _split_all(items: list[Item]) -> list[Item]:
 def _in_halves(loop: Loop) -> Loop | None:
     calls = [call for call in loop.calls if isinstance(call, Call) and call.op in (GEMM, FUSED)]
     products = [call for call in calls if call.op is GEMM]
-    if len(calls) < len(loop.calls) or not products or not all(map(_is_small, products)):
+    if len(calls) < len(loop.calls) or not all(map(_is_small, products)):
         return None
-    rows = products[0].args["out"].shape[1]
+    # Without a product, only a matrix for each row is enough work to share.
+    shapes = [shape for call in calls if call.op is FUSED and len(shape := _row_views(call)[0].shape) == 3]
+    matrices = [shape for shape in shapes if not varies(size := shape[1] * shape[2]) and size >= LEAST_MATRIX]
+    if not products and not (matrices and prod(matrices[0]) <= MOST_WEIGHTS):
+        return None
+    rows = products[0].args["out"].shape[1] if products else matrices[0][0]
     written = {view.buffer for view in loop.writes}
     widths: dict[Buffer, tuple[Number, object]] = {}
     axes = [_row_axis(call, rows, written, widths) for call in calls]
@@ -59,7 +65,7 @@ def _row_views(call: Call) -> list[View]:
     """The views that have the rows, which all but a product's weights do."""
     if call.op is GEMM:
         return [view for name in ("out", "a", "start") if (view := call.args[name]) is not None]
-    return [*call.args["outputs"], *call.args["inputs"]]
+    return [*call.args["outputs"], *call.args["inputs"], *call.args["sums"]]
 
 
 def _row_axis(
@@ -69,7 +75,8 @@ def _row_axis(
 
     `widths` collects the length of a row in each such buffer, which all calls must agree on.
     """
-    if call.args.get("sums") or (call.op is GEMM and call.args["b"].buffer in written):
+    sums_all_rows = any(len(view.shape) == 1 for view in call.args.get("sums", ()))
+    if sums_all_rows or (call.op is GEMM and call.args["b"].buffer in written):
         return None
     views = _row_views(call)
     for axis in [1] if call.op is GEMM else range(len(views[0].shape)):

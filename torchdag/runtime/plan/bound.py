@@ -14,6 +14,7 @@ from torchdag.runtime.debug import DebugInfo, Magnitude
 from torchdag.runtime.params import Stored
 from torchdag.runtime.plan.job import timings
 from torchdag.runtime.plan.plan import Plan
+from torchdag.runtime.prepared import Prepared
 from torchdag.runtime.refs import Ref
 from torchdag.runtime.replay.executors import Resources
 from torchdag.runtime.results import Carried, Result
@@ -35,6 +36,7 @@ class BoundPlan:
         self,
         scope: ScopeState,
         stored: Stored,
+        prepared: Prepared | None,
         given: list[Tensor],
         carried: Carried | None,
         earlier: Result | None,
@@ -55,12 +57,19 @@ class BoundPlan:
         given += plan.constants
         if plan.remembered:
             given += self._recall(scope)
+        if plan.recipes:
+            assert prepared is not None
+            given += prepared.values(plan, plan.recipes, stored.for_plan)
 
-        if plan.uses_half_diffs:
-            with scope.shared.lock, stored.using_diffs():
+        try:
+            if plan.uses_half_diffs:
+                with scope.shared.lock, stored.using_diffs():
+                    results = self._replay(scope, given)
+            else:
                 results = self._replay(scope, given)
-        else:
-            results = self._replay(scope, given)
+        finally:
+            if plan.touches_params:
+                stored.touch()
         if handles:
             self._take_handles(scope, handles, sessions)
         returned = dict(zip(plan.returns, results))  # noqa: B905  # the keyword would double this line's time

@@ -29,7 +29,7 @@ from torchdag.runtime.results import Kept
 from torchdag.runtime.state import ScopeState
 from torchdag.runtime.trace.compiled import compile_guards
 from torchdag.runtime.trace.host import HOST
-from torchdag.runtime.trace.ir import NO_ORIGIN, Trace, View, all_calls
+from torchdag.runtime.trace.ir import NO_ORIGIN, Call, Trace, View, all_calls
 from torchdag.runtime.trace.placeholders import planning
 from torchdag.runtime.trace.recorder import Recorder
 from torchdag.runtime.trace.sizes import Assumptions, symbol
@@ -40,10 +40,14 @@ UNIFORM = torch.ops.torchdag.uniform.default
 plan_listener: ContextVar[Callable[[str, Any], None] | None] = ContextVar("plan_listener", default=None)
 
 
-def make_plan(request: Request, graph: Graph, passed: Passed, stored: Stored, scope: ScopeState, net: NetDef) -> "Plan":
-    """A plan for as many shapes as can share it."""
+def make_plan(
+    request: Request, graph: Graph, passed: Passed, stored: Stored, scope: ScopeState, net: NetDef, is_steady: bool
+) -> "Plan":
+    """A plan for as many shapes as can share it. With `is_steady`, it may count on values that are prepared once."""
     kernels.load_extension(scope.device)
     optimizations, unrecordable = usable(net.disabled), dict[type, str]()
+    if not is_steady:
+        optimizations -= {"prepare_weights"}
 
     def attempt(optimizations: frozenset[str], unrecordable: dict[type, str]) -> Plan:
         setting = Setting(scope.device, scope.dtype, stored.frozen, optimizations, unrecordable=unrecordable)
@@ -59,6 +63,11 @@ def make_plan(request: Request, graph: Graph, passed: Passed, stored: Stored, sc
         except Exception:
             if len(unrecordable) == known:
                 raise
+
+
+def _may_write(call: Call) -> list[View]:
+    """Python code can write to any tensor that it gets."""
+    return [*call.reads, *call.updated] if call.op is HOST else call.updated
 
 
 class Plan:
@@ -92,6 +101,7 @@ class Plan:
 
         self.kept = Kept(assembly.kept, assembly.kept_bases, job.cut, job.aliases)
         self.constants, self.remembered, self._callbacks = trace.constants, trace.remembered, trace.callbacks
+        self.recipes = list(trace.prepared.values())
         self.origins = [getattr(instruction, "origin", NO_ORIGIN) for instruction in all_instructions(tape.tasks)]
         own = {view.buffer for view in trace.remembered.values()}
         updated = {view.buffer for call in all_calls(trace.calls) for view in call.updated}
@@ -100,7 +110,7 @@ class Plan:
 
         for device in {device for _, device in tape.bases}:
             kernels.load_extension(device)  # a layer may name its own
-        end = tape.given - len(self.remembered) - len(self.constants)
+        end = tape.given - len(self.recipes) - len(self.remembered) - len(self.constants)
         fresh = {*range(end - len(self.ambient) - len(self._stored)), *range(end - len(self.ambient), end)}
         is_native = "native_replay" not in net.disabled
         self.schedule = Schedule(tape, assembly.after, fresh, setting.device, net.workers, is_native)
@@ -125,11 +135,15 @@ class Plan:
         self.uses_half_diffs = is_half(setting.dtype) and any(ref.kind == "param_diff" for ref in self._stored)
         self.ambient = [ref for ref in needed if ref in refs.AMBIENT]
 
-        others = {ref: exactly(stored[ref]) for ref in self._stored}
+        others = {ref: exactly(stored.for_plan(ref)) for ref in self._stored}
         for ref in self.ambient:
             device = setting.device if ref == refs.RANDOM_KEY else torch.device("cpu")
             others[ref] = View(device, torch.int64, 0, (1,), (1,))
         trace = record(recorder, job, inputs, others, setting)
+        written = [view for call in all_calls(trace.calls) for view in _may_write(call)]
+        self.touches_params = any(view.buffer in trace.params for view in written)
+        if "prepare_weights" in setting.optimizations and not self.touches_params:
+            trace.steady = trace.params
         self._show("recorded", trace)
         return job, trace
 
@@ -149,7 +163,7 @@ class Plan:
 
     def stored_tensors(self, stored: Stored) -> list[Tensor]:
         if (tensors := self._stored_tensors.get(stored)) is None:
-            tensors = self._stored_tensors[stored] = [stored[ref] for ref in self._stored]
+            tensors = self._stored_tensors[stored] = [stored.for_plan(ref) for ref in self._stored]
         return tensors
 
     def stored_bounds(self, stored: Stored) -> list[int]:

@@ -50,6 +50,7 @@ def record(recorder: Recorder, job: Job, inputs: Inputs, others: Mapping[Ref, Vi
     for ref, view in others.items():
         values[ref] = recorder.give(view)
         recorder.name(values[ref], ref)
+    params = recorder.trace.params = {recorder.view(values[ref]).buffer: ref for ref in others if ref.kind == "param"}
     setting = setting._replace(log=values.get(refs.LOG))
 
     # Each value is handed over right after its last use, so that its copy can fuse with the call that makes it.
@@ -64,6 +65,8 @@ def record(recorder: Recorder, job: Job, inputs: Inputs, others: Mapping[Ref, Vi
         if ref in keep:
             if isinstance(value, Tensor) and 0 in recorder.view(value).strides:
                 value = value.contiguous()  # a user may write into it
+            if isinstance(value, Tensor) and not ref.is_stored and recorder.view(value).buffer in params:
+                value = value.clone()  # or that write would change a parameter
             recorder.trace.kept[ref] = map_numbers(as_number, map_views(recorder.view, value, Tensor))
         for name in names_of.get(ref, ()):
             # Labels have a dtype of their own, and a half type would round them.

@@ -83,7 +83,7 @@ class PythonPlayer:
             else:
                 start = time.monotonic_ns()
                 try:
-                    self._invoke(instruction, frames)
+                    invoke(instruction, self._bases, frames)
                 except BaseException:
                     if self._failed < 0:
                         self._failed = self._numbers[id(instruction)]
@@ -93,16 +93,19 @@ class PythonPlayer:
                         torch.cuda.synchronize()
                     self._timings += self._numbers[id(instruction)], 0, start, time.monotonic_ns()
 
-    def _invoke(self, call: Call, frames: dict[Clock, int]) -> None:
-        def resolve(view: View) -> Tensor:
-            offset = view.offset + sum(frames[clock] * stride for clock, stride in view.moves)
-            return view._replace(offset=offset).within(self._bases[view.buffer])
 
-        results = call.op(**{name: map_views(resolve, value) for name, value in call.args.items()})
-        groups = results if isinstance(results, tuple) else (results,)
-        flat = [item for group in groups for item in (group if isinstance(group, list) else [group])]
-        for view, result in zip(call.results, flat, strict=False):
-            if view is not None:
-                if result.stride() != view.strides:
-                    result = result.new_empty_strided(view.shape, view.strides).copy_(result)
-                self._bases[view.buffer] = result
+def invoke(call: Call, bases: dict[int, Tensor], frames: dict[Clock, int]) -> None:
+    """Make a call whose views lie in the bases. A result that it allocates becomes a base."""
+
+    def resolve(view: View) -> Tensor:
+        offset = view.offset + sum(frames[clock] * stride for clock, stride in view.moves)
+        return view._replace(offset=offset).within(bases[view.buffer])
+
+    results = call.op(**{name: map_views(resolve, value) for name, value in call.args.items()})
+    groups = results if isinstance(results, tuple) else (results,)
+    flat = [item for group in groups for item in (group if isinstance(group, list) else [group])]
+    for view, result in zip(call.results, flat, strict=False):
+        if view is not None:
+            if result.stride() != view.strides:
+                result = result.new_empty_strided(view.shape, view.strides).copy_(result)
+            bases[view.buffer] = result

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, Literal, NamedTuple
@@ -135,12 +135,23 @@ class Loop:
 Item = Call | Loop
 
 
+class Recipe(NamedTuple):
+    """How to compute a value from parameters. The views of its calls have the index of a base for their buffer."""
+
+    bases: Sequence[Any]  # each a parameter's reference, or a size in bytes. The value is the first
+    calls: Sequence[Call]
+    key: str  # the same for equal recipes
+
+
 @dataclass
 class Trace:
     calls: list[Item] = field(default_factory=list)
     given: list[Buffer] = field(default_factory=list)  # in the order in which a run passes them
     constants: list[Tensor] = field(default_factory=list)  # given after the feeds and the parameters
     remembered: dict[Any, View] = field(default_factory=dict)  # given after those; the scope keeps them between runs
+    prepared: dict[Buffer, Recipe] = field(default_factory=dict)  # given last; computed once from the steady ones
+    params: dict[Buffer, Any] = field(default_factory=dict)  # the given buffers of parameters, with their references
+    steady: Collection[Buffer] = ()  # those of them that stay as they are for many runs
     kept: dict[Any, View | Saved] = field(default_factory=dict)  # by reference: what stays in the scope
     returned: list[View] = field(default_factory=list)  # goes to the caller; each has a buffer to itself
     callbacks: list[Any] = field(default_factory=list)  # of the calls into Python

@@ -13,6 +13,7 @@ from torchdag.runtime.trace.views import is_contiguous, transposed
 Line = tuple[str, str]  # the origin, and the code
 # How many of its three arguments a formula uses, where that is not two.
 _ARITIES = dict.fromkeys(("copy", "relu", "abs", "sqrt", "rsqrt", "exp", "sigmoid", "tanh"), 1)
+_ARITIES |= dict.fromkeys(("expm1", "log1p", "erf"), 1)
 _ARITIES |= dict.fromkeys(("mul_add", "where", "threshold_backward"), 3)
 
 
@@ -82,7 +83,8 @@ class Printer:
 
         for formula, result, *arguments in instructions(code):
             if formula == SUM:
-                yield f"{self._view(sums[result])} = column_sums({slot(arguments[0])})"
+                name = "row_sums" if sums[result].shape[-1] == 1 else "column_sums"
+                yield f"{self._view(sums[result])} = {name}({slot(arguments[0])})"
             else:
                 name = list(FORMULAS)[formula]
                 yield f"{slot(result)} = {name}({', '.join(map(slot, arguments[: _ARITIES.get(name, 2)]))})"

@@ -21,6 +21,7 @@ class Substitution:
             trace,
             calls=self.items(trace.calls),
             given=[*map(self.buffer, trace.given)],
+            params={self.buffer(buffer): ref for buffer, ref in trace.params.items()},
             remembered={key: self.view(view) for key, view in trace.remembered.items()},
             kept={ref: self.value(value) for ref, value in trace.kept.items()},
             returned=[*map(self.view, trace.returned)],

@@ -37,6 +37,12 @@ def transposed(view: View) -> View:
     return view._replace(shape=view.shape[::-1], strides=view.strides[::-1])
 
 
+def moved_axis(view: View, source: int, destination: int) -> View:
+    axes = list(range(len(view.shape)))
+    axes.insert(destination, axes.pop(source))
+    return view._replace(shape=tuple(view.shape[it] for it in axes), strides=tuple(view.strides[it] for it in axes))
+
+
 def merged(view: View) -> View | None:
     """The first two axes as one, where the strides allow that."""
     (outer, inner, *shape), (outer_stride, inner_stride, *strides) = view.shape, view.strides

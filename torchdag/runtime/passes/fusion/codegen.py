@@ -41,14 +41,16 @@ def fused_call(assignments: Sequence[Assignment], private: Collection[Buffer], o
         for number, value in steps.items()
         if value.formula == "constant"
     }
-    kept = next((assignment.kept for assignment in assignments if assignment.kept is not None), None)
-    operands = _as_planes([*outputs, *inputs.values()], kept)
+    of_sums = {assignment.target: assignment for assignment in assignments if assignment.summed}
+    order = next((assignment.order for assignment in of_sums.values()), ())
+    views = [*outputs, *inputs.values()]
+    operands = _as_planes([*views, *(_spread(of_sums[view]) for view in sums)], order)
     args = {
         "code": _code(steps, inputs, outputs, constants, list(sums.values())),
         "constants": list(constants.values()),
-        "inputs": operands[len(outputs) :],
+        "inputs": operands[len(outputs) : len(views)],
         "outputs": operands[: len(outputs)],
-        "sums": list(sums),
+        "sums": [*map(_as_total, operands[len(views) :])],
     }
     return Call(FUSED, args, (), origin)
 
@@ -70,7 +72,7 @@ def _number_values(assignments: Sequence[Assignment]) -> tuple[list[_Value], dic
         return number(_Value("constant", (), expression * 1.0 if type(expression) is Expr else repr(float(expression))))
 
     for assignment in assignments:
-        results = outputs if assignment.kept is None else sums
+        results = sums if assignment.summed else outputs
         results[assignment.target] = visit(assignment.value)
     return list(numbers), outputs, sums
 
@@ -137,13 +139,30 @@ def _code(
     return code
 
 
-def _as_planes(views: list[View], kept: int | None) -> list[View]:
-    """The views with the fewest axes, at least two, in the order of the first one's memory. Sums keep the last."""
+def _spread(total: Assignment) -> View:
+    """A sum's target in the shape of its terms."""
+    strides = list(total.target.strides)
+    for axis in total.summed:
+        strides.insert(axis, 0)
+    return total.target._replace(shape=total.shape, strides=tuple(strides))
+
+
+def _as_total(spread: View) -> View:
+    """The reverse, as the kernel takes it. A sum of all rows has only their columns."""
+    if not any(spread.strides[:-1]):
+        return spread._replace(shape=spread.shape[-1:], strides=spread.strides[-1:])
+    return spread._replace(
+        shape=tuple(size if stride else 1 for size, stride in zip(spread.shape, spread.strides, strict=True))
+    )
+
+
+def _as_planes(views: list[View], order: Sequence[int]) -> list[View]:
+    """The views with the fewest axes, at least two, in this order or else in that of the first one's memory."""
     shape, leading = views[0].shape, views[0].strides
     axes: list[tuple[int, list[int]]] = []
-    for axis in sorted(range(len(shape)), key=lambda axis: (axis == kept, -leading[axis])):
+    for axis in order or sorted(range(len(shape)), key=lambda axis: -leading[axis]):
         size, strides = shape[axis], [view.strides[axis] for view in views]
-        if axes and axis != kept and axes[-1][1] == [stride * size for stride in strides]:
+        if axes and axes[-1][1] == [stride * size for stride in strides]:
             size *= axes.pop()[0]
         axes.append((size, strides))
     while len(axes) < 2:

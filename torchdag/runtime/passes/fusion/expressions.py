@@ -20,7 +20,7 @@ Expression = Any  # a View, a number, or a formula's name with its arguments
 class Assignment(NamedTuple):
     """An expression, and the view that gets its value.
 
-    All views have one shape, with no axis of size 1. Only a sum's target differs: it has just the `kept` axis.
+    All views have one shape, with no axis of size 1. Only a sum's target differs: it lacks the `summed` axes.
     """
 
     target: View
@@ -28,7 +28,8 @@ class Assignment(NamedTuple):
     reads: list[View]
     shape: tuple[int, ...]
     dtype: torch.dtype
-    kept: int | None = None
+    summed: tuple[int, ...] = ()
+    order: tuple[int, ...] = ()  # of a sum's axes in memory, which the kernel must then keep to
 
 
 def _add(self: Expression, other: Expression, alpha: float = 1) -> Expression:
@@ -95,6 +96,8 @@ _ARITHMETIC: dict[str, Callable[..., Expression]] = {
     "add": _add,
     "sub": _sub,
     "rsub": lambda self, other, alpha=1: _sub(other, self, alpha),
+    "hardtanh": lambda self, min_val=-1, max_val=1: _clamp(self, min_val, max_val),
+    "_prelu_kernel": lambda self, weight: _leaky(self, self, weight),
     "neg": lambda self: ("mul", self, -1),
     "reciprocal": lambda self: ("div", 1, self),
     "pow": _power,
@@ -152,16 +155,23 @@ def as_assignment(call: Call) -> Assignment | None:
 
 
 def _as_sum(call: Call, target: View) -> Assignment | None:
-    """A sum or a mean over all axes but one, along which the numbers lie side by side. The kernel has no others."""
+    """A sum or a mean along one of the two innermost axes in memory, or along all but the innermost."""
     source = call.args["self"]
-    summed = {axis % max(len(source.shape), 1) for axis in call.args["dim"] or range(len(source.shape))}
-    axes = [axis for axis, size in enumerate(source.shape) if size != 1]
-    kept = [axis for axis in axes if axis not in summed]
-    if len(kept) != 1 or len(axes) < 2 or source.strides[kept[0]] != 1:
+    dims = {axis % max(len(source.shape), 1) for axis in call.args["dim"] or range(len(source.shape))}
+    axes, terms = [axis for axis, size in enumerate(source.shape) if size != 1], _squeezed(source)
+    summed = tuple(index for index, axis in enumerate(axes) if axis in dims)
+    if not 0 < len(summed) < len(axes) or 1 not in terms.strides:
         return None
-    terms = _squeezed(source)
-    value = _times(terms, 1 / prod(source.shape[axis] for axis in summed) if call.op is aten.mean.dim else 1)
-    return Assignment(_squeezed(target), value, [terms], terms.shape, target.dtype, axes.index(kept[0]))
+    order = tuple(sorted(range(len(axes)), key=lambda axis: (terms.strides[axis] == 1, -terms.strides[axis])))
+    total = _squeezed(target)
+    if order[-2:-1] == summed and len(axes) > 2:  # each plane's columns are added up where they lie
+        if total.strides[order[-1] - (order[-1] > summed[0])] != 1:
+            return None
+    elif set(summed) not in ({order[-1]}, {*order[:-1]}):
+        return None
+    count = prod(terms.shape[axis] for axis in summed)
+    value = _times(terms, 1 / count if call.op is aten.mean.dim else 1)
+    return Assignment(total, value, [terms], terms.shape, target.dtype, summed, order)
 
 
 def _squeezed(view: View) -> View:

@@ -1,4 +1,4 @@
-"""Gather element-wise calls of one shape, and their column sums, into single passes over memory."""
+"""Gather element-wise calls of one shape, and their sums, into single passes over memory."""
 
 from __future__ import annotations
 
@@ -33,7 +33,7 @@ class _Node:
         self.reads = _by_buffer(assignment.reads if assignment else item.reads)
         self.writes = _by_buffer([assignment.target] if assignment else item.writes)
         self.buffers = {*self.reads, *self.writes}
-        self.kept = assignment.kept if assignment else None
+        self.order = assignment.order if assignment else ()
         self.kind = None
         if assignment and isinstance(item, Call):
             self.kind = assignment.shape, assignment.dtype, assignment.target.buffer.device, item.origin.kind
@@ -53,7 +53,7 @@ class _Node:
         return (
             self.kind == later.kind
             and not self.buffers.isdisjoint(later.buffers)
-            and (self.kept is None or later.kept is None or self.kept == later.kept)
+            and (not self.order or not later.order or self.order == later.order)
             and self.has_room_for(later)
             and all(one == two and one.shape == self.assignments[0].shape for one, two in self.shared(later))
         )
@@ -69,7 +69,7 @@ class _Node:
         self.items += later.items
         self.assignments += later.assignments
         self.buffers |= later.buffers
-        self.kept = later.kept if self.kept is None else self.kept
+        self.order = self.order or later.order
         for mine, theirs in ((self.reads, later.reads), (self.writes, later.writes)):
             for buffer, views in theirs.items():
                 mine.setdefault(buffer, set()).update(views)

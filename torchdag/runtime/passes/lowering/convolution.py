@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from torchdag.runtime.passes.lowering import products
-from torchdag.runtime.passes.lowering.products import Sizes, channels_last, padded
+from torchdag.runtime.passes.lowering.products import Sizes, as_source, channels_last
 from torchdag.runtime.passes.lowering.rules import Results, expand, record, suits_kernels
 from torchdag.runtime.trace.ir import Buffer, Call, Item, Loop, Trace, View
 from torchdag.runtime.trace.placeholders import as_size, map_numbers
@@ -24,7 +24,11 @@ PaddedCopies = dict[tuple[View, Sizes], View]  # by the bottom and its padding
 
 
 def direct_convolution(trace: Trace) -> None:
-    trace.calls = _lower_all(trace.calls)
+    trace.calls = _lower_all(trace.calls, depthwise=False)
+
+
+def direct_depthwise(trace: Trace) -> None:
+    trace.calls = _lower_all(trace.calls, depthwise=True)
 
 
 def is_convolution(call: Call) -> bool:
@@ -32,14 +36,18 @@ def is_convolution(call: Call) -> bool:
     return call.op in (FORWARD, BACKWARD) and not call.args["transposed"] and suits_kernels(call.reads)
 
 
-def _lower_all(items: list[Item]) -> list[Item]:
+def _is_depthwise(call: Call) -> bool:
+    return products.is_depthwise(call.args["weight"].shape, call.args["input"].shape[1])
+
+
+def _lower_all(items: list[Item], depthwise: bool) -> list[Item]:
     """Calls share a bottom's padded copy until the bottom is written, so the backward uses the forward's."""
     copies: dict[Buffer, PaddedCopies] = defaultdict(dict)
     result: list[Item] = []
     for item in items:
         if isinstance(item, Loop):
-            result.append(replace(item, calls=_lower_all(item.calls)))
-        elif is_convolution(item):
+            result.append(replace(item, calls=_lower_all(item.calls, depthwise)))
+        elif is_convolution(item) and _is_depthwise(item) == depthwise:
             result += _lower(item, copies[item.args["input"].buffer])
         else:
             result.append(item)
@@ -49,12 +57,11 @@ def _lower_all(items: list[Item]) -> list[Item]:
 
 
 def _lower(call: Call, copies: PaddedCopies) -> list[Call]:
-    bottom, (outputs, inputs, *kernel) = call.args["input"], call.args["weight"].shape
+    bottom, kernel = call.args["input"], call.args["weight"].shape[2:]
     stride, pad, dilation = (per_axis(call.args[name], len(kernel)) for name in ("stride", "padding", "dilation"))
-    is_depthwise = inputs == 1 and 1 < outputs == bottom.shape[1]
 
     def forward(source: Tensor, weight: Tensor, bias: Tensor | None, *_: Any) -> Results:
-        convolve = products.depthwise if is_depthwise else products.forward
+        convolve = products.depthwise if _is_depthwise(call) else products.forward
         bias = None if bias is None else bias.contiguous()
         return [
             convolve(source, weight.contiguous(), bias, map_numbers(as_size, call.writes[0].shape), stride, dilation)
@@ -74,13 +81,15 @@ def _lower(call: Call, copies: PaddedCopies) -> list[Call]:
                 torch.ops.torchdag.mend_convolution_diff(top_diff, weight, stride, pad, dilation, diff)
         return diff, weight_gradient, bias_gradient
 
-    if call.op is BACKWARD and (is_depthwise or any(min(pair) > 1 for pair in zip(stride, dilation, strict=True))):
+    if call.op is BACKWARD and any(min(pair) > 1 for pair in zip(stride, dilation, strict=True)):
         # Reading the inside of the copy lets the bottom itself go.
         source = _inside(copies[bottom, pad], pad) if (bottom, pad) in copies else bottom
         return expand(replace(call, args={**call.args, "input": source}), _backward_by_torch)
     calls: list[Call] = []
     if (bottom, pad) not in copies:
-        calls, copies[bottom, pad] = record(partial(padded, before=pad, after=pad), [bottom], call.origin)
+        calls, copies[bottom, pad] = record(
+            partial(as_source, pad=pad, depthwise=_is_depthwise(call)), [bottom], call.origin
+        )
     call = replace(call, args={**call.args, "input": copies[bottom, pad]})
     return calls + expand(call, forward if call.op is FORWARD else backward)
 

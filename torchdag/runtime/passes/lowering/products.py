@@ -1,5 +1,6 @@
-"""Convolutions as `gemm` on strided views of channels-last blobs, so that no window is copied and no weight is kept
-in another order. Tensors have torch's axes: (N, C, ...) and (outputs, inputs, ...).
+"""Convolutions as `gemm` on strided views of channels-last blobs, so that no window is copied.
+
+Tensors have torch's axes: (N, C, ...) and (outputs, inputs, ...).
 """
 
 from __future__ import annotations
@@ -19,6 +20,7 @@ from torchdag.runtime.trace.placeholders import apply
 Sizes = Sequence[int]
 _gemm = torch.ops.torchdag.gemm.default
 MOST_PARTS = 16  # of a batch, whose weight gradients are summed apart
+FEW_CHANNELS = 4
 _LANES = 16  # in the widest vector
 
 
@@ -53,6 +55,13 @@ def padded(blob: Tensor, before: Sizes, after: Sizes) -> Tensor:
     return memory.as_strided(shape, strides, origin)
 
 
+def as_source(bottom: Tensor, pad: Sizes, *, depthwise: bool) -> Tensor:
+    """A bottom as convolutions read it. Interleaving an image's few channels is not worth a copy of its own."""
+    if not any(pad) and not depthwise and bottom.shape[1] <= FEW_CHANNELS:
+        return bottom
+    return padded(bottom, pad, pad)
+
+
 def _view(tensor: Tensor, *axes: tuple[int, int], shift: int = 0) -> Tensor:
     """A view of the tensor's memory, with a size and a stride for each axis."""
     sizes, strides = zip(*axes, strict=True)
@@ -77,47 +86,49 @@ def forward(
     """The top of this shape, from a bottom that is already padded and a contiguous weight and bias."""
     (outputs, inputs, *kernel), groups = weight.shape, bottom.shape[1] // weight.shape[1]
     top, width, depth = new_channels_last(bottom, shape), outputs // groups, prod(weight.shape[1:])
-    rows = (bottom.shape[0], bottom.stride(0)), *_axes(bottom, shape[2:], stride)
-    windows = _view(bottom, (groups, inputs), *rows, (inputs, 1), *_axes(bottom, kernel, dilation))
+    rows, step = ((bottom.shape[0], bottom.stride(0)), *_axes(bottom, shape[2:], stride)), bottom.stride(1)
+    windows = _view(bottom, (groups, inputs * step), *rows, (inputs, step), *_axes(bottom, kernel, dilation))
     filters = _view(weight, (groups, width * depth), (inputs, prod(kernel)), *_axes(weight), (width, depth))
-    start = None if bias is None else _view(bias, (groups, width), *((size, 0) for size, _ in rows), (width, 1))
-    _gemm(windows, filters, start, 0, _by_group(top, groups))
+    _gemm(windows, filters, None, 0, _by_group(top, groups), shift=None if bias is None else bias.view(groups, width))
     return top
+
+
+def is_depthwise(weight: Sizes, channels: int) -> bool:
+    """Whether each of a bottom's channels has one filter to itself."""
+    return weight[1] == 1 and 1 < weight[0] == channels
 
 
 def depthwise(
     bottom: Tensor, weight: Tensor, bias: Tensor | None, shape: Sizes, stride: Sizes, dilation: Sizes
 ) -> Tensor:
-    """`forward` with one filter for each channel: a sum of shifted products, which fusion makes one pass."""
-    taps = weight.flatten(1).t().contiguous()
-    rest = [(1, 0)] * (len(shape) - 2)
-    top = None if bias is None else _view(bias, (shape[1], 1), *rest)
-    axes = (bottom.shape[0], bottom.stride(0)), (shape[1], 1), *_axes(bottom, shape[2:], stride)
-    shifts = itertools.product(
-        *([tap * step for tap in range(size)] for size, step in _axes(bottom, weight.shape[2:], dilation))
-    )
-    for index, shift in enumerate(shifts):
-        product = _view(bottom, *axes, shift=sum(shift)) * _view(taps, (shape[1], 1), *rest, shift=index * shape[1])
-        top = product if top is None else product + top
-    assert top is not None
+    """`forward` with one filter for each channel. The channels are the columns, so that they fill the vectors."""
+    top, rows = new_channels_last(bottom, shape), ((shape[0], bottom.stride(0)), *_axes(bottom, shape[2:], stride))
+    windows = _view(bottom, (1, 0), *rows, *_axes(bottom, weight.shape[2:], dilation), (shape[1], 1))
+    shift = None if bias is None else bias.unsqueeze(0)
+    _gemm(windows, weight.movedim(0, -1), None, 0, _by_group(top, 1), shift=shift, depthwise=True)
     return top
 
 
 def weight_gradient(bottom: Tensor, top_diff: Tensor, shape: Sizes, stride: Sizes, dilation: Sizes) -> Tensor:
     """The gradient of a weight of this shape, from the padded bottom."""
-    (outputs, inputs, *kernel), batch, groups = shape, bottom.shape[0], bottom.shape[1] // shape[1]
+    (outputs, inputs, *kernel), batch = shape, bottom.shape[0]
+    by_channel = is_depthwise(shape, bottom.shape[1])
+    groups = 1 if by_channel else bottom.shape[1] // inputs
     parts = apply(_part_count, batch, top_diff.numel() // prod(shape)) if groups == 1 else 1
     share, width = apply(floordiv, batch, parts), outputs // groups
 
     def outer(blob: Tensor) -> tuple[int, int]:
         """Parts of the batch, which threads then work on apart, or else the groups."""
-        return (parts, share * blob.stride(0)) if groups == 1 else (groups, blob.shape[1] // groups)
+        return (parts, share * blob.stride(0)) if groups == 1 else (groups, blob.shape[1] // groups * blob.stride(1))
 
     pixels = (share, bottom.stride(0)), *_axes(bottom, top_diff.shape[2:], stride)
-    windows = _view(bottom, outer(bottom), *_axes(bottom, kernel, dilation), (inputs, 1), *pixels)
+    channels = [(width, 1)] if by_channel else []
+    windows = _view(
+        bottom, outer(bottom), *_axes(bottom, kernel, dilation), (inputs, bottom.stride(1)), *pixels, *channels
+    )
     diffs = _view(top_diff, outer(top_diff), (share, top_diff.stride(0)), *_axes(top_diff), (width, 1))
     sums = bottom.new_empty((parts * groups, *kernel, inputs, width))
-    _gemm(windows, diffs, None, 0, sums)
+    _gemm(windows, diffs, None, 0, sums, depthwise=by_channel)
     sums = sums.sum(0, keepdim=True) if parts > 1 else sums
     return sums.permute(0, -1, -2, *range(1, len(kernel) + 1)).flatten(0, 1)
 
@@ -169,7 +180,7 @@ def _gather(
 ) -> None:
     """Each element of the bottom's diff is a window of the top's, times the flipped kernel."""
     inputs, groups = weight.shape[1], diff.shape[1] // weight.shape[1]
-    width = weight.shape[0] // groups
+    width, by_channel = weight.shape[0] // groups, is_depthwise(weight.shape, diff.shape[1])
     phases = list(map(_phases, diff.shape[2:], weight.shape[2:], stride, pad, dilation))
     before = [max([0, *(-phase.lowest for phase in along if phase.taps)]) for along in phases]
     after = [
@@ -190,4 +201,6 @@ def _gather(
         depth = (width, weight.stride(0)), *_axes(weight, taps, stride)
         shift = sum(map(mul, first_taps, weight.stride()[2:]))
         filters = _view(weight, (groups, width * weight.stride(0)), *depth, (inputs, weight.stride(1)), shift=shift)
-        _gemm(windows, filters, out if add else None, len(taps), out)
+        if by_channel:  # the groups take the place of their single columns
+            windows, filters, out = (it.transpose(0, -1) for it in (windows.unsqueeze(-1), filters, out))
+        _gemm(windows, filters, out if add else None, len(taps), out, depthwise=by_channel)

@@ -7,14 +7,13 @@ pip install onnx onnxruntime 'opencv-python-headless<5'.
 """
 
 import argparse
-import sys
 from collections.abc import Callable
 from functools import partial
 
 import changing_shapes
 import torch
 import torch_code
-from peers import MissingPeer
+from peers import skipping
 from tables import Times, print_speedups
 from timing import race
 from training import Iteration
@@ -44,10 +43,8 @@ def time_jobs(jobs: dict[str, Job]) -> Times:
     times = {}
     for name, job in jobs.items():
         torch.manual_seed(0)
-        try:
+        with skipping(name):
             times[name] = race(job(), torch.device("cpu"))
-        except MissingPeer as reason:
-            print(f"{name} is skipped: {reason}", file=sys.stderr)
     return times
 
 

@@ -1,10 +1,13 @@
-"""Caffe, OpenCV and onnxruntime, which read the files that torchdag saves."""
+"""Caffe, OpenCV, onnxruntime and OpenVINO, which read the files that torchdag saves."""
 
+import importlib
 import os
 import re
 import subprocess
+import sys
 import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +19,14 @@ import torchdag as td
 
 class MissingPeer(Exception):
     """A peer is not installed."""
+
+
+@contextmanager
+def skipping(what: str) -> Iterator[None]:
+    try:
+        yield
+    except MissingPeer as reason:
+        print(f"{what} is skipped: {reason}", file=sys.stderr)
 
 
 def caffe_seconds(caffe: Path, net: td.Net, *, backward: bool) -> float:
@@ -43,12 +54,8 @@ def opencv_reader() -> Callable[[str, str], Any]:
     return read
 
 
-def opencv_predict(prototxt: Path, net: td.Net, scope: td.Scope, image: Tensor) -> Callable[[], object] | None:
-    """None without OpenCV 4, the last to read Caffe's files."""
-    try:
-        read = opencv_reader()
-    except MissingPeer:
-        return None
+def opencv_predict(prototxt: Path, net: td.Net, scope: td.Scope, image: Tensor) -> Callable[[], object]:
+    read = opencv_reader()
     with tempfile.TemporaryDirectory() as folder:
         net.save_weights(scope, path := Path(folder, "net.caffemodel"))
         model = read(str(prototxt), str(path))
@@ -57,19 +64,41 @@ def opencv_predict(prototxt: Path, net: td.Net, scope: td.Scope, image: Tensor) 
         model.setInput(image.numpy())
         return model.forward()
 
-    (ours,) = net.predict(scope, {net.inputs[0]: image}).values()
-    torch.testing.assert_close(torch.tensor(predict()).flatten(), ours.cpu().flatten(), rtol=1e-2, atol=1e-6)
     return predict
 
 
-def onnx_session(net: td.Net, scope: td.Scope, outputs: list[str], *, threads: int) -> Any:
+def _imported(*names: str) -> Any:
+    """The last of these packages."""
     try:
-        import onnx  # noqa: F401 (the export needs it)
-        import onnxruntime
+        return [importlib.import_module(name) for name in names][-1]
     except ImportError as error:
-        raise MissingPeer(f"{error}: pip install onnx onnxruntime") from error
+        raise MissingPeer(f"{error}: pip install {' '.join(names)}") from error
+
+
+def onnx_session(net: td.Net, scope: td.Scope, outputs: Sequence[str], *, threads: int) -> Any:
+    onnxruntime = _imported("onnx", "onnxruntime")
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads, options.log_severity_level = threads, 3  # errors only
     with tempfile.TemporaryDirectory() as folder:
         td.export_onnx(net, scope, path := f"{folder}/net.onnx", outputs=outputs)
         return onnxruntime.InferenceSession(path, options)
+
+
+def onnx_predict(net: td.Net, scope: td.Scope, image: Tensor) -> Callable[[], object]:
+    session = onnx_session(net, scope, net.outputs, threads=torch.get_num_threads())
+    return lambda: session.run(None, {net.inputs[0]: image.numpy()})[0]
+
+
+def openvino_predict(net: td.Net, scope: td.Scope, image: Tensor) -> Callable[[], object]:
+    core = _imported("onnx", "openvino").Core()
+    settings = {
+        "INFERENCE_NUM_THREADS": torch.get_num_threads(),
+        "INFERENCE_PRECISION_HINT": "f32",
+        "ENABLE_CPU_PINNING": False,
+    }
+    with tempfile.TemporaryDirectory() as folder:
+        td.export_onnx(net, scope, path := f"{folder}/net.onnx")
+        model = core.read_model(path)
+        model.reshape(list(image.shape))
+        request = core.compile_model(model, "CPU", settings).create_infer_request()
+    return lambda: request.infer([image.numpy()])[0]

@@ -2,7 +2,8 @@
 
     python benchmarks/run.py [--compile] [--caffe PROGRAM] [--models DEPLOY.PROTOTXT ...] [--only PART ...]
 
-A model goes by its folder's name and gets random weights. OpenCV 4 takes part where it can be imported.
+A model goes by its folder's name and gets random weights. The peers take part where they are installed:
+pip install onnx onnxruntime openvino jax 'opencv-python-headless<5'.
 """
 
 import argparse
@@ -10,19 +11,22 @@ import shutil
 from functools import partial
 from pathlib import Path
 
+import against_jax
 import costs
 import in_torch
+import inference
 import peers
+import split
 import torch
+import torch_code
 import training
 from tables import print_speedups, print_table
 from timing import race
 from workloads import CELLS, CLASSIFIERS
 
-import torchdag as td
-
 WORKLOADS = [*CLASSIFIERS, *CELLS]
-PARTS = ["start", *WORKLOADS, "as_module", "inference", "memory", "shapes", "growth"]
+PARTS = ["start", *WORKLOADS, "as_module", "inference", "loops", "split", "memory", "shapes", "growth"]
+PAUSE = 0.25  # seconds
 
 
 def time_training(name: str, args: argparse.Namespace) -> dict[str, float]:
@@ -35,17 +39,33 @@ def time_training(name: str, args: argparse.Namespace) -> dict[str, float]:
     return times | ({"Caffe": peers.caffe_seconds(args.caffe, net, backward=True)} if args.caffe else {})
 
 
-def time_inference(prototxt: Path, args: argparse.Namespace) -> dict[str, float]:
-    net = td.Net.load(prototxt, phase="test")
-    scope, (name,) = training.new_scope(net, args.device), net.inputs
-    for blob in (blob for blobs in net.params(scope).values() for blob in blobs):  # deploy files have no fillers
-        blob.data.uniform_(0.5, 1) if blob.data.dim() == 1 else blob.data.normal_(0, blob.data[0].numel() ** -0.5)
-    image = torch.randn(1, *net.shapes[name][1:])
-    calls = {"torchdag": partial(net.predict, scope, {name: image})}
-    if opencv := peers.opencv_predict(prototxt, net, scope, image):
-        calls["OpenCV"] = opencv
-    times = race(calls, args.device)
-    return times | ({"Caffe": peers.caffe_seconds(args.caffe, net, backward=False)} if args.caffe else {})
+def print_inference(models: dict[str, Path], args: argparse.Namespace) -> None:
+    times, work = {}, {}
+    for name, prototxt in models.items():
+        net, scope, feeds = inference.load(prototxt)
+        work[name] = inference.operations(net, scope)
+        if args.device.type == "cpu":
+            times[name] = race(inference.contestants(prototxt, net, scope, feeds), args.device, pause=PAUSE)
+        else:
+            times[name] = race({"torchdag": partial(net.predict, scope.copy(device=args.device), feeds)}, args.device)
+        if args.caffe:
+            times[name]["Caffe"] = peers.caffe_seconds(args.caffe, net, backward=False)
+    print_speedups("Inference", times)
+    if args.device.type == "cpu":
+        peak = inference.peak()
+        rows = [(name, count / 1e9, count / times[name]["torchdag"] / peak) for name, count in work.items()]
+        print_table([f"Peak: {peak / 1e9:.0f} GFLOP/s", "GFLOP", "Share of the peak"], rows)
+
+
+def print_loops() -> None:
+    """Custom cells beside JAX, and those with a matrix as their state beside the eager loop."""
+    cpu, times = torch.device("cpu"), {}
+    for batch, width in (16, 64), (1, 32):
+        with peers.skipping("JAX"):
+            times[f"peephole, {batch} rows of {width}"] = race(against_jax.contestants(batch, width), cpu, pause=PAUSE)
+    for name in "selective", "fast-weights":
+        times[name] = race(torch_code.scan(name), cpu)
+    print_speedups("Loops", times)
 
 
 def main() -> None:
@@ -74,7 +94,11 @@ def main() -> None:
     if "as_module" in args.only:
         print_speedups("In a torch model", {"lstm-small": race(in_torch.iterations(args.device), args.device)})
     if models and "inference" in args.only:
-        print_speedups("Inference", {name: time_inference(path, args) for name, path in models.items()})
+        print_inference(models, args)
+    if "loops" in args.only:
+        print_loops()
+    if "split" in args.only:
+        split.print_all(args.device)
     if "memory" in args.only:
         print_table(["Peak memory, MB", "First call", "Later calls"], costs.memory(models))
     if "shapes" in args.only:

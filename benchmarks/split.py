@@ -51,11 +51,8 @@ def measure(size: int, top_count: int, device: torch.device) -> str:
     return row
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--device", type=torch.device, default="cpu")
-    device = parser.parse_args().device
-    on_gpu = device.type == "cuda"
+def print_all(device: torch.device) -> None:
+    on_gpu, threads = device.type == "cuda", torch.get_num_threads()
 
     load_extension(device)
     if not torch._C._dispatch_has_kernel_for_dispatch_key("torchdag::split_backward", "CUDA" if on_gpu else "CPU"):
@@ -63,11 +60,18 @@ def main() -> None:
     torch.set_num_threads(1)
 
     hardware = torch.cuda.get_device_name(device) if on_gpu else f"{torch.backends.cpu.get_cpu_capability()}, 1 thread"
-    print(f"torch {torch.__version__}, {hardware}, float32")
+    print(f"\ntorch {torch.__version__}, {hardware}, float32")
     print("    floats  tops  add+axpy, us  fused, us  speed-up  fused GB/s" + ("  copy GB/s" if on_gpu else ""))
     for size in SIZES:
         for top_count in TOP_COUNTS:
             print(measure(size, top_count, device), flush=True)
+    torch.set_num_threads(threads)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--device", type=torch.device, default="cpu")
+    print_all(parser.parse_args().device)
 
 
 if __name__ == "__main__":

@@ -21,8 +21,11 @@ def seconds_per_call(call: Callable[[], object], repeats: int, device: torch.dev
     return (time.perf_counter() - start) / repeats
 
 
-def race(calls: dict[str, Callable[[], object]], device: torch.device) -> dict[str, float]:
-    """Each call's median time. The calls take turns, so that a busy moment slows them all."""
+def race(calls: dict[str, Callable[[], object]], device: torch.device, *, pause: float = 0) -> dict[str, float]:
+    """Each call's median time. The calls take turns, so that a busy moment slows them all.
+
+    A `pause` before each turn lets the threads of other engines stop spinning.
+    """
     for call in calls.values():
         call()
     if min(seconds_per_call(call, 1, device) for call in calls.values()) > LONG_SECONDS:
@@ -31,6 +34,7 @@ def race(calls: dict[str, Callable[[], object]], device: torch.device) -> dict[s
     repeats = {name: 1 + int(ROUND_SECONDS / seconds_per_call(call, 3, device)) for name, call in calls.items()}
 
     def turn(name: str) -> float:
+        time.sleep(pause)
         calls[name]()  # untimed, while the last rival's threads go to sleep and caches fill
         return seconds_per_call(calls[name], repeats[name], device)
 

@@ -14,7 +14,9 @@ def _module(layer: td.Layer, shapes: list[tuple[int, ...]], tops: int) -> Callab
             return nn.Linear(*shapes[0][::-1], bias=layer.bias_term)
         case "Convolution":
             geometry = layer.kernel_size[0], (*layer.stride, 1)[0], layer.pad[0]
-            return nn.Conv2d(shapes[0][1], layer.num_output, *geometry, bias=layer.bias_term)
+            return nn.Conv2d(
+                shapes[0][1] * layer.group, layer.num_output, *geometry, groups=layer.group, bias=layer.bias_term
+            )
         case "Scale":  # with the BatchNorm before it
             return nn.BatchNorm2d(*shapes[0])
         case "LayerNorm":

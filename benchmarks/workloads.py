@@ -20,8 +20,8 @@ class Classifier(td.Builder):
     def conv(self, bottom: Top, width: int, size: int, **options: int) -> Top:
         return self.add(L.Convolution(num_output=width, kernel_size=size, **{"pad": size // 2, **options}), bottom)
 
-    def normed_conv(self, bottom: Top, width: int, size: int, stride: int = 1) -> Top:
-        top = self.conv(bottom, width, size, stride=stride, bias_term=False)
+    def normed_conv(self, bottom: Top, width: int, size: int, stride: int = 1, group: int = 1) -> Top:
+        top = self.conv(bottom, width, size, stride=stride, group=group, bias_term=False)
         return self.add(L.Scale(bias_term=True), self.add(L.BatchNorm(), top, top=top.name), top=top.name)
 
     def relu(self, bottom: Top) -> Top:
@@ -52,13 +52,29 @@ def lenet() -> td.Net:
     return b.finish(b.dense(b.pool(b.conv(top, 50, 5, pad=0), 2, 2), 500))
 
 
-def resnet20() -> td.Net:
-    b = Classifier(32, 3, 32, 32)
-    top = b.relu(b.normed_conv(b.data, 16, 3))
-    for width in (16, 16, 16, 32, 32, 32, 64, 64, 64):
+def resnet(batch: int, widths: tuple[int, ...]) -> td.Net:
+    b = Classifier(batch, 3, 32, 32)
+    top = b.relu(b.normed_conv(b.data, widths[0], 3))
+    for width in widths:
         stride = width // top.shape[1]
         residual = b.normed_conv(b.relu(b.normed_conv(top, width, 3, stride)), width, 3)
         top = b.relu(b.add(L.Eltwise(), residual, b.normed_conv(top, width, 1, stride) if stride > 1 else top))
+    return b.finish(top)
+
+
+resnet20 = partial(resnet, 32, (16, 16, 16, 32, 32, 32, 64, 64, 64))
+
+
+def mobile(size: int) -> td.Net:
+    """MobileNet v2's blocks, with depthwise filters of this size."""
+    b = Classifier(32, 3, 32, 32)
+    top = b.relu(b.normed_conv(b.data, 24, 3))
+    for width in (24, 32, 32, 64, 64):
+        wide, is_same = 4 * top.shape[1], width == top.shape[1]
+        branch = b.relu(b.normed_conv(top, wide, 1))
+        branch = b.relu(b.normed_conv(branch, wide, size, 1 if is_same else 2, group=wide))
+        branch = b.normed_conv(branch, width, 1)
+        top = b.add(L.Eltwise(), top, branch) if is_same else branch
     return b.finish(top)
 
 
@@ -80,12 +96,13 @@ def inception() -> td.Net:
     return b.finish(block(block(top, 32), 64))
 
 
-def peephole() -> td.Net:
+def peephole(batch: int = 16, width: int = 64) -> td.Net:
     """An LSTM whose write gate is one less its keep gate, and whose gates also see c."""
     b = td.Builder("peephole")
-    x, h, c = (b.input(name, (16, 64)) for name in ("x", "h_prev", "c_prev"))
+    x, h, c = (b.input(name, (batch, width)) for name in ("x", "h_prev", "c_prev"))
     plus, times = partial(b.add, L.Eltwise()), partial(b.add, L.Eltwise(operation="PROD"))
-    gates = plus(b.add(L.InnerProduct(num_output=192), x), b.add(L.InnerProduct(num_output=192, bias_term=False), h))
+    from_x = b.add(L.InnerProduct(num_output=3 * width), x)
+    gates = plus(from_x, b.add(L.InnerProduct(num_output=3 * width, bias_term=False), h))
     keep, show, value = b.add(L.Slice(), gates, tops=3)
     value = b.add(L.TanH(), value)
     c = plus(value, times(b.add(L.Sigmoid(), plus(keep, c)), b.add(L.Eltwise(coeff=(1, -1)), c, value)), top="c")
@@ -123,6 +140,9 @@ CLASSIFIERS = {
     "mlp": partial(mlp, 64, 784, 256, 128),
     "lenet": lenet,
     "resnet20": resnet20,
+    "resnet-wide": partial(resnet, 16, (64, 64, 128, 128, 256, 256)),
+    "mobile": partial(mobile, 3),
+    "mobile-5x5": partial(mobile, 5),
     "inception": inception,
 }
 CELLS = {

@@ -7,6 +7,8 @@ from pathlib import Path
 
 import pytest
 
+import torchdag as td
+
 FOLDER = Path(__file__).parents[2] / "benchmarks"
 
 
@@ -37,3 +39,13 @@ def test_the_jobs_of_torch_code(jobs):
         "train": partial(jobs.torch_code.train, "policy", 4),
     }
     assert [list(times) for times in jobs.time_jobs(small).values()] == [["torchdag", "eager"]] * 2
+
+
+def test_inference_counts_its_work_and_its_peers_agree(jobs, tmp_path, capsys):
+    inference, b = importlib.import_module("inference"), td.Builder()
+    b.add(td.layers.Convolution(num_output=4, kernel_size=3), b.input("data", (2, 3, 6, 7)), name="y")
+    (path := tmp_path / "deploy.prototxt").write_text(b.build().to_prototxt())
+    net, scope, feeds = inference.load(path)
+    assert inference.operations(net, scope) == 2 * (4 * 4 * 5) * (3 * 3 * 3)
+    calls, skipped = inference.contestants(path, net, scope, feeds), capsys.readouterr().err
+    assert all(peer in calls or f"{peer} is skipped" in skipped for peer in ("onnxruntime", "OpenVINO", "OpenCV"))

@@ -68,6 +68,8 @@ class TorchTwin(nn.Module):
 
     def check_gradients(self) -> None:
         """After a backward of both. The bound allows for ReLUs and maxima that rounding tips the other way."""
+        # A bias that a later batch norm cancels has a gradient of zero, which both sides round their own way.
+        floor = 1e-4 * max(parameter.grad.norm() for parameter in self.parameters())
         for parameter, blob in zip(self.parameters(), self.blobs, strict=True):
-            error = (blob.diff - parameter.grad).norm() / parameter.grad.norm()
+            error = (blob.diff - parameter.grad).norm() / max(parameter.grad.norm(), floor)
             assert error < 0.05, f"A gradient of shape {blob.shape} differs from torch's by {error:.2g}."

@@ -108,7 +108,9 @@ void pool(const at::Tensor& bottom, at::IntArrayRef window, const at::Tensor& ou
   check_writable("max_pool: winners", winners);
   const Windows windows(window, bottom, out);
   if (out.numel() == 0) return;
-  const auto run = bottom.size(1) < kLanes ? pool_row<1, KeepsWinners, Winner> : pool_row<kLanes, KeepsWinners, Winner>;
+  auto run = pool_row<kLanes, KeepsWinners, Winner>;  // with the widest vector that the channels fill
+  if (bottom.size(1) < kLanes) run = pool_row<kLanes / 2, KeepsWinners, Winner>;
+  if (bottom.size(1) < kLanes / 2) run = pool_row<1, KeepsWinners, Winner>;
   const int64_t rows = out.size(2), columns = out.size(3);
   const int64_t grain = kWorkPerThread / (columns * out.size(1)) / (window[0] * window[1]);
   at::parallel_for(0, out.size(0) * rows, grain, [&](int64_t begin, int64_t end) {

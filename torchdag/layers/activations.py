@@ -63,7 +63,7 @@ class PReLU(Layer):
 
     def forward(self, ctx: Context, bottom: Tensor) -> Tensor:
         ctx.save(bottom)
-        return torch.where(bottom > 0, bottom, bottom * self._slopes(ctx))
+        return aten._prelu_kernel(bottom, self._slopes(ctx))  # noqa: SLF001  # F.prelu only reshapes for it
 
     def backward(self, ctx: Context, top_diff: Tensor) -> Tensor:
         (bottom,), slopes = ctx.saved, self._slopes(ctx)

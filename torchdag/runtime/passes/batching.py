@@ -12,7 +12,10 @@ from torchdag.runtime.trace.schemas import aten
 from torchdag.runtime.trace.views import broadcast, is_contiguous, merged, new_view, stacked, step_of, transposed
 
 _ours = torch.ops.torchdag
-_ALSO_ELEMENTWISE = {aten.copy_.default, aten.fill_.Scalar, aten.zero_.default, _ours.split_backward.default}
+_ALSO_ELEMENTWISE = {
+    *(aten.copy_.default, aten.fill_.Scalar, aten.zero_.default, aten._prelu_kernel.default),
+    _ours.split_backward.default,
+}
 _ROW_BY_ROW = {_ours.normalize_rows.default, _ours.normalize_rows_backward.default}
 _ALONG_DIMS = {
     *(aten.sum.dim_IntList, aten.mean.dim, aten.amax.default, aten.cat.default, aten.linalg_vector_norm.default),

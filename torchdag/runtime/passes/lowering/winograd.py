@@ -12,6 +12,7 @@ from torchdag.runtime.trace.views import new_view
 
 WINOGRAD, FILTERS = torch.ops.torchdag.winograd.default, torch.ops.torchdag.winograd_filters.default
 LEAST_CHANNELS = 16  # with fewer, the transforms take longer than the multiplications that they save
+SMALL_FILTERS = 1024  # inputs times outputs
 LEAST_AREA = 36  # of an image; most of a smaller one's patches lie beyond its edge
 # The transformed filters are four times as large. So many pixels pay for reading them, and for making them as well.
 PIXELS_TO_READ, PIXELS_TO_MAKE = 100, 700
@@ -26,7 +27,9 @@ def winograd(trace: Trace) -> None:
         if varies(inputs) or varies(columns) or min(inputs, columns) < LEAST_CHANNELS:
             return [call]
         if b.buffer in trace.steady:
-            pays = height * width >= PIXELS_TO_READ  # whatever the batch, so that all batch sizes share a plan
+            # Each comparison of sizes may cost a plan. So the batch does not count, nor the area for small filters.
+            is_small = inputs * columns <= SMALL_FILTERS and 1 not in (height, width)
+            pays = is_small or height * width >= PIXELS_TO_READ
         else:
             pays = height * width >= LEAST_AREA and batch * height * width >= PIXELS_TO_MAKE
         if not pays:

@@ -63,11 +63,15 @@ class Case:
     def predict(self, x=X):
         return self.net.predict(self.scope, {"x": x}, ["y"])["y"]
 
+    def settle(self):
+        """Enough calls that copies are made, unless a parameter is held."""
+        return [self.predict() for _ in range(prepared.PAYING_CALLS + 1)][-1]
+
     def copies(self):
         return sum(value() is not None for value in self.computed)
 
     def assert_sees(self, change):
-        before = self.predict()
+        before = self.settle()
         change()
         after = self.predict()
         assert (after - before).abs().max() > 1e-3
@@ -120,10 +124,10 @@ def test_a_change_replaces_the_copies(case, way):
     for _ in range(
         1 if way in ("assignment", "numpy", "a state dict", "a module's copy", "by_loading", "by_restoring") else 2
     ):
-        case.predict()
+        case.settle()
         assert case.copies() >= 4
         case.assert_sees(lambda: CHANGES[way](case))
-    case.predict()
+    case.settle()
     assert case.copies() >= 4
 
 
@@ -145,7 +149,7 @@ def test_there_is_no_copy_while_a_caller_holds_a_parameter(case, holder):
         assert not case.copies()
     held.clear()
     gc.collect()
-    case.predict()
+    case.settle()
     assert case.copies()
 
 
@@ -162,7 +166,7 @@ def test_a_warm_solver_changes_the_weights_in_every_step(case):
     solver = td.Solver(build("train"), case.scope, td.SGD(lr=0.05))
     for _ in range(3):
         case.assert_sees(lambda: solver.step({"x": X}))
-        case.predict()
+        case.settle()
         assert case.copies()
     solver.step({"x": X})
     assert not case.copies()
@@ -193,6 +197,15 @@ def test_writing_to_the_top_of_a_parameter_layer_changes_no_parameter():
     net.forward(scope)
     scope["p"].data.fill_(5)
     assert not net.params(scope)["p"][0].data.any()
+
+
+def test_weights_that_change_between_all_calls_are_packed_only_once(case):
+    case.predict()
+    count = len(case.computed)
+    for _ in range(3):
+        case.blob().data.add_(0.01)
+        assert_close(case.predict(), reference(case.net, case.scope), rtol=1e-4, atol=1e-4)
+    assert len(case.computed) == count
 
 
 def test_calls_shapes_and_child_scopes_share_the_copies(case):

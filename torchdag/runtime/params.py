@@ -121,7 +121,7 @@ class Stored:
         """The parameters may have changed."""
 
     def prepared(self) -> Prepared | None:
-        """Where to keep what is computed from the parameters. None if they could change unnoticed."""
+        """Where to keep what is computed from the parameters. None while they change often, or could do so unnoticed."""
         return None
 
     def for_user(self, ref: Ref) -> Tensor:
@@ -161,8 +161,7 @@ class Binding(Stored):
         self.placement = tuple((blob.block.data.device, blob.block.data.dtype) for blob in self.blobs.values())
         self._spans = _spans(self.blobs.values())
         self._blocks = list(dict.fromkeys(block for block, _, _ in self._spans))
-        self._prepared = Prepared()
-        self._prepared.discard()
+        self._prepared: Prepared | None = None
         self._is_on_cpu = all(block.data.is_cpu for block in self._blocks)
         self.half_spans = [(block, slice(start, end)) for block, start, end in self._spans if block.is_half]
         self.frozen = frozenset(
@@ -189,17 +188,18 @@ class Binding(Stored):
             block.touch()
 
     def prepared(self) -> Prepared | None:
-        if (prepared := self._prepared).is_current:
-            return prepared
-        if not self._is_on_cpu or self._is_held():
-            return None
-        prepared = Prepared()
-        for block in self._blocks:
-            block.watch(prepared)
-        if self._is_held():  # another thread was just in time
-            return None
-        self._prepared = prepared
-        return prepared
+        prepared = self._prepared
+        if prepared is None or not prepared.is_current:
+            if not self._is_on_cpu or self._is_held():
+                return None
+            prepared = Prepared(prepared)
+            for block in self._blocks:
+                block.watch(prepared)
+            if self._is_held():  # another thread was just in time
+                return None
+            self._prepared = prepared
+        prepared.calls += 1
+        return prepared if prepared.calls > prepared.wait else None
 
     def _is_held(self) -> bool:
         return any(block.is_held() for block in self._blocks)

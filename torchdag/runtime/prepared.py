@@ -18,12 +18,16 @@ from torchdag.runtime.replay.python import invoke
 from torchdag.runtime.trace.blame import blaming
 from torchdag.runtime.trace.ir import Recipe
 
+PAYING_CALLS = 8
+
 
 class Prepared:
     """One net's prepared values for one set of parameters. Plans with the same recipe share its value."""
 
-    def __init__(self) -> None:
-        self.is_current = True
+    def __init__(self, earlier: Prepared | None) -> None:
+        self.is_current, self.calls = True, 0
+        # Preparing costs several calls. If the parameters changed that soon last time, wait and see whether they stay.
+        self.wait = PAYING_CALLS if earlier is not None and earlier.calls < PAYING_CALLS else 0
         self._by_plan: WeakKeyDictionary[object, list[Tensor]] = WeakKeyDictionary()
         self._by_recipe: WeakValueDictionary[str, Tensor] = WeakValueDictionary()
 

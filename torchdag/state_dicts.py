@@ -167,7 +167,7 @@ def param_name(node: Node, slot: Slot, count: int) -> str:
 
 def _param_names(layer: Layer, count: int) -> Sequence[str]:
     if isinstance(layer, BatchNorm):
-        return "mean_sum", "variance_sum", "count"
+        return "mean_sum", "variance_sum", "count", "weight", "bias"
     if isinstance(layer, LSTM | RNN):
         head = ("weight_output", "bias_output") if isinstance(layer, RNN) else ()
         return "weight_x", "bias", *["weight_static"] * (count - len(head) - 3), "weight_h", *head

@@ -146,7 +146,9 @@ def _warn_of_unscaled_statistics(graph: Graph, values: dict[Parameter, Tensor]) 
         return not factor.any() and bool(mean.any() or variance.any())
 
     if layers := [
-        name for name, (node, _) in graph.holders.items() if isinstance(node.layer, BatchNorm) and is_unscaled(name)
+        name
+        for name, (node, _) in graph.holders.items()
+        if isinstance(node.layer, BatchNorm) and not node.layer.is_nvcaffes and is_unscaled(name)
     ]:
         warnings.warn(
             f"The BatchNorm layer(s) {layers} have statistics but a third blob of 0, as NVCaffe writes them. Like "

@@ -10,7 +10,7 @@ from torchdag.layers.registry import layer_types
 BLOCKS = schema.messages("caffe.proto")["LayerParameter"].DESCRIPTOR.fields_by_name
 TYPES = {name: cls for name, cls in layer_types().items() if cls.__module__.rpartition(".")[0] == "torchdag.layers"}
 
-KERNEL_CHOICES = {"engine", "force_nd_im2col"}
+KERNEL_CHOICES = {"engine", "force_nd_im2col", "conv_algorithm", "conv_algos_override", "cudnn_convolution_algo_seeker"}
 # Caffe ignores a loss_param on these, so it is refused where it would promise something else.
 BATCH_LOSSES = {"ContrastiveLoss", "EuclideanLoss", "HingeLoss", "MultinomialLogisticLoss"}
 VALUES = {"num_output": 3, "local_size": 3, "group": 3, "pad": 1, "pad_h": 1, "pad_w": 1, "kernel_size": 3}

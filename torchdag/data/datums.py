@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
@@ -15,7 +16,7 @@ from torchdag.data.base import Prefetching
 from torchdag.data.databases import Database, open_leveldb, open_lmdb
 from torchdag.data.images import decode_image
 from torchdag.data.prefetch import Batch, Read
-from torchdag.data.sampling import BatchId
+from torchdag.data.sampling import BatchId, shuffled
 from torchdag.data.transform import Images, Transforming
 from torchdag.errors import DefinitionError, FileError
 from torchdag.formats import schema
@@ -29,7 +30,7 @@ Backend = Literal["LEVELDB", "LMDB"]
 
 @register_layer
 class Data(Transforming, Prefetching):
-    """Images and labels from a database, in the order of its keys."""
+    """Images and labels from a database, in the order of its keys, or with `shuffle` in a new order in each epoch."""
 
     source: str
     batch_size: int
@@ -37,6 +38,7 @@ class Data(Transforming, Prefetching):
     rand_skip: int = 0
     force_encoded_color: bool = False
     prefetch: int = 4
+    shuffle: bool = False
 
     option_blocks = ("transform_param", "data_param")
 
@@ -65,14 +67,23 @@ class Data(Transforming, Prefetching):
 
     @contextmanager
     def open(self, training: bool, dtype: type[np.floating[Any]]) -> Iterator[Read]:
+        @functools.lru_cache(maxsize=1)
+        def order(seed: int, epoch: int) -> np.ndarray:
+            return shuffled(seed, "order", epoch, len(all_keys))
+
         def read(batch_id: BatchId) -> Batch:
             positions = batch_id.positions(self.batch_size, self.rand_skip)
-            keys = database.keys_at(positions)
+            if all_keys:
+                places = (divmod(position, len(all_keys)) for position in positions)
+                keys = [all_keys[order(batch_id.seed, epoch)[index]] for epoch, index in places]
+            else:
+                keys = database.keys_at(positions)
             images, labels = self._records(database, keys)
             return transform(images, batch_id.seed, positions, lambda index: _name(database, keys[index])), labels
 
         with self._database() as database:
             transform = self.transform(training, dtype)
+            all_keys = list(database.keys()) if self.shuffle else []
             yield read
 
     def _database(self) -> AbstractContextManager[Database]:

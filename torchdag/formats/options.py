@@ -19,8 +19,12 @@ from torchdag.layers.registry import replaced_blocks
 
 T = TypeVar("T")
 
-# These change no result: some choose among Caffe's kernels, and the others have SSD draw or file its detections.
-_DROPPED = ("engine", "force_nd_im2col", "visualize", "visualize_threshold", "save_file", "save_output_param")
+# These change no result. They choose among kernels, say how data is read ahead, or have SSD show its detections.
+_DROPPED = (
+    *("engine", "force_nd_im2col", "conv_algorithm", "conv_algos_override", "cudnn_convolution_algo_seeker"),
+    *("cache", "precache", "threads", "parser_threads"),
+    *("visualize", "visualize_threshold", "save_file", "save_output_param"),
+)
 
 
 class Nested(NamedTuple):

@@ -12,11 +12,12 @@ from dataclasses import dataclass, replace
 from torchdag.graph.graph import Graph
 from torchdag.graph.node import LiveRows, Masking, Node
 from torchdag.graph.rows import Rows, find_rows
-from torchdag.layers import Add, BatchNorm, Eltwise, Split
+from torchdag.layers import Add, Eltwise, Split
 from torchdag.layers.base import Layer, is_built_in, require
 from torchdag.layers.composite import Composite
 from torchdag.layers.looping import Looping
 from torchdag.layers.masking import DiscountMasked, PickRows
+from torchdag.layers.normalization import ChannelNorm
 
 
 @dataclass
@@ -169,7 +170,7 @@ def _mask_node(node: Node, step: _Step, read_further: set[str]) -> Iterator[Node
         else:
             yield _on_live_rows(node, step)
     else:
-        may_mix = not layer.replayable or (isinstance(layer, BatchNorm) and layer.uses_batch(node.training))
+        may_mix = not layer.replayable or (isinstance(layer, ChannelNorm) and layer.uses_batch(node.training))
         can_pick = reads_rows and step.rows.reshaped.isdisjoint((*node.bottoms, *node.tops))
         yield _on_live_rows(node, step) if may_mix and can_pick else node
 

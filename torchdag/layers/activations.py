@@ -202,10 +202,12 @@ class Dropout(Layer):
     """In training, zeroes each element with probability `dropout_ratio` and scales the rest to keep the mean.
 
     Without `scale_train`, an option of the Faster R-CNN fork, testing scales down to that mean instead.
+    With Bayesian SegNet's `sample_weights_test`, it drops in testing too.
     """
 
     dropout_ratio: float = 0.5
     scale_train: bool = True
+    sample_weights_test: bool = False
 
     random = True
 
@@ -214,7 +216,7 @@ class Dropout(Layer):
         require(0 <= self.dropout_ratio < 1, f"dropout_ratio must be at least 0 and below 1, not {self.dropout_ratio}.")
 
     def forward(self, ctx: Context, bottom: Tensor) -> Tensor:
-        drops = ctx.training and self.dropout_ratio > 0
+        drops = (ctx.training or self.sample_weights_test) and self.dropout_ratio > 0
         ctx.save(ctx.uniform(ctx.bottom_shapes[0]) >= self.dropout_ratio if drops else None)
         return self._thinned(ctx, bottom)
 

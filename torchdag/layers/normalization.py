@@ -12,7 +12,7 @@ from torch import Tensor
 
 from torchdag import limits
 from torchdag.layers.base import Context, Layer, Param, Shape, canonical_axis, require
-from torchdag.layers.fillers import Filler
+from torchdag.layers.fillers import Filler, check_fillers
 from torchdag.layers.options import check_choice, check_floats, check_ints
 from torchdag.layers.registry import register_layer
 from torchdag.layers.tensors import aten, reshaped, scaled, wide_dtype, widened
@@ -20,77 +20,155 @@ from torchdag.layers.tensors import aten, reshaped, scaled, wide_dtype, widened
 NormRegion = Literal["ACROSS_CHANNELS", "WITHIN_CHANNEL"]
 
 
-@register_layer
-class BatchNorm(Layer):
-    """Gives each channel a mean of 0 and a variance of 1. A Scale after it adds the learned factor and bias.
+class ChannelNorm(Layer):
+    """Normalises each channel, and may then apply a gain and a bias. Subclasses differ in the statistics they keep."""
 
-    Its three statistics are decaying sums of the batches' means, of their variances, and of ones. The third divides
-    the other two. Without `use_global_stats` they are updated in training and used in testing.
-    """
+    option_blocks = ()
 
-    use_global_stats: bool | None = None
-    moving_average_fraction: float = 0.999
-    eps: float = 1e-5
+    def uses_batch(self, training: bool) -> bool:
+        """Whether it normalises by the batch's own statistics."""
+        raise NotImplementedError
 
-    def __post_init__(self) -> None:
-        check_floats(self, "moving_average_fraction", "eps")
-        fraction = self.moving_average_fraction
-        require(0 <= fraction <= 1, f"moving_average_fraction must be from 0 to 1, not {fraction}.")
-        require(self.eps >= 0, f"eps must not be negative, but is {self.eps}.")
+    def stored(self, params: Sequence[Tensor]) -> tuple[Tensor, Tensor] | None:
+        """The mean and the variance to use otherwise; None to leave the channels as they are."""
+        raise NotImplementedError
+
+    def remember(self, params: Sequence[Tensor], mean: Tensor, variance: Tensor, samples: int) -> None:
+        """Takes a batch's mean and unbiased variance, over so many samples, into the statistics."""
+        raise NotImplementedError
+
+    @property
+    def epsilon(self) -> float:
+        """What is added to the variance."""
+        raise NotImplementedError
+
+    @property
+    def gain_index(self) -> int | None:
+        """Which parameter is the gain, if any. The next is the bias."""
+        raise NotImplementedError
 
     def top_shapes(self, bottoms: Sequence[Shape], tops: int) -> Sequence[Shape]:
         require(bottoms[0], "the bottom needs a batch axis.")
         return [bottoms[0]]
 
-    def params(self, bottoms: Sequence[Shape]) -> Sequence[Param]:
-        per_channel = Param(bottoms[0][1:2] or (1,), learned=False)
-        return [per_channel, per_channel, Param((1,), learned=False)]
-
-    def uses_batch(self, training: bool) -> bool:
-        """Whether it normalises by the batch's own statistics."""
-        return training if self.use_global_stats is None else not self.use_global_stats
-
-    def _uses_stored(self, ctx: Context) -> bool:
-        return not self.uses_batch(ctx.training)
-
     def forward(self, ctx: Context, bottom: Tensor) -> Tensor:
         if bottom.numel() == 0:
             return bottom
-        batch = _with_channels(bottom)
-        if self._uses_stored(ctx):
-            mean_sum, variance_sum, weight = map(widened, ctx.params)
-            share = weight.reciprocal().masked_fill(weight == 0, 0)
-            mean, variance = mean_sum * share, variance_sum * share
-            top, _, _ = torch.native_batch_norm(batch, None, None, mean, variance, False, 0, self.eps)
-            ctx.save(torch.rsqrt(variance + self.eps))
-        else:
+        batch, uses_batch, gain = _with_channels(bottom), self.uses_batch(ctx.training), self.gain_index
+        if uses_batch:
             # With a momentum of 1, torch's running statistics are the batch's mean and its unbiased variance.
             mean, variance = (batch.new_zeros(batch.shape[1], dtype=wide_dtype(ctx.dtype)) for _ in range(2))
-            top, _, inverse_std = torch.native_batch_norm(batch, None, None, mean, variance, True, 1, self.eps)
-            for total in ctx.params:
-                total.mul_(self.moving_average_fraction)
-            mean_sum, variance_sum, weight = ctx.params
-            mean_sum.add_(mean)
-            if batch.numel() > len(variance):  # one sample has no variance
-                variance_sum.add_(variance)
-            weight.add_(1)
-            ctx.save(inverse_std, top)
+            top, _, inverse_std = torch.native_batch_norm(batch, None, None, mean, variance, True, 1, self.epsilon)
+            samples = batch.numel() // batch.shape[1]
+            # One sample has no variance.
+            self.remember(ctx.params, mean, variance if samples > 1 else torch.zeros_like(variance), samples)
+        elif (stored := self.stored([*map(widened, ctx.params)])) is not None:
+            mean, variance = stored
+            top, _, _ = torch.native_batch_norm(batch, None, None, mean, variance, False, 0, self.epsilon)
+            inverse_std = torch.rsqrt(variance + self.epsilon)
+        else:
+            top, inverse_std = batch, None
+        ctx.save(inverse_std, top if uses_batch or gain is not None else None)
+        if gain is not None:
+            top = torch.addcmul(_spread(ctx.params[gain + 1], top), top, _spread(ctx.params[gain], top))
         return reshaped(top, ctx.top_shapes[0])
 
     def backward(self, ctx: Context, top_diff: Tensor) -> Tensor:
         if top_diff.numel() == 0:
             return top_diff
-        diff, inverse_std = _with_channels(top_diff), ctx.saved[0]
-        if self._uses_stored(ctx):
-            diff = diff * reshaped(inverse_std, (len(inverse_std), *[1] * (diff.dim() - 2)))
-        else:
-            # A Scale keeps the top anyway, so the top stands in for the bottom: with a mean of 0, a deviation of 1,
-            # and the real inverse deviation as the gain.
+        diff, (inverse_std, normalised) = _with_channels(top_diff), ctx.saved
+        if (gain := self.gain_index) is not None:
+            other_axes = [0, *range(2, diff.dim())]
+            if (gain_diff := ctx.param_diffs[gain]) is not None:
+                gain_diff.add_(reshaped((diff * normalised).sum(other_axes), gain_diff.shape))
+            if (bias_diff := ctx.param_diffs[gain + 1]) is not None:
+                bias_diff.add_(reshaped(diff.sum(other_axes), bias_diff.shape))
+            diff = diff * _spread(ctx.params[gain], diff)
+        if self.uses_batch(ctx.training):
+            # A gain needs the normalised blob anyway, so that stands in for the bottom: with a mean of 0, a deviation
+            # of 1, and the real inverse deviation as the gain.
             zeros, ones = inverse_std.new_zeros(inverse_std.shape), inverse_std.new_ones(inverse_std.shape)
             diff, _, _ = aten.native_batch_norm_backward(
-                diff, ctx.saved[1], inverse_std, None, None, zeros, ones, True, self.eps, [True, False, False]
+                diff, normalised, inverse_std, None, None, zeros, ones, True, self.epsilon, [True, False, False]
             )
+        elif inverse_std is not None:
+            diff = diff * _spread(inverse_std, diff)
         return reshaped(diff, ctx.bottom_shapes[0])
+
+
+@register_layer
+class BatchNorm(ChannelNorm):
+    """Gives each channel a mean of 0 and a variance of 1. A Scale after it adds the learned factor and bias.
+
+    Its three statistics are decaying sums of the batches' means, of their variances, and of ones. The third divides
+    the other two. Without `use_global_stats` they are updated in training and used in testing.
+
+    `scale_bias` or a filler makes it NVCaffe's, which has the factor and the bias as two more parameters. Its mean
+    and variance are moving averages, which testing always uses, and the third statistic plays no part.
+    """
+
+    use_global_stats: bool | None = None
+    moving_average_fraction: float = 0.999
+    eps: float = 1e-5
+    scale_bias: bool = False
+    scale_filler: Filler | None = None
+    bias_filler: Filler | None = None
+
+    def __post_init__(self) -> None:
+        check_floats(self, "moving_average_fraction", "eps")
+        check_fillers(self, *(name for name in ("scale_filler", "bias_filler") if getattr(self, name) is not None))
+        fraction = self.moving_average_fraction
+        require(0 <= fraction <= 1, f"moving_average_fraction must be from 0 to 1, not {fraction}.")
+        require(self.eps >= 0, f"eps must not be negative, but is {self.eps}.")
+
+    @property
+    def is_nvcaffes(self) -> bool:
+        return bool(self.scale_bias or self.scale_filler or self.bias_filler)
+
+    @property
+    def gain_index(self) -> int | None:
+        return 3 if self.is_nvcaffes else None
+
+    @property
+    def epsilon(self) -> float:
+        return max(self.eps, 1e-5) if self.is_nvcaffes else self.eps  # the least that cuDNN took
+
+    def params(self, bottoms: Sequence[Shape]) -> Sequence[Param]:
+        shape = bottoms[0][1:2] or (1,)
+        per_channel = Param(shape, learned=False)
+        if not self.is_nvcaffes:
+            return [per_channel, per_channel, Param((1,), learned=False)]
+        gain, bias = Param(shape, self.scale_filler or Filler(value=1)), Param(shape, self.bias_filler or Filler())
+        return [per_channel, per_channel, Param((1,), Filler(value=1), learned=False), gain, bias]
+
+    def uses_batch(self, training: bool) -> bool:
+        if self.is_nvcaffes or self.use_global_stats is None:
+            return training and not self.use_global_stats
+        return not self.use_global_stats
+
+    def stored(self, params: Sequence[Tensor]) -> tuple[Tensor, Tensor]:
+        if self.is_nvcaffes:
+            return params[0], params[1]
+        mean_sum, variance_sum, weight = params
+        share = weight.reciprocal().masked_fill(weight == 0, 0)
+        return mean_sum * share, variance_sum * share
+
+    def remember(self, params: Sequence[Tensor], mean: Tensor, variance: Tensor, samples: int) -> None:
+        if self.is_nvcaffes:
+            is_first = params[1] == 0  # the first batch replaces the zeros that the averages start as
+            for average, new in zip(params, (mean, variance), strict=False):
+                average.copy_(torch.where(is_first, new, new + (average - new) * self.moving_average_fraction))
+            return
+        for total in params:
+            total.mul_(self.moving_average_fraction)
+        mean_sum, variance_sum, weight = params
+        mean_sum.add_(mean)
+        variance_sum.add_(variance)
+        weight.add_(1)
+
+
+def _spread(per_channel: Tensor, blob: Tensor) -> Tensor:
+    return reshaped(per_channel, (per_channel.numel(), *[1] * (blob.dim() - 2)))
 
 
 def _with_channels(blob: Tensor) -> Tensor:

@@ -67,6 +67,7 @@ def dropout(layer: layers.Dropout, ctx: NodeContext, bottom: Blob) -> str:
         not (ctx.node.training and layer.dropout_ratio),
         'it drops at random in the train phase; export net.with_state(phase="test").',
     )
+    require(not (layer.sample_weights_test and layer.dropout_ratio), "it drops at random; remove sample_weights_test.")
     return ctx.affine(bottom, 1 if layer.scale_train else 1 - layer.dropout_ratio)
 
 

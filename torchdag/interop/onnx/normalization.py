@@ -3,25 +3,31 @@
 from __future__ import annotations
 
 import numpy as np
+import torch
 
 from torchdag import layers
 from torchdag.interop.onnx.writer import Blob, NodeContext, converts
 from torchdag.layers.base import require
+from torchdag.layers.normalization import ChannelNorm
 
 
 @converts(layers.BatchNorm)
-def batch_norm(layer: layers.BatchNorm, ctx: NodeContext, bottom: Blob) -> str:
-    require(layer.use_global_stats is not False, "it uses each batch's own statistics; remove use_global_stats: false.")
+def channel_norm(layer: ChannelNorm, ctx: NodeContext, bottom: Blob) -> str:
+    remedy = "remove use_global_stats: false" if isinstance(layer, layers.BatchNorm) else "use bn_mode: INFERENCE"
+    require(not layer.uses_batch(False), f"it uses each batch's own statistics; {remedy}.")
     require(
-        layer.use_global_stats or not ctx.node.training,
+        not layer.uses_batch(ctx.node.training),
         'it uses each batch\'s own statistics in the train phase; export net.with_state(phase="test").',
     )
-    mean_sum, variance_sum, (weight,) = ctx.params
-    share = 1 / weight if weight else np.float32(0)
-    statistics = np.ones_like(mean_sum), np.zeros_like(mean_sum), mean_sum * share, variance_sum * share
+    params, gain = [param.reshape(-1) for param in ctx.params], layer.gain_index
+    affine = [np.ones_like(params[0]), np.zeros_like(params[0])] if gain is None else params[gain : gain + 2]
+    if (stored := layer.stored([torch.tensor(param, device="cpu") for param in params])) is None:
+        factor, bias = (param.reshape(-1, *[1] * (len(bottom.dims) - 2)) for param in affine)
+        return ctx.op("Add", ctx.op("Mul", bottom, factor), bias)
+    statistics = *affine, *(statistic.numpy() for statistic in stored)
     if len(bottom.dims) > 1:
-        return ctx.op("BatchNormalization", bottom, *statistics, epsilon=layer.eps)
-    top = ctx.op("BatchNormalization", ctx.unsqueeze(bottom, 1), *statistics, epsilon=layer.eps)
+        return ctx.op("BatchNormalization", bottom, *statistics, epsilon=layer.epsilon)
+    top = ctx.op("BatchNormalization", ctx.unsqueeze(bottom, 1), *statistics, epsilon=layer.epsilon)
     return ctx.reshape(top, bottom.dims)
 
 

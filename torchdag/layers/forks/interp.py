@@ -17,7 +17,7 @@ from torchdag.layers.tensors import aten, widened
 class Interp(Layer):
     """Resizes with the corners aligned: to `height` and `width`, by factors, or to the size of a second bottom.
 
-    Negative `pad_beg` and `pad_end` first crop both spatial axes.
+    Negative `pad_beg` and `pad_end` first crop both spatial axes. `use_blob_size` only insists on the second bottom.
     """
 
     height: int | None = None
@@ -26,6 +26,7 @@ class Interp(Layer):
     shrink_factor: int | None = None
     pad_beg: int = 0
     pad_end: int = 0
+    use_blob_size: bool = False
 
     bottom_count = (1, 2)
 
@@ -49,6 +50,7 @@ class Interp(Layer):
         require(all(len(shape) == 4 and 0 not in shape[1:] for shape in bottoms), "it needs images with 4 axes.")
         size: Shape = self.cropped_size(bottoms[0])
         require(min(size) > 0, f"pad_beg {self.pad_beg} and pad_end {self.pad_end} leave nothing; crop less.")
+        require(len(bottoms) == 2 or not self.use_blob_size, "use_blob_size needs a second bottom of the wanted size.")
         ways = [self.height, self.zoom_factor or self.shrink_factor, len(bottoms) == 2]
         require(
             sum(map(bool, ways)) == 1,

@@ -63,7 +63,7 @@ class PReLU(Layer):
 
     def forward(self, ctx: Context, bottom: Tensor) -> Tensor:
         ctx.save(bottom)
-        return aten._prelu_kernel(bottom, self._slopes(ctx))  # noqa: SLF001  # F.prelu only reshapes for it
+        return aten._prelu_kernel(bottom, self._slopes(ctx))
 
     def backward(self, ctx: Context, top_diff: Tensor) -> Tensor:
         (bottom,), slopes = ctx.saved, self._slopes(ctx)

@@ -121,7 +121,7 @@ class Stored:
         """The parameters may have changed."""
 
     def prepared(self) -> Prepared | None:
-        """Where to keep what is computed from the parameters. None while they change often, or could do so unnoticed."""
+        """Where to keep what is computed from the parameters. None while they change often, or could unnoticed."""
         return None
 
     def for_user(self, ref: Ref) -> Tensor:

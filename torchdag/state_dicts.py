@@ -15,7 +15,7 @@ from torchdag.graph.cut import cut_graph
 from torchdag.graph.graph import Graph
 from torchdag.graph.node import Node
 from torchdag.graph.parameters import Parameter, Slot
-from torchdag.layers import LSTM, RNN, BatchNorm, Bias, LayerNorm, Scale, Shape
+from torchdag.layers import BN, LSTM, RNN, BatchNorm, Bias, LayerNorm, Lstm, Scale, Shape
 from torchdag.layers.base import Layer, is_built_in
 from torchdag.layers.composite import Composite, Holding
 from torchdag.runtime.params import Binding, create_params, find_param, seen_params
@@ -168,6 +168,10 @@ def param_name(node: Node, slot: Slot, count: int) -> str:
 def _param_names(layer: Layer, count: int) -> Sequence[str]:
     if isinstance(layer, BatchNorm):
         return "mean_sum", "variance_sum", "count", "weight", "bias"
+    if isinstance(layer, BN):
+        return "weight", "bias", "mean", "variance"
+    if isinstance(layer, Lstm):
+        return "weight_x", "weight_h", "bias"
     if isinstance(layer, LSTM | RNN):
         head = ("weight_output", "bias_output") if isinstance(layer, RNN) else ()
         return "weight_x", "bias", *["weight_static"] * (count - len(head) - 3), "weight_h", *head

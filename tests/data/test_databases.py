@@ -47,6 +47,16 @@ def test_sizes_may_differ_between_batches_or_under_a_crop():
     assert_array_equal(batches(cropped, 1)[0], [images[0][:, :, 1:4], images[1][:, 2:5, 3:6]])
 
 
+@pytest.mark.parametrize("kind", ["LMDB", "LEVELDB"])
+def test_shuffle_gives_each_record_once_in_each_epoch_and_resumes(kind):
+    net = net_of(source(kind, images := pictures(10), batch_size=4, shuffle=True))
+    data, labels = batches(net, 5)
+    assert_array_equal(data, images[labels])
+    first, second = labels.reshape(2, 10).tolist()
+    assert first != second and sorted(first) == sorted(second) == list(range(10))
+    assert_array_equal(batches(net, 2, calls=3)[1], labels[12:])
+
+
 def test_the_labels_may_be_left_out():
     assert list(net_of(source("LMDB", IMAGES, batch_size=2), tops=["data"]).predict(td.Scope())) == ["data"]
 

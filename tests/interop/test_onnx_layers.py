@@ -55,7 +55,7 @@ def filled(net, **options):
     """A scope with random parameters. Statistics are positive, as a variance must be."""
     scope, generator = td.Scope(**options), torch.Generator().manual_seed(0)
     net.init(scope)
-    statistics = {layer.name for layer in net.layers if layer.type == "BatchNorm"}
+    statistics = {layer.name for layer in net.layers if layer.type in ("BatchNorm", "BN")}
     for layer, blobs in net.params(scope).items():
         for blob in blobs:
             values = torch.randn(blob.shape, generator=generator) / 2
@@ -69,11 +69,9 @@ REFUSED_CASES = {
     "convolution_0d",
     "convolution_4d",
     "deconvolution_4d",
-    "pooling_max_mask",
     "pooling_stochastic",
     "pooling_stochastic_test",
     "spp_stochastic",
-    "layers/pool_max_mask",
 }
 FIXED_BATCH = {
     "convolution_no_batch",

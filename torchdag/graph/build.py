@@ -7,6 +7,7 @@ from dataclasses import dataclass, field, replace
 
 from torchdag import limits
 from torchdag.errors import DefinitionError
+from torchdag.graph.alignment import aligned
 from torchdag.graph.filtering import filter_layers, name_uniquely, unique_names
 from torchdag.graph.graph import Graph
 from torchdag.graph.node import Inside, Node
@@ -50,10 +51,10 @@ class Assembler:
     slots: dict[Slot, Parameter] = field(default_factory=dict)
 
     def graph(self, wired: Sequence[Node], blob_names: Mapping[str, str]) -> Graph:
-        nodes, shapes, uses = [], dict[str, Shape](), {}
+        nodes, shapes, uses = list[Node](), dict[str, Shape](), {}
         for unsettled in insert_splits(wired, blob_names):
             bottoms = [shapes[value] for value in unsettled.bottoms]
-            node, tops, uses[unsettled.name] = self.settle(unsettled, bottoms)
+            node, tops, uses[unsettled.name] = self.settle(aligned(unsettled, nodes, shapes), bottoms)
             nodes.append(node)
             shapes.update(zip(node.tops, tops, strict=True))
         fed = [node for node in nodes if node.is_input]

@@ -17,16 +17,18 @@ from torchdag.layers.registry import register_layer
 class Looping(Layer):
     """A layer with no forward or backward of its own: it only says which loop it stands for."""
 
-    bottom_count = (1, None)
-    top_count = (1, None)
+    bottom_count: ClassVar[tuple[int, int | None]] = (1, None)
+    top_count: ClassVar[tuple[int, int | None]] = (1, None)
     owns_params: ClassVar[bool] = False
     """The step's parameters go by this layer's name, not by those of the step's layers."""
+    keeps_states: ClassVar[bool] = True
+    """The `remembered` states stay in the scope from call to call. Otherwise each call starts them as zeros."""
 
     def loop(self, bottoms: Sequence[Shape], tops: int) -> Unroll:
         raise NotImplementedError
 
     def remembered(self, bottoms: Sequence[Shape]) -> Sequence[Shape]:
-        """The states' shapes, where they have no bottoms and tops but stay in the scope from call to call."""
+        """The states' shapes, where they have no bottoms and tops."""
         return ()
 
 

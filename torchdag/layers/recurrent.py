@@ -37,7 +37,7 @@ class Continue(Layer):
         return torch.where(cont == 0, 0, top_diff * cont), None
 
 
-def _step(top: str, layer: Layer, *bottoms: str) -> LayerDef:
+def step_layer(top: str, layer: Layer, *bottoms: str) -> LayerDef:
     return LayerDef(top, layer, bottoms, (top,))
 
 
@@ -77,14 +77,14 @@ class Recurrent(Looping):
         # The order of the products is that of Caffe's parameters.
         layers = [
             LayerDef("inputs", Input(), (), ("x", "cont", *static, *earlier)),
-            _step("flags", Reshape(shape=(1, -1)), "cont"),
-            _step("h_continued", Continue(), "h_prev", "flags"),
-            _step("h_rows", Reshape(shape=(-1, self.num_output)), "h_continued"),
-            _step("from_x", self._product(width, bias=True), "x"),
-            *(_step("from_static", self._product(width, bias=False), name) for name in static),
-            _step("from_h", self._product(width, bias=False), "h_rows"),
-            _step("sum", Eltwise(), "from_x", *(f"from_{name}" for name in static), "from_h"),
-            _step("gates", Reshape(shape=(1, -1, width)), "sum"),
+            step_layer("flags", Reshape(shape=(1, -1)), "cont"),
+            step_layer("h_continued", Continue(), "h_prev", "flags"),
+            step_layer("h_rows", Reshape(shape=(-1, self.num_output)), "h_continued"),
+            step_layer("from_x", self._product(width, bias=True), "x"),
+            *(step_layer("from_static", self._product(width, bias=False), name) for name in static),
+            step_layer("from_h", self._product(width, bias=False), "h_rows"),
+            step_layer("sum", Eltwise(), "from_x", *(f"from_{name}" for name in static), "from_h"),
+            step_layer("gates", Reshape(shape=(1, -1, width)), "sum"),
             *self.cell(),
         ]
         return Unroll(
@@ -126,7 +126,7 @@ class LSTM(Recurrent):
     def cell(self) -> list[LayerDef]:
         return [
             LayerDef("unit", LSTMUnit(), ("c_prev", "gates", "flags"), ("c", "h")),
-            _step("y", Reshape(shape=(-1, self.num_output)), "h"),
+            step_layer("y", Reshape(shape=(-1, self.num_output)), "h"),
         ]
 
 
@@ -139,8 +139,8 @@ class RNN(Recurrent):
 
     def cell(self) -> list[LayerDef]:
         return [
-            _step("h", TanH(), "gates"),
-            _step("rows", Reshape(shape=(-1, self.num_output)), "h"),
-            _step("to_output", self._product(self.num_output, bias=True), "rows"),
-            _step("y", TanH(), "to_output"),
+            step_layer("h", TanH(), "gates"),
+            step_layer("rows", Reshape(shape=(-1, self.num_output)), "h"),
+            step_layer("to_output", self._product(self.num_output, bias=True), "rows"),
+            step_layer("y", TanH(), "to_output"),
         ]

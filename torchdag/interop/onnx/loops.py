@@ -10,20 +10,21 @@ from torchdag import layers
 from torchdag.graph.sizes import Dim, step_nodes
 from torchdag.interop.onnx.model import Body, Port
 from torchdag.interop.onnx.writer import Blob, NodeContext, converts
-from torchdag.layers.base import Layer
+from torchdag.layers.looping import Looping
 from torchdag.layers.masking import DiscountMasked, PickRows
 
 
-@converts(layers.Unroll, layers.LSTM, layers.RNN)
-def loop(layer: Layer, ctx: NodeContext, *bottoms: Blob) -> list[str]:
+@converts(layers.Unroll, layers.LSTM, layers.RNN, layers.Lstm)
+def loop(layer: Looping, ctx: NodeContext, *bottoms: Blob) -> list[str]:
     writer, step = ctx.writer, ctx.node.step
     assert step is not None
     fed = {inlet.value: bottom.name for inlet, bottom in zip(step.inlets, bottoms, strict=True)}
     for state in step.states:
         if state not in fed:
             fed[state] = ctx.op("Expand", 0, ctx.shape(writer.sizes.dims(step.graph, state), bottoms[0]))
-            problem = f"{ctx.node} keeps its states in the scope, but in ONNX they start as zeros."
-            writer.warnings[f"{problem} To carry them from run to run, set expose_hidden."] = None
+            if layer.keeps_states:
+                problem = f"{ctx.node} keeps its states in the scope, but in ONNX they start as zeros."
+                writer.warnings[f"{problem} To carry them from run to run, set expose_hidden."] = None
     sequences = [inlet.value for inlet in step.inlets if inlet.kind == "sequence"]
     results = list(dict.fromkeys(outlet.value for outlet in step.outlets if outlet.kind != "final"))
 

@@ -11,7 +11,7 @@ from torchdag.layers.base import require
 from torchdag.layers.normalization import ChannelNorm
 
 
-@converts(layers.BatchNorm)
+@converts(layers.BatchNorm, layers.BN)
 def channel_norm(layer: ChannelNorm, ctx: NodeContext, bottom: Blob) -> str:
     remedy = "remove use_global_stats: false" if isinstance(layer, layers.BatchNorm) else "use bn_mode: INFERENCE"
     require(not layer.uses_batch(False), f"it uses each batch's own statistics; {remedy}.")

@@ -10,7 +10,7 @@ from torchdag.interop.onnx.writer import Blob, NodeContext, converts
 from torchdag.layers.base import canonical_axis, require
 
 
-@converts(layers.Convolution, layers.ConvolutionDepthwise, layers.Deconvolution)
+@converts(layers.Convolution, layers.ConvolutionDepthwise, layers.DepthwiseConvolution, layers.Deconvolution)
 def convolution(layer: layers.Convolution, ctx: NodeContext, *bottoms: Blob) -> list[str]:
     shape = bottoms[0].shape
     if isinstance(layer, layers.ConvolutionDepthwise):
@@ -27,28 +27,31 @@ def convolution(layer: layers.Convolution, ctx: NodeContext, *bottoms: Blob) -> 
 
 
 @converts(layers.Pooling)
-def pooling(layer: layers.Pooling, ctx: NodeContext, bottom: Blob) -> str:
-    require(len(ctx.node.tops) == 1, "its second top, the mask, is not exported; remove it.")
+def pooling(layer: layers.Pooling, ctx: NodeContext, bottom: Blob) -> list[str]:
     require(layer.pool != "STOCHASTIC", "STOCHASTIC pooling has no counterpart in ONNX.")
-    if layer.global_pooling:
-        return ctx.op("GlobalMaxPool" if layer.pool == "MAX" else "GlobalAveragePool", bottom)
+    if layer.global_pooling and len(ctx.node.tops) == 1:
+        return [ctx.op("GlobalMaxPool" if layer.pool == "MAX" else "GlobalAveragePool", bottom)]
 
     # Runtimes disagree on ceil_mode, and none has Caffe's rule. So the far sides get just the padding that they need.
     plane, counts = np.array(ctx.fixed(bottom.dims[2:])), np.array(layer.top_shapes([bottom.shape], 1)[0][2:])
     kernel, stride, pad = map(np.array, layer.window())
+    kernel = plane if layer.global_pooling else kernel
     inside = np.minimum(counts, -(-(plane + pad) // stride))  # the windows that start before the bottom's end
     far = np.maximum((inside - 1) * stride + kernel - plane - pad, 0)
     window = {"kernel_shape": kernel.tolist(), "strides": stride.tolist(), "pads": [*pad.tolist(), *far.tolist()]}
     if layer.pool == "MAX":
-        top = ctx.op("MaxPool", bottom, **window)
+        top, *masks = ctx.ops("MaxPool", len(ctx.node.tops), bottom, **window)
     else:
-        top = ctx.op("AveragePool", bottom, count_include_pad=1, **window)
+        top, masks = ctx.op("AveragePool", bottom, count_include_pad=1, **window), []
         if (far > pad).any():
             top = ctx.op("Mul", top, np.outer(*map(_overhang_gain, inside, kernel, far - pad)))
+    # ONNX counts a winner's place through the whole blob, and Caffe within its plane.
+    masks = [ctx.op("Cast", ctx.op("Mod", mask, [plane.prod()]), to=np.float32) for mask in masks]
     if (inside == counts).all():
-        return top
+        return [top, *masks]
     empty = float(np.finfo(np.float32).min) if layer.pool == "MAX" else 0
-    return ctx.op("Pad", top, [0] * 6 + (counts - inside).tolist(), empty)
+    outside = [0] * 6 + (counts - inside).tolist()
+    return [ctx.op("Pad", top, outside, empty), *(ctx.op("Pad", mask, outside, -1) for mask in masks)]
 
 
 def _overhang_gain(count: int, kernel: int, overhang: int) -> Array:
@@ -59,7 +62,7 @@ def _overhang_gain(count: int, kernel: int, overhang: int) -> Array:
 @converts(layers.SPP)
 def pyramid(layer: layers.SPP, ctx: NodeContext, bottom: Blob) -> str:
     ctx.fixed(bottom.dims[2:])
-    levels = [pooling(level, ctx, bottom) for level, _ in layer.levels(bottom.shape)]
+    levels = [pooling(level, ctx, bottom)[0] for level, _ in layer.levels(bottom.shape)]
     return levels[0] if len(levels) == 1 else ctx.op("Concat", *(ctx.op("Flatten", top) for top in levels), axis=1)
 
 

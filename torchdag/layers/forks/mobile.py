@@ -59,6 +59,11 @@ class ConvolutionDepthwise(Convolution):
 
 
 @register_layer
+class DepthwiseConvolution(ConvolutionDepthwise):
+    """Another fork's name for ConvolutionDepthwise."""
+
+
+@register_layer
 class ShuffleChannel(Layer):
     """Interleaves `group` equal runs of channels: with 2 groups, 0 1 2 3 4 5 becomes 0 3 1 4 2 5."""
 

@@ -113,13 +113,16 @@ class LoopForward(LoopOp):
         return [ref for op in self.run_once for ref in op.writes if ref.kind == "blob"]
 
     def memory(self, setting: Setting, bottoms: Sequence[Tensor]) -> list[Tensor]:
-        """The states that stay in the scope from call to call."""
+        """The states that have no bottoms: those that the scope keeps from call to call, or zeros."""
         assert isinstance(self.node.layer, Looping)
+        shapes = self.node.layer.remembered([tuple(bottom.shape) for bottom in bottoms])
+        if not self.node.layer.keeps_states:
+            return [torch.zeros(shape, dtype=setting.dtype, device=setting.device) for shape in shapes]
         return [
             Recorder.current().remembered(
                 (self.step.graph, index), new_view(map_numbers(as_number, shape), setting.dtype, setting.device)
             )
-            for index, shape in enumerate(self.node.layer.remembered([tuple(bottom.shape) for bottom in bottoms]))
+            for index, shape in enumerate(shapes)
         ]
 
     def forward_chunks(

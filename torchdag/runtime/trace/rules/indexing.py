@@ -23,7 +23,9 @@ from torchdag.runtime.trace.schemas import aten
 from torchdag.runtime.trace.sizes import Number, equal
 
 
-@rule("flip scatter.src scatter.value scatter_add index_add index_copy index_fill.int_Scalar index_put")
+@rule(
+    "flip scatter.src scatter.value scatter_add scatter_reduce.two index_add index_copy index_fill.int_Scalar index_put"
+)
 def _like_first(op: OpOverload, view: View, *_: Any) -> View:
     """These allocate their result, and check their arguments when they are replayed."""
     keeps_order = op in (aten.flip.default, aten.index_put.default, aten.index_fill.int_Scalar)

@@ -126,7 +126,8 @@ def test_the_reference_has_every_name():
 
 def test_the_manual_has_every_layer():
     pages = " ".join(
-        REFERENCE.with_name(f"{page}.md").read_text() for page in ("layers", "fork-layers", "data", "writing-a-layer")
+        REFERENCE.with_name(f"{page}.md").read_text()
+        for page in ("layers", "fork-layers", "detection", "data", "writing-a-layer")
     )
     assert [name for name in (*td.layers.__all__, *td.data.__all__) if not re.search(rf"\b{name}\b", pages)] == []
 

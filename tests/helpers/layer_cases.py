@@ -297,6 +297,10 @@ CASES |= {
     "normalize_channels": Case(td.layers.Normalize(across_spatial=False, channel_shared=False, eps=0.1), IMAGE),
     "normalize_rows": Case(td.layers.Normalize(channel_shared=False), (3, 4)),
     "relu6": Case(td.layers.ReLU6(), IMAGE),
+    "psroi_pooling": Case(
+        td.layers.PSROIPooling(spatial_scale=2, output_dim=1, group_size=2), IMAGE, Labels((6, 5), 2)
+    ),
+    "roi_align": Case(td.layers.ROIAlign(pooled_h=2, pooled_w=3, pad_ratio=0.2), IMAGE, Labels((6, 5), 2)),
     "roi_pooling": Case(td.layers.ROIPooling(pooled_h=2, pooled_w=3, spatial_scale=3), IMAGE, Labels((6, 5), 2)),
     "reorg": Case(td.layers.Reorg(stride=2), (2, 4, 2, 6)),
     "reverse": Case(td.layers.Reverse(), (3, 4)),

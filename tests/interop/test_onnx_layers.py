@@ -63,7 +63,7 @@ def filled(net, **options):
     return scope
 
 
-REFUSED_TYPES = {"Accuracy", "Filter", "Im2col", "ROIPooling", "Silence"}
+REFUSED_TYPES = {"Accuracy", "Filter", "Im2col", "Silence"}
 REFUSED_CASES = {
     "batch_norm_batch_statistics_in_test",
     "convolution_0d",

@@ -14,6 +14,7 @@ class Layer:
     type = "Python"
     blobs: BlobList  # its parameters, which `setup` adds with `self.blobs.add_blob(*shape)`
     param_str: str
+    param_str_: str  # the same, under its name in Fast R-CNN's fork
     phase: int
 
     def __init__(self, param: object = None) -> None:

@@ -38,7 +38,7 @@ class Net:
             definition = read_net(network_file, allow_python=True)  # only building the net imports anything
         stages = (*definition.state.stages, *(name_list(given.get("stages")) or ()))
         state = State("train" if given["phase"] == TRAIN else "test", given.get("level", 0), stages)
-        require_consent(definition := replace(definition, state=state), allow_python)
+        definition = require_consent(replace(definition, state=state), allow_python)
         self._open(BlobRunner(EngineNet(definition), new_scope()))
         if given.get("weights") is not None:
             self.copy_from(given["weights"])

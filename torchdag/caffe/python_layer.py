@@ -17,6 +17,7 @@ from torchdag.caffe.alias import importing_as_caffe
 from torchdag.caffe.blobs import ArrayBlob, BlobList
 from torchdag.caffe.layer import TEST, TRAIN
 from torchdag.caffe.layer import Layer as CaffeLayer
+from torchdag.caffe.stand_ins import STAND_INS
 from torchdag.errors import DefinitionError, RunError
 from torchdag.layers.base import Context, Cursor, Layer, Param, Shape, require
 from torchdag.layers.fillers import Filler
@@ -42,7 +43,8 @@ class Instance:
         self.dtype, self.forwards, place = dtype, 0, python.place
         self.mirrors_params = False  # whether its blobs are kept equal to the parameters from outside, diffs and all
         self.layer = cls(None) if issubclass(cls, CaffeLayer) else cls()
-        self.layer.blobs, self.layer.param_str = BlobList(dtype), python.param_str
+        self.layer.blobs = BlobList(dtype)
+        self.layer.param_str = self.layer.param_str_ = python.param_str
         self.layer.phase = TRAIN if place.training else TEST
         self.bottoms = [ArrayBlob(shape, dtype) for shape in shapes]
         self.tops = [self.bottoms[i] if same else ArrayBlob((), dtype) for i, same in enumerate(place.in_place)]
@@ -89,7 +91,17 @@ class Python(Layer):
     def place(self) -> _Place:
         return vars(self)["_place"]
 
+    def without_import(self) -> Layer | None:
+        if (self.module, self.layer) not in STAND_INS:
+            return None
+        twin = copy.copy(self)  # still a Python layer, so that the net is saved as it was read
+        vars(twin)["_imports_nothing"] = True
+        return twin
+
     def placed(self, bottoms: tuple[str, ...], tops: tuple[str, ...], training: bool) -> Layer:
+        stand_in = STAND_INS.get((self.module, self.layer))
+        if stand_in and (vars(self).get("_imports_nothing") or self._lacks_module()):
+            return stand_in(self.param_str, training)
         twin = copy.copy(self)
         vars(twin)["_place"] = _Place(
             training, [bottoms[index : index + 1] == (top,) for index, top in enumerate(tops)]
@@ -110,8 +122,19 @@ class Python(Layer):
     def params(self, bottoms: Sequence[Shape]) -> Sequence[Param]:
         return self.place.params
 
+    def _lacks_module(self) -> bool:
+        try:
+            with importing_as_caffe():
+                importlib.import_module(self.module)
+        except Exception as error:  # one that is there but broken is reported by `top_shapes`
+            return self._is_missing_module(error)
+        return False
+
+    def _is_missing_module(self, error: Exception) -> bool:
+        return isinstance(error, ModuleNotFoundError) and f"{self.module}.".startswith(f"{error.name}.")
+
     def _explain(self, error: Exception) -> str:
-        if isinstance(error, ModuleNotFoundError) and f"{self.module}.".startswith(f"{error.name}."):
+        if self._is_missing_module(error):
             return f'Python finds no module "{self.module}". Put its folder on PYTHONPATH.'
         frames = [frame for frame in traceback.extract_tb(error.__traceback__) if frame.filename != __file__]
         where = f" ({frames[-1].filename}, line {frames[-1].lineno})" if frames else ""

@@ -50,12 +50,12 @@ class Solver:
 
     def __init__(self, path: FilePath, *, allow_python: bool = False) -> None:
         definition = self._with_own_type(read_solver(path, allow_python=True), path)
-        for net in (definition.train_net, *(net for net, _ in definition.tests)):
-            require_consent(net, allow_python)
+        train_net = require_consent(definition.train_net, allow_python)
+        test_definitions = [(require_consent(net, allow_python), count) for net, count in definition.tests]
         seed = definition.fields["random_seed"]
-        runner = BlobRunner(EngineNet(definition.train_net), new_scope(seed if seed >= 0 else None))
+        runner = BlobRunner(EngineNet(train_net), new_scope(seed if seed >= 0 else None))
         runner.params.is_trained = True
-        test_nets = [(EngineNet(net), count) for net, count in definition.tests]
+        test_nets = [(EngineNet(net), count) for net, count in test_definitions]
         try:
             optimizer, options = optimizer_of(definition), settings_of(definition, path)
             iter_size, clip_gradients = options.pop("iter_size"), options.pop("clip_gradients")

@@ -12,6 +12,7 @@ from torchdag.formats.legacy import upgrade
 from torchdag.formats.options import NESTED, Nested, get, put, read_layer, write_layer
 from torchdag.formats.schema import Message
 from torchdag.formats.unknown import describe_unknown
+from torchdag.layers.base import Layer
 from torchdag.layers.composite import Composite
 from torchdag.layers.definition import LayerDef, NetDef, ParamSpec, Phase, Rule, State
 from torchdag.layers.losses import InfogainLoss
@@ -62,11 +63,6 @@ InfogainLoss.read_source = read_blob
 def _read_layer(message: Message, allow_python: bool) -> LayerDef:
     if not message.type:
         raise DefinitionError('it has no type. Add one, such as type: "ReLU".')
-    if layer_types()[message.type].imports_code and not allow_python:
-        raise DefinitionError(
-            f'it would import and run the module "{message.python_param.module}". If you trust this net and that '
-            "code, pass allow_python=True, or --allow-python on the command line."
-        )
     if message.blobs:
         raise DefinitionError(
             "it holds blobs, and torchdag reads no weights from a prototxt. "
@@ -74,12 +70,23 @@ def _read_layer(message: Message, allow_python: bool) -> LayerDef:
         )
     return LayerDef(
         name=message.name,
-        layer=read_layer(layer_types()[message.type], message),
+        layer=_allowed(read_layer(layer_types()[message.type], message), allow_python),
         params=tuple(ParamSpec(**_read(spec, _PARAM)) for spec in message.param),
         include=tuple(Rule(**_read(rule, _RULE)) for rule in message.include),
         exclude=tuple(Rule(**_read(rule, _RULE)) for rule in message.exclude),
         **_read(message, _LAYER),
     )
+
+
+def _allowed(layer: Layer, allow_python: bool) -> Layer:
+    if allow_python or not layer.imports_code:
+        return layer
+    if (harmless := layer.without_import()) is None:
+        raise DefinitionError(
+            f'it would import and run the module "{getattr(layer, "module", "")}". If you trust this net and that '
+            "code, pass allow_python=True, or --allow-python on the command line."
+        )
+    return harmless
 
 
 def _write_layer(definition: LayerDef, message: Message) -> None:

@@ -6,6 +6,7 @@ The last writer's value carries the blob's name. An earlier one is called `blob@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 from torchdag import limits
 from torchdag.errors import DefinitionError, suggest
@@ -39,13 +40,16 @@ def wire(layers: Sequence[LayerDef], net: NetDef) -> tuple[list[Node], dict[str,
 
 
 def make_node(layer: LayerDef, bottoms: tuple[str, ...], tops: tuple[str, ...], *, training: bool) -> Node:
-    _check_counts(layer)
+    try:
+        wired = layer.layer.placed(layer.bottoms, layer.tops, training)
+    except DefinitionError as error:
+        raise DefinitionError(f"{describe(layer.name, layer.layer)}: {error}") from None
+    _check_counts(replace(layer, layer=wired))
     if layer.layer.is_loss:
         tops = tops or (f"@{layer.name}",)
     weights = layer.loss_weights or tuple(float(layer.layer.is_loss and index == 0) for index in range(len(tops)))
     propagate_down = layer.propagate_down or (True,) * len(bottoms)
     placement = layer.device, layer.chains
-    wired = layer.layer.placed(layer.bottoms, layer.tops, training)
     options = layer.params, training, *placement
     return Node(layer.name, wired, bottoms, tops, weights, propagate_down, *options, bottom_names=layer.bottoms)
 

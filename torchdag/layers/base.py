@@ -111,6 +111,10 @@ class Layer:
         """The layer that runs in this one's place in a net, for the rare one that needs its blobs' names or phase."""
         return self
 
+    def without_import(self) -> Layer | None:
+        """For a layer that `imports_code`: one that does the same and imports nothing, if there is one."""
+        return None
+
     def top_shapes(self, bottoms: Sequence[Shape], tops: int) -> Sequence[Shape]:
         """The shapes of the `tops` tops. Raises DefinitionError when the bottoms or the options do not fit."""
         return [bottoms[0]] * tops

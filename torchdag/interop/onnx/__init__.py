@@ -7,6 +7,7 @@ from torchdag.interop.onnx import (  # noqa: F401
     linear,
     loops,
     normalization,
+    regions,
     shaping,
     windows,
 )

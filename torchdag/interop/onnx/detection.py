@@ -13,7 +13,7 @@ from torchdag.layers.base import require
 from torchdag.layers.forks.detection_output import at_most
 
 
-@converts(layers.PriorBox)
+@converts(layers.PriorBox, layers.PriorBoxClustered)
 def prior_box(layer: layers.PriorBox, ctx: NodeContext, features: Blob, image: Blob) -> str:
     ctx.fixed((*features.dims[2:], *image.dims[2:]))
     return ctx.name(layer.priors(features.shape, image.shape, torch.float32, torch.device("cpu")).numpy())

@@ -18,7 +18,7 @@ from torchdag.graph.parameters import Parameter
 from torchdag.graph.sizes import Axis, Dim, Sizes, Varying, find_sizes, step_nodes
 from torchdag.interop.onnx.model import Array, Body, Op, Port, model_proto
 from torchdag.interop.onnx.writer import NeedsFixed, Writer
-from torchdag.layers import DetectionOutput, InitialState, Shape
+from torchdag.layers import DetectionOutput, InitialState, Proposal, Shape
 from torchdag.layers.options import as_tuple, whole_number
 from torchdag.net import Net, engine_of, graph_of
 from torchdag.optional import need
@@ -96,6 +96,7 @@ def _write_varying(part: _Part, params: Mapping[Parameter, Array]) -> Writer:
     depth = _loop_depth(part.nodes)
     axes = [Axis(value, axis) for axis in range(depth + 1) for value, count in fed.items() if axis < count]
     rows = [Axis(node.tops[0], 2) for node in part.nodes if isinstance(node.layer, DetectionOutput)]
+    rows += [Axis(top, 0) for node in part.nodes if isinstance(node.layer, Proposal) for top in node.tops]
     sizes = find_sizes(part.graph, part.nodes, part.inputs, axes + rows)
     while True:
         for axis in rows:

@@ -8,8 +8,10 @@ from torchdag.layers.forks.lstm import Lstm
 from torchdag.layers.forks.mobile import ConvolutionDepthwise, DepthwiseConvolution, ReLU6, ShuffleChannel
 from torchdag.layers.forks.normalize import Normalize
 from torchdag.layers.forks.ocr import CTCGreedyDecoder, Reverse, Transpose
-from torchdag.layers.forks.prior_box import PriorBox
+from torchdag.layers.forks.prior_box import PriorBox, PriorBoxClustered
+from torchdag.layers.forks.proposal import Proposal
 from torchdag.layers.forks.rcnn import ROIPooling, SmoothL1Loss
+from torchdag.layers.forks.regions import PSROIPooling, ROIAlign
 from torchdag.layers.forks.selu import SeLu, SeLuDropout
 from torchdag.layers.forks.senet import Axpy
 from torchdag.layers.forks.suppression import NonMaximumSuppression
@@ -29,7 +31,11 @@ __all__ = [
     "Mish",
     "NonMaximumSuppression",
     "Normalize",
+    "PSROIPooling",
     "PriorBox",
+    "PriorBoxClustered",
+    "Proposal",
+    "ROIAlign",
     "ROIPooling",
     "ReLU6",
     "Reorg",

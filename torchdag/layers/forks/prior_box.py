@@ -133,3 +133,12 @@ class PriorBox(Layer):
 
     def forward(self, ctx: Context, features: Tensor, image: Tensor) -> Tensor:
         return self.priors(ctx.bottom_shapes[0], ctx.bottom_shapes[1], ctx.dtype, ctx.device)
+
+
+@register_layer
+class PriorBoxClustered(PriorBox):
+    """The name in Intel's models for a PriorBox whose boxes are given by `width` and `height`."""
+
+    def __post_init__(self) -> None:
+        require(self._values("width"), "give a width and a height for each box.")
+        super().__post_init__()

@@ -38,13 +38,7 @@ class ROIPooling(Layer):
         require(0 < self.spatial_scale < inf, f"spatial_scale must be above 0, not {self.spatial_scale}.")
 
     def top_shapes(self, bottoms: Sequence[Shape], tops: int) -> Sequence[Shape]:
-        features, regions = bottoms
-        require(len(features) == 4, f"the feature map needs 4 axes, not {len(features)}.")
-        require(
-            prod(regions[1:]) == 5 or regions[-1:] == (5,),
-            f"the regions must be rows of 5 numbers (image, xmin, ymin, xmax, ymax), not of shape {regions}.",
-        )
-        return [(prod(regions) // 5, features[1], self.pooled_h, self.pooled_w)]
+        return [(region_count(*bottoms), bottoms[0][1], self.pooled_h, self.pooled_w)]
 
     def forward(self, ctx: Context, features: Tensor, regions: Tensor) -> Tensor:
         count, channels, *grid = ctx.top_shapes[0]
@@ -71,17 +65,36 @@ class ROIPooling(Layer):
     def _bins(self, regions: Tensor, features: Shape) -> Sequence[Tensor]:
         """Each bin's first pixel, counted through the whole batch, its width and its area."""
         images, _, height, width = features
-        image = kernels.indices(regions[:, 0], images)
+        image, corners = images_and_corners(regions, images, self.spatial_scale)
         # The fork works in float32, whose rounding decides where some bins end.
-        corners = regions[:, 1:].float() * self.spatial_scale
-        if not corners.isfinite().all():
-            raise RunError("A region has a corner that is not finite. Check the layer or the input that gives them.")
-        corners = (corners.double() + 0.5 * corners.sign()).trunc().float()  # torch.round sends halves to even
+        corners = rounded(corners.float() * self.spatial_scale)
         top, heights = _spans(corners[:, 1], corners[:, 3], self.pooled_h, height)
         left, widths = _spans(corners[:, 0], corners[:, 2], self.pooled_w, width)
         firsts = (image[:, None] * height + top)[:, :, None] * width + left[:, None]
         areas = heights[:, :, None] * widths[:, None]
         return firsts.flatten(), widths[:, None].expand_as(areas).flatten(), areas.flatten()
+
+
+def region_count(features: Shape, regions: Shape) -> int:
+    require(len(features) == 4, f"the feature map needs 4 axes, not {len(features)}.")
+    require(
+        prod(regions[1:]) == 5 or regions[-1:] == (5,),
+        f"the regions must be rows of 5 numbers (image, xmin, ymin, xmax, ymax), not of shape {regions}.",
+    )
+    return prod(regions) // 5
+
+
+def images_and_corners(regions: Tensor, images: int, scale: float) -> tuple[Tensor, Tensor]:
+    """The checked columns of (regions, 5). The corners are not yet scaled, but stay finite when they are."""
+    image, corners = kernels.indices(regions[:, 0], images), regions[:, 1:]
+    if not (corners.float() * scale).isfinite().all():
+        raise RunError("A region has a corner that is not finite. Check the layer or the input that gives them.")
+    return image, corners
+
+
+def rounded(values: Tensor) -> Tensor:
+    """As in C, where halves go away from zero. torch.round sends them to even."""
+    return (values.double() + 0.5 * values.sign()).trunc().to(values.dtype)
 
 
 def _spans(first: Tensor, last: Tensor, bins: int, size: int) -> tuple[Tensor, Tensor]:

@@ -190,6 +190,29 @@ def test_a_python_layer_may_keep_a_parameter_and_write_to_it_later(case):
     case.assert_sees(lambda: torch.empty(0).set_(kept[0].untyped_storage()).mul_(2))
 
 
+def test_a_users_op_on_a_parameter_runs_in_every_call():
+    offset = [0]
+
+    @torch.library.custom_op("prepared_weights::shifted", mutates_args=())
+    def shifted(weight: torch.Tensor) -> torch.Tensor:
+        return weight + offset[0]
+
+    class Shift(td.Layer):
+        replayable = True
+
+        def params(self, bottoms):
+            return [L.Param((3,))]
+
+        def forward(self, ctx, bottom):
+            return bottom + shifted(ctx.params[0])
+
+    b = td.Builder()
+    b.add(Shift(), b.input("x", (3,)), name="y")
+    (net := b.build()).init(scope := td.Scope())
+    for offset[0] in 1, 2:
+        assert net.predict(scope, {"x": torch.zeros(3)})["y"].tolist() == offset * 3
+
+
 def test_writing_to_the_top_of_a_parameter_layer_changes_no_parameter():
     b = td.Builder()
     b.add(L.Parameter(shape=(3,)), name="p")

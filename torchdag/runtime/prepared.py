@@ -38,12 +38,12 @@ class Prepared:
     def values(self, plan: object, recipes: Sequence[Recipe], param: Callable[[Ref], Tensor]) -> list[Tensor]:
         by_plan = self._by_plan
         if (values := by_plan.get(plan)) is None:
-            found = {recipe.key: self._by_recipe.get(recipe.key) for recipe in recipes}
-            missing = {recipe.key: recipe for recipe in recipes if found[recipe.key] is None}.values()
-            made = {}
+            found = {it.key: value for it in recipes if (value := self._by_recipe.get(it.key)) is not None}
+            missing = {recipe.key: recipe for recipe in recipes if recipe.key not in found}.values()
             for recipe, memory in zip(missing, _allocate([recipe.bases[0] for recipe in missing]), strict=True):
-                made[recipe.key] = self._by_recipe[recipe.key] = _compute(recipe, param, memory)
-            values = by_plan[plan] = [self._by_recipe[recipe.key] for recipe in recipes]
+                found[recipe.key] = self._by_recipe[recipe.key] = _compute(recipe, param, memory)
+            # Not from `_by_recipe`, where another thread may have put a value that has been dropped since.
+            values = by_plan[plan] = [found[recipe.key] for recipe in recipes]
         return values
 
 

@@ -73,3 +73,25 @@ def test_gradients_through_the_same_kernels(product):
     found = {tuple(blob.shape): blob.diff for blobs in net.params(scope).values() for blob in blobs}
     for weight in block.first.weight, block.product.weight:
         assert_close(found[tuple(weight.shape)], weight.grad.float(), rtol=1e-4, atol=1e-3)
+
+
+class Dense(nn.Linear):
+    def __init__(self, ending):
+        super().__init__(CHANNELS, CHANNELS)
+        self.ending = ending
+        self.register_buffer("divisors", torch.arange(CHANNELS) % 2.0)
+
+    def forward(self, x):
+        return self.ending(self, super().forward(x))
+
+
+@pytest.mark.parametrize(
+    "ending",
+    [lambda m, y: F.prelu(y, y[0]), lambda m, y: (y / m.divisors).clamp(-5, 5)],
+    ids=["its own slope", "divided by zero"],
+)
+def test_what_follows_a_single_row(ending):
+    torch.manual_seed(0)
+    dense, x = Dense(ending), torch.randn(1, CHANNELS)
+    net, scope = td.from_torch(dense, x)
+    assert_close(net.predict(scope, {"x": x})["output"], dense(x))

@@ -25,7 +25,7 @@ def assert_like_autograd(function, *shapes):
     assert_agrees(*td.from_torch(Apply(function), *inputs), function, inputs)
 
 
-@pytest.mark.parametrize("order", itertools.permutations(range(3)), ids=str)
+@pytest.mark.parametrize("order", [*itertools.permutations(range(3))], ids=str)
 def test_sums_over_any_axes_of_any_layout(order):
     def sums(x, y):
         terms = (x * y).permute(order).tanh()
@@ -33,6 +33,13 @@ def test_sums_over_any_axes_of_any_layout(order):
         return (*totals, terms - terms.mean(2, keepdim=True), terms * terms.sum(1, keepdim=True))
 
     assert_like_autograd(sums, (3, 19, 33), (3, 1, 33))
+
+
+@pytest.mark.parametrize("shape", [(2, 2_000_000), (2, 5000, 300)], ids=["rows", "columns"])
+def test_a_long_sum_keeps_its_digits(shape):
+    net, scope = td.from_torch(lambda x: x.mean(1), torch.zeros(2, 3, *shape[2:]))
+    for x in torch.full((2, 3, *shape[2:]), 0.1), torch.full(shape, 0.1):
+        assert_close(net.predict(scope, {"x": x})["output"], x[:, 0], rtol=1e-6, atol=0)
 
 
 def test_a_matrix_times_a_vector_from_either_side():

@@ -79,10 +79,8 @@ def usable(disabled: frozenset[str]) -> frozenset[str]:
     if "prepare_weights" in disabled:
         disabled |= {"pack_weights"}
     if "fuse_elementwise" in disabled:
-        disabled |= {
-            "expand_batch_norm",
-            "expand_matrix_vector",
-        }  # unfused, the arithmetic is slower than torch's kernel
+        # Unfused, the arithmetic is slower than torch's kernels.
+        disabled |= {"expand_batch_norm", "expand_matrix_vector"}
     return frozenset(OPTIMIZATIONS) - disabled
 
 

@@ -17,7 +17,8 @@ from torchdag.runtime.trace.schemas import aten
 from torchdag.runtime.trace.views import new_view
 
 STAGES = ("scale", "shift", "start", "slope", "low", "high")  # the arguments of a product, in the order that they apply
-_OPS = {"add": aten.add.Tensor, "sub": aten.sub.Tensor, "mul": aten.mul.Tensor, "div": aten.div.Tensor}
+# No division: by 0 it would make the scale and the shift infinite, and their sum NaN.
+_OPS = {"add": aten.add.Tensor, "sub": aten.sub.Tensor, "mul": aten.mul.Tensor}
 
 
 def fuse_epilogues(trace: Trace) -> None:
@@ -121,13 +122,13 @@ class _Epilogue:
             case ("maximum" | "minimum" as name, inner, int() | float() as bound) if not math.isnan(bound):
                 return self.absorb(inner) and self._set("low" if name == "maximum" else "high", float(bound))
             case ("where", ("gt", sign, 0), inner, ("mul", scaled, slope)) if sign == inner == scaled:
-                row = self._per_column(slope)
+                row = None if self._has_source(slope) else self._per_column(slope)
                 return row is not None and self.absorb(inner) and self._set("slope", self._in_memory(row))
             case ("mul_add", first, second, third):
                 return self.absorb(("add", ("mul", first, second), third))
             case ("add" | "mul" as name, first, second) if not self._has_source(first):
                 return self.absorb(second) and self._apply(name, first)
-            case ("add" | "mul" | "sub" | "div" as name, first, second):
+            case ("add" | "mul" | "sub" as name, first, second):
                 return self.absorb(first) and self._apply(name, second)
         return False
 
@@ -150,8 +151,7 @@ class _Epilogue:
             return True
         if self.args["start"]:
             return False
-        is_first = scale is None and name == "mul"
-        self.args["scale"] = self._in_memory(row) if is_first else self._compute(_OPS[name], scale or 1.0, row)
+        self.args["scale"] = self._in_memory(row) if scale is None else self._compute(_OPS[name], scale, row)
         self.args["shift"] = shift and self._compute(_OPS[name], shift, row)
         return True
 

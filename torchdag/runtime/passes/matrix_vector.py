@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import torch
 
+from torchdag.runtime.passes.fusion.expressions import MOST_TERMS
 from torchdag.runtime.trace.ir import Call, Trace, View, map_calls
 from torchdag.runtime.trace.schemas import aten
 from torchdag.runtime.trace.views import moved_axis, new_view
@@ -26,7 +27,7 @@ def _expanded(call: Call) -> list[Call]:
         return [call]
     if out.shape[2] != 1:
         left, right, out = _swapped(right), _swapped(left), _swapped(out)
-    if out.shape[2] != 1 or 1 in left.shape[1:] or 1 not in left.strides[1:]:
+    if out.shape[2] != 1 or 1 in left.shape[1:] or 1 not in left.strides[1:] or left.shape[2] > MOST_TERMS:
         return [call]
     matrix, vector, axis = left, _swapped(right), 2
     if matrix.strides[2] != 1:  # the terms lie as the matrix does

@@ -64,7 +64,8 @@ def _fixed_calls(trace: Trace, writers: dict[Buffer, list[int]]) -> dict[int, Ca
 
 def _can_move(call: Call, lasting: set[Buffer]) -> bool:
     return (
-        call.op is not HOST
+        call.op.namespace in ("aten", "torchdag")  # a user's op may draw random numbers, or read a variable
+        and call.op is not HOST
         and not call.origin.chains
         and bool(call.writes)
         and all(not view.buffer.given and view.buffer not in lasting for view in call.writes)

@@ -15,6 +15,7 @@ from torchdag.runtime.trace.schemas import aten, schema_of
 from torchdag.runtime.trace.views import broadcast
 
 Expression = Any  # a View, a number, or a formula's name with its arguments
+MOST_TERMS = 4096  # of a sum for each row or plane. The kernel adds them up in turn, so a longer one would lose digits
 
 
 class Assignment(NamedTuple):
@@ -164,12 +165,13 @@ def _as_sum(call: Call, target: View) -> Assignment | None:
         return None
     order = tuple(sorted(range(len(axes)), key=lambda axis: (terms.strides[axis] == 1, -terms.strides[axis])))
     total = _squeezed(target)
-    if order[-2:-1] == summed and len(axes) > 2:  # each plane's columns are added up where they lie
-        if total.strides[order[-1] - (order[-1] > summed[0])] != 1:
-            return None
-    elif set(summed) not in ({order[-1]}, {*order[:-1]}):
-        return None
     count = prod(terms.shape[axis] for axis in summed)
+    if set(summed) != set(order[:-1]):  # a sum of all rows is made in chunks, and may have any length
+        by_rows = summed == order[-1:]
+        # Each plane's columns are added up where they lie, so their sums must lie side by side.
+        by_columns = summed == order[-2:-1] and total.strides[order[-1] - (order[-1] > summed[0])] == 1
+        if not (by_rows or by_columns) or count > MOST_TERMS:
+            return None
     value = _times(terms, 1 / count if call.op is aten.mean.dim else 1)
     return Assignment(total, value, [terms], terms.shape, target.dtype, summed, order)
 

@@ -95,6 +95,8 @@ def _gather(graph: Graph, paths: Sequence[FilePath], strict: bool) -> tuple[dict
                     f"{path if len(paths) > 1 else 'the file'} has the shapes {found}, the net needs {wanted}"
                     + (f"; the layer has no place for {some_keys(strays[layer])}" if layer in strays else "")
                 )
+                if isinstance(graph.holders[layer][0].layer, BatchNorm) and found == [*wanted, wanted[0], wanted[0]]:
+                    misfits[layer] += "; if NVCaffe wrote it, add scale_bias: true to batch_norm_param"
     values = {graph.slots[slot]: blob for slot, blob in taken}
     # A layer that the files lack is still filled when it shares all of its parameters with others.
     return values, {

@@ -74,6 +74,20 @@ def test_nvcaffes_statistics_start_as_the_first_batchs():
     assert_close([param.data for param in tested.params[:3]], [mean, variance, torch.ones(1)])
 
 
+def test_five_blobs_for_a_plain_batch_norm_point_to_scale_bias(tmp_path):
+    trained, plain = (OneLayer(BatchNorm(scale_bias=flag), randn(*IMAGE)) for flag in (True, False))
+    trained.net.save_weights(trained.scope, tmp_path / "n.caffemodel")
+    with pytest.raises(td.Error, match="add scale_bias: true"):
+        plain.net.load_weights(plain.scope, tmp_path / "n.caffemodel")
+
+
+def test_intels_filler_adds_no_gain_and_is_not_taken_for_nvcaffes():
+    zeros = td.layers.Filler()
+    assert len(OneLayer(BatchNorm(filler=zeros), randn(*IMAGE)).params) == 3
+    with pytest.raises(td.Error, match="Intel"):
+        BatchNorm(filler=zeros, bias_filler=zeros)
+
+
 @pytest.mark.parametrize(("options", "words"), [({}, "two forks"), ({"bn_mode": "LEARN", "frozen": False}, "mixes")])
 def test_a_bn_of_no_one_fork_is_refused(options, words):
     with pytest.raises(td.Error, match=words):

@@ -103,8 +103,9 @@ class BatchNorm(ChannelNorm):
     Its three statistics are decaying sums of the batches' means, of their variances, and of ones. The third divides
     the other two. Without `use_global_stats` they are updated in training and used in testing.
 
-    `scale_bias` or a filler makes it NVCaffe's, which has the factor and the bias as two more parameters. Its mean
-    and variance are moving averages, which testing always uses, and the third statistic plays no part.
+    `scale_bias`, `scale_filler` or `bias_filler` makes it NVCaffe's, which has the factor and the bias as two more
+    parameters. Its mean and variance are moving averages, which testing always uses, and the third statistic plays no
+    part. Intel Caffe's `filler` changes nothing, as with that fork's plain engine.
     """
 
     use_global_stats: bool | None = None
@@ -113,10 +114,16 @@ class BatchNorm(ChannelNorm):
     scale_bias: bool = False
     scale_filler: Filler | None = None
     bias_filler: Filler | None = None
+    filler: Filler | None = None
 
     def __post_init__(self) -> None:
         check_floats(self, "moving_average_fraction", "eps")
-        check_fillers(self, *(name for name in ("scale_filler", "bias_filler") if getattr(self, name) is not None))
+        fillers = ("scale_filler", "bias_filler", "filler")
+        check_fillers(self, *(name for name in fillers if getattr(self, name) is not None))
+        require(
+            not (self.filler and self.is_nvcaffes),
+            "with filler it is Intel Caffe's, whose own factor and bias are not supported; put a Scale after it.",
+        )
         fraction = self.moving_average_fraction
         require(0 <= fraction <= 1, f"moving_average_fraction must be from 0 to 1, not {fraction}.")
         require(self.eps >= 0, f"eps must not be negative, but is {self.eps}.")

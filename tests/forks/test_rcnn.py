@@ -96,9 +96,9 @@ SCORES = SCORES.sigmoid()
 INFO = torch.tensor([[200, 240, 1.5], [170, 300, 4]], dtype=torch.float64)
 
 
-def overlap(first, second):
+def overlap(first, second, pixel=1):
     def area(box):
-        return max(box[2] - box[0] + 1, 0) * max(box[3] - box[1] + 1, 0)
+        return max(box[2] - box[0] + pixel, 0) * max(box[3] - box[1] + pixel, 0)
 
     shared = area([*map(max, first[:2], second[:2]), *map(min, first[2:], second[2:])])
     return shared / (area(first) + area(second) - shared)

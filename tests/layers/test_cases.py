@@ -56,7 +56,8 @@ def assert_close(actual, expected, tolerance):
 def test_every_built_in_type_has_a_row():
     built_in = {name for name, cls in layer_types().items() if cls.__module__.startswith("torchdag.layers.")}
     built_in -= {"AutoCrop", "Lstm"}  # a Crop and a loop stand in for them; tests/forks has them too
-    built_in -= {"DetectionOutput", "PriorBox", "PriorBoxClustered", "Proposal"}  # no batches; tests/forks has them
+    # The bottoms or tops of these are no batches; tests/forks has them.
+    built_in -= {"DetectionOutput", "PriorBox", "PriorBoxClustered", "Proposal", "Yolov3DetectionOutput"}
     # Input feeds every row, and loops are held against autograd and Caffe's values elsewhere.
     assert built_in == {case.layer.type for case in CASES.values()} | {"Input", "InitialState", "Unroll", "LSTM", "RNN"}
 

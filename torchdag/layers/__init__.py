@@ -36,6 +36,7 @@ from torchdag.layers.forks import (
     SmoothL1Loss,
     Transpose,
     Upsample,
+    Yolov3DetectionOutput,
 )
 from torchdag.layers.linear import Embed, InnerProduct
 from torchdag.layers.looping import InitialState, Unroll
@@ -141,4 +142,5 @@ __all__ = [
     "Transpose",
     "Unroll",
     "Upsample",
+    "Yolov3DetectionOutput",
 ]

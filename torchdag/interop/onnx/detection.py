@@ -1,8 +1,8 @@
-"""SSD's priors, and its list of detections."""
+"""SSD's priors, and the lists of detections of SSD and YOLO."""
 
 from __future__ import annotations
 
-from math import inf
+from math import inf, prod
 
 import numpy as np
 import torch
@@ -49,6 +49,29 @@ def detection_output(layer: layers.DetectionOutput, ctx: NodeContext, *bottoms: 
     columns = [ctx.unsqueeze(column, 1) for column in (images, classes, top_scores)]
     rows = ctx.reshape(ctx.op("Concat", *columns, _pick(ctx, boxes, places), axis=2), (1, 1, -1, 7))
     return ctx.op("Compress", rows, ctx.op("Greater", ctx.reshape(top_scores, (-1,)), -inf), axis=2)
+
+
+@converts(layers.Yolov3DetectionOutput)
+def yolo_output(layer: layers.Yolov3DetectionOutput, ctx: NodeContext, *maps: Blob) -> str:
+    channels, parts = 5 + layer.num_classes, []
+    for blob in maps:
+        area = prod(ctx.fixed(blob.dims[2:]))
+        by_cell = ctx.op("Transpose", ctx.reshape(blob, (-1, layer.num_box, channels, area)), perm=[0, 1, 3, 2])
+        parts.append(ctx.reshape(by_cell, (-1, layer.num_box * area, channels)))
+    values = ctx.op("Concat", *parts, axis=1)
+    shift, growth, objectness, classes = ctx.ops("Split", 4, values, [2, 2, 1, layer.num_classes], axis=2)
+    corners, cells, sizes = layer.anchors([blob.shape for blob in maps]).astype(np.float32)
+    centre = ctx.op("Add", corners, ctx.op("Mul", ctx.op("Sigmoid", shift), cells))
+    half = ctx.op("Mul", ctx.op("Exp", growth), sizes / 2)
+    boxes = ctx.op("Concat", ctx.op("Sub", centre, half), ctx.op("Add", centre, half), axis=2)
+    scores = ctx.op("Mul", ctx.op("Sigmoid", ctx.op("ReduceMax", classes, axes=[2])), ctx.op("Sigmoid", objectness))
+    labels = ctx.op("Add", ctx.op("Cast", ctx.op("ArgMax", classes, axis=2), to=np.float32), 1)
+
+    thresholds = (np.array([it], np.float32) for it in (layer.nms_threshold, layer.confidence_threshold))
+    chosen = ctx.op("NonMaxSuppression", boxes, ctx.op("Transpose", scores, perm=[0, 2, 1]), [len(sizes)], *thresholds)
+    images = ctx.op("Cast", ctx.op("Gather", chosen, [0], axis=1), to=np.float32)
+    rows = ctx.op("GatherND", ctx.op("Concat", labels, scores, boxes, axis=2), ctx.op("Gather", chosen, [0, 2], axis=1))
+    return ctx.op("Unsqueeze", ctx.op("Concat", images, rows, axis=1), [0, 1])
 
 
 def _pick(ctx: NodeContext, boxes: str, places: str) -> str:

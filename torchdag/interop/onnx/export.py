@@ -18,12 +18,15 @@ from torchdag.graph.parameters import Parameter
 from torchdag.graph.sizes import Axis, Dim, Sizes, Varying, find_sizes, step_nodes
 from torchdag.interop.onnx.model import Array, Body, Op, Port, model_proto
 from torchdag.interop.onnx.writer import NeedsFixed, Writer
-from torchdag.layers import DetectionOutput, InitialState, Proposal, Shape
+from torchdag.layers import DetectionOutput, InitialState, Proposal, Shape, Yolov3DetectionOutput
 from torchdag.layers.options import as_tuple, whole_number
 from torchdag.net import Net, engine_of, graph_of
 from torchdag.optional import need
 from torchdag.runtime.feeds import name_list
 from torchdag.scope import Scope, state_of
+
+# The layers that list what they find, and the axis of their tops whose size the data decide.
+_ROW_AXES: dict[type, int] = {DetectionOutput: 2, Proposal: 0, Yolov3DetectionOutput: 2}
 
 
 def export_onnx(
@@ -95,8 +98,8 @@ def _write_varying(part: _Part, params: Mapping[Parameter, Array]) -> Writer:
             fed[node.tops[0]] = len(part.graph.shapes[node.tops[0]])
     depth = _loop_depth(part.nodes)
     axes = [Axis(value, axis) for axis in range(depth + 1) for value, count in fed.items() if axis < count]
-    rows = [Axis(node.tops[0], 2) for node in part.nodes if isinstance(node.layer, DetectionOutput)]
-    rows += [Axis(top, 0) for node in part.nodes if isinstance(node.layer, Proposal) for top in node.tops]
+    lists = [node for node in part.nodes if type(node.layer) in _ROW_AXES]
+    rows = [Axis(top, _ROW_AXES[type(node.layer)]) for node in lists for top in node.tops]
     sizes = find_sizes(part.graph, part.nodes, part.inputs, axes + rows)
     while True:
         for axis in rows:

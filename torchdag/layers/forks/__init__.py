@@ -17,6 +17,7 @@ from torchdag.layers.forks.senet import Axpy
 from torchdag.layers.forks.suppression import NonMaximumSuppression
 from torchdag.layers.forks.upsample import Upsample
 from torchdag.layers.forks.yolo import Mish, Reorg
+from torchdag.layers.forks.yolo_output import Yolov3DetectionOutput
 
 __all__ = [
     "BN",
@@ -46,4 +47,5 @@ __all__ = [
     "SmoothL1Loss",
     "Transpose",
     "Upsample",
+    "Yolov3DetectionOutput",
 ]

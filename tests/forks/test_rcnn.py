@@ -145,11 +145,13 @@ def test_an_image_without_a_size_is_refused():
         OneLayer(PROPOSAL, SCORES, OFFSETS, torch.zeros(1, 3)).forward()
 
 
-def test_clustered_priors_are_those_of_their_widths_and_heights():
+def test_clustered_priors_are_those_of_their_widths_and_heights(tmp_path):
     options, bottoms = {"width": (9.4, 25), "height": (15, 4), "step": 16}, draw((1, 1, 2, 3), (1, 3, 40, 50))
-    priors = OneLayer(PriorBoxClustered(**options), *bottoms).forward()
+    one = OneLayer(PriorBoxClustered(**options), *bottoms)
+    priors = one.forward()
     assert_close(priors[0, 0, :4], torch.tensor([3.3 / 50, 0.5 / 40, 12.7 / 50, 15.5 / 40]))
     assert_close(priors, OneLayer(PriorBox(**options), *bottoms).forward())
+    assert_close(priors, in_onnxruntime(one.net, one.scope, one.feeds, tmp_path)["y0"])
 
 
 @pytest.mark.parametrize(

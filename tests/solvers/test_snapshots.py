@@ -1,3 +1,4 @@
+import copy
 import os
 import shutil
 from pathlib import Path
@@ -183,3 +184,31 @@ def test_a_run_stopped_among_its_tests_resumes_with_the_same_scores(solver_file,
     resumed.restore("solver_iter_2.solverstate")
     resumed.solve(callbacks=[found.append])
     assert [report[:4] for report in found] == [report[:4] for report in expected if report.iteration >= 2]
+
+
+def stepping(stepvalue, warmup_iter=0):
+    schedule = td.schedules.MultiStep(0.5, stepvalue)
+    schedule = td.schedules.Warmup(warmup_iter, schedule) if warmup_iter else schedule
+    return td.Solver(residual_net(), td.Scope(), td.SGD(lr=1, schedule=schedule))
+
+
+@pytest.mark.parametrize("warmup_iter", [0, 3])
+@pytest.mark.parametrize("stepvalue", [[1, 2, 6], [6], [5, 6, 7, 8], [1, 3, 4], []])
+def test_multistep_goes_on_from_the_steps_that_the_snapshot_has_taken(tmp_path, stepvalue, warmup_iter):
+    first, second = stepping([1, 2, 6], warmup_iter), stepping(stepvalue, warmup_iter)
+    first.iteration = warmup_iter
+    start = first.snapshot(tmp_path / "run")
+    first.iteration += 4
+    second.restore(first.snapshot(tmp_path / "run"))
+    second = copy.deepcopy(second)
+    current_step = 2
+    for iteration in range(4, 10):  # as Caffe counts
+        current_step += current_step < len(stepvalue) and iteration >= stepvalue[current_step]
+        assert second.rate == 0.5**current_step
+        second.iteration += 1
+    third = stepping([], warmup_iter)
+    third.restore(second.snapshot(tmp_path / "run"))
+    assert third.rate == 0.5**current_step
+    second.restore(start)
+    second.iteration += 3
+    assert second.rate == 0.5 ** sum(value <= 3 for value in stepvalue)

@@ -78,8 +78,9 @@ class DataParallel(Ranks):
 
     def follow_root(self) -> None:
         step, shared = self._step, self._step.scope.shared
-        place = step.iteration, shared.random.position, [cursor.calls for cursor in self._cursors]
-        step.iteration, (seed, key), calls = self.from_root(lambda: place)
+        place = step.iteration, step.resumed_at, shared.random.position, [cursor.calls for cursor in self._cursors]
+        step.iteration, resumed_at, (seed, key), calls = self.from_root(lambda: place)
+        step.resume_schedule(*resumed_at)
         step.state.steps[:] = self.from_root(step.state.steps.tolist)
         shared.random.position = seed, key + (self._group.rank << 48)  # one order for the data, but masks of its own
         for cursor, count in zip(self._cursors, calls, strict=True):

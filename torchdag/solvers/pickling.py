@@ -6,7 +6,7 @@ are.
 
 from __future__ import annotations
 
-from dataclasses import fields
+from dataclasses import fields, replace
 from typing import Any
 
 from torchdag.dense import plain_tensors
@@ -32,7 +32,8 @@ def pack(loop: TrainingLoop, scope: Scope, settings: Settings) -> dict[str, Any]
             "version": VERSION,
             "nets": step.nets,
             "scope": scope,
-            "optimizer": _by_name(step.optimizer),
+            "optimizer": _by_name(replace(step.optimizer, schedule=step.given_schedule)),
+            "resumed_at": step.resumed_at,
             "iter_size": step.iter_size,
             "clip_gradients": step.clip_gradients,
             "settings": {field.name: getattr(settings, field.name) for field in fields(settings)},
@@ -49,6 +50,7 @@ def unpack(packed: dict[str, Any]) -> tuple[TrainingLoop, Scope, Settings]:
     scope, optimizer = packed["scope"], _from_name(packed["optimizer"])
     step = TrainingStep(packed["nets"], scope, optimizer, packed["iter_size"], packed["clip_gradients"])
     step.iteration = packed["iteration"]
+    step.resume_schedule(*packed.get("resumed_at", (0, 0)))
     with plain_tensors():
         step.state.gradient_norm.fill_(packed["gradient_norm"])
         for ref, tensor in step.state.history.items():

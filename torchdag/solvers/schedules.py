@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
 from numbers import Real
 
 from torchdag.errors import DefinitionError
@@ -120,3 +120,20 @@ class Warmup(_Policy):
         if iteration < self.warmup_iter:
             return self.start_factor + (1 - self.start_factor) * iteration / self.warmup_iter
         return 1.0 if self.then is None else self.then(iteration - self.warmup_iter)
+
+
+def steps_before(schedule: Callable[[int], float] | None, iteration: int) -> int:
+    """How often the rate has stepped before this iteration: a snapshot's `current_step`."""
+    if isinstance(schedule, Warmup):
+        return steps_before(schedule.then, iteration - schedule.warmup_iter)
+    return schedule.steps(iteration - 1) if isinstance(schedule, Step | MultiStep) and iteration > 0 else 0
+
+
+def resumed(schedule: Callable[[int], float] | None, iteration: int, steps: int) -> Callable[[int], float] | None:
+    """The schedule of a run that goes on at `iteration`. As in Caffe, a MultiStep's first `steps` are behind it."""
+    if isinstance(schedule, Warmup):
+        return replace(schedule, then=resumed(schedule.then, iteration - schedule.warmup_iter, steps))
+    if not isinstance(schedule, MultiStep) or steps <= schedule.steps(iteration):
+        return schedule
+    ahead = sorted(schedule.stepvalue)[steps:]
+    return replace(schedule, stepvalue=[max(iteration - 1, 0)] * steps + ahead)

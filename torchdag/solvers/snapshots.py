@@ -15,7 +15,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from torchdag import weights
+from torchdag import limits, weights
 from torchdag.dense import plain_tensors
 from torchdag.errors import FileError, RunError
 from torchdag.formats.files import FilePath, holding
@@ -27,6 +27,7 @@ from torchdag.layers.tensors import wide_dtype
 from torchdag.runtime import refs
 from torchdag.runtime.state import ScopeState
 from torchdag.solvers.optimizers import history_size
+from torchdag.solvers.schedules import MultiStep, Warmup, steps_before
 from torchdag.solvers.step import TrainingStep
 from torchdag.unnamed import renumbered
 
@@ -61,8 +62,7 @@ def save(step: TrainingStep, losses: deque[float], nets: Nets, prefix: FilePath,
             (torch.zeros(parameter.shape, dtype=dtype, device="cpu") if tensor is None else tensor.cpu()).numpy()
             for parameter, tensor in _history(step)
         ]
-    steps = getattr(step.optimizer.schedule, "steps", None)
-    current_step = steps(step.iteration - 1) if steps and step.iteration else 0
+    current_step = steps_before(step.optimizer.schedule, step.iteration)
     progress = json.dumps(progress_of(step, losses, nets)).encode()
     state = SavedState(step.iteration, model, current_step, arrays, progress)
     graph = _all_holders(step)
@@ -108,6 +108,8 @@ def restore(step: TrainingStep, losses: deque[float], nets: Nets, path: FilePath
                 f'{path} holds a history of shape {array.shape} for layer "{parameter.slot[0]}", which needs '
                 f"{parameter.shape}. Resume with the net that wrote it, or start from its weights alone."
             )
+    if isinstance(step.given_schedule, MultiStep | Warmup):
+        limits.STEPS.check(state.current_step, str(path), FileError)
     try:
         go_on = read_progress(json.loads(state.progress), step, losses, nets) if state.progress else None
     except (ValueError, TypeError, KeyError, AttributeError, RuntimeError, OverflowError) as error:
@@ -120,6 +122,7 @@ def restore(step: TrainingStep, losses: deque[float], nets: Nets, path: FilePath
             if tensor is not None:
                 tensor.copy_(torch.from_numpy(np.require(array, requirements="W")).reshape(parameter.shape))
     step.iteration = state.iteration
+    step.resume_schedule(state.iteration, state.current_step)
     step.state.steps[:] = state.iteration  # unless the progress has counted them
     losses.clear()
     if go_on:

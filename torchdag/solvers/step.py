@@ -29,6 +29,7 @@ from torchdag.solvers.buckets import Reducer
 from torchdag.solvers.optimizers import Optimizer, coefficients, counts_steps, step_size
 from torchdag.solvers.process_group import ProcessGroup
 from torchdag.solvers.reach import with_gradient
+from torchdag.solvers.schedules import resumed
 from torchdag.solvers.update import SolverState, update_ops, zero_op
 
 Batch = Feeds | Sequence[Any]
@@ -101,6 +102,7 @@ class TrainingStep:
         self.scope, self.graphs = state_of(scope), [graph_of(item) for item in self.nets]
         self.optimizer, self.iter_size, self.clip_gradients = optimizer, iter_size, clip_gradients
         self.iteration = 0
+        self.given_schedule, self.resumed_at = optimizer.schedule, (0, 0)
         self.group: ProcessGroup | None = None  # the ranks whose diffs are summed
         for item in self.nets:
             item.init(scope)
@@ -115,6 +117,11 @@ class TrainingStep:
 
     def set_lr(self, lr: float) -> None:
         self.optimizer = replace(self.optimizer, lr=lr)
+
+    def resume_schedule(self, iteration: int, steps: int) -> None:
+        """Follow a snapshot whose rate had stepped that often by that iteration."""
+        self.resumed_at = iteration, steps
+        self.optimizer = replace(self.optimizer, schedule=resumed(self.given_schedule, iteration, steps))
 
     def run(
         self,

@@ -161,6 +161,12 @@ def test_labels_must_be_as_many_as_the_classes(run):
     assert "has 4 names" in output
 
 
+@pytest.mark.parametrize(("name", "encoding"), [("狗", "gbk"), ("кот", "cp1251"), ("été", "cp1252")])
+def test_labels_that_are_not_utf8_are_refused_at_their_line(run, name, encoding):
+    Path("other.txt").write_bytes(f"blue\r\n{name}\r\nred".encode(encoding))
+    assert "other.txt, line 2: this is not UTF-8" in run(f"{PREDICT} green.png -labels other.txt", 1)
+
+
 def test_an_empty_flag_is_not_given_and_help_has_one_dash_too(run):
     assert "scores (1, 3)" in run(f"{PREDICT} green.png -blobs= -output out.npy")
     assert "-sigint_effect" in run("train -help")

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import io
 import os
 import warnings
 import zipfile
@@ -14,7 +15,6 @@ from torchdag.cli import opening
 from torchdag.data import read_image, read_mean
 from torchdag.errors import FileError, RunError
 from torchdag.formats.files import is_binary, read_checked, read_npy, replacing
-from torchdag.formats.prototxt import decode
 from torchdag.layers import DetectionOutput, Shape
 from torchdag.net import Net, graph_of
 
@@ -88,7 +88,11 @@ def _read_labels(path: str) -> list[str]:
     data = read_checked(path)
     if is_binary(data) or path.endswith(".prototxt"):
         raise FileError(f"{path} is not a list of labels. Give a text file with one class name on each line.")
-    return decode(data).rstrip().split("\n")
+    try:
+        return io.TextIOWrapper(io.BytesIO(data), "utf-8-sig").read().rstrip().split("\n")
+    except UnicodeDecodeError as error:
+        line = len(error.object[: error.end].splitlines())
+        raise FileError(f"{path}, line {line}: this is not UTF-8 text. Save the labels as UTF-8.") from None
 
 
 def _labels_for(classes: int, labels: Sequence[str], path: str) -> Sequence[str]:

@@ -3,21 +3,21 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any, BinaryIO
+from typing import Any
 
 import numpy as np
 
 from torchdag.data.images import decode_image
 from torchdag.errors import RunError
-from torchdag.formats.files import FilePath, read_bytes
+from torchdag.formats.files import Readable, as_source, read_bytes
 
 _LUMINANCE = (0.2125, 0.7154, 0.0721)  # scikit-image's
 
 
-def load_image(filename: FilePath | BinaryIO, color: bool = True) -> np.ndarray:
+def load_image(filename: Readable, color: bool = True) -> np.ndarray:
     """The image with 3 channels, or without `color` 1."""
-    data = filename.read() if hasattr(filename, "read") else read_bytes(filename)
-    image = decode_image(data, str(filename), 0)[:3][::-1].transpose(1, 2, 0) / 255
+    source = as_source(filename)
+    image = decode_image(read_bytes(source), str(source), 0)[:3][::-1].transpose(1, 2, 0) / 255
     if image.shape[2] == 1:
         image = image.repeat(3 if color else 1, axis=2)
     elif not color:

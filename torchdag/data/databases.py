@@ -2,8 +2,12 @@
 
 from __future__ import annotations
 
+import functools
+import mmap
 import os
 import shutil
+import subprocess
+import sys
 import tempfile
 import threading
 from collections.abc import Callable, Iterator, Sequence
@@ -68,7 +72,8 @@ def open_lmdb(path: str) -> Iterator[Database]:
         with _environment(lmdb, file) as environment:
             statistics = environment.stat()
             size, needed = os.path.getsize(file), (environment.info()["last_pgno"] + 1) * statistics["psize"]
-            if size < needed:  # reading past the end of a mapped file would kill the process
+            # LMDB does not write last pages that are free, so a short file may be whole.
+            if size < needed and not _is_whole(file, size, os.path.getmtime(file), os.path.dirname(lmdb.__path__[0])):
                 raise FileError(f"{file} is cut short: it has {size:,} of {needed:,} bytes. Copy or make it again.")
             with environment.begin() as reader:
                 yield Database(
@@ -82,6 +87,24 @@ def open_lmdb(path: str) -> Iterator[Database]:
         raise FileError(
             f"{path}: cannot be read as an LMDB: {error}. Check the path, and close the database if you have it open."
         ) from None
+
+
+_READ_ALL = """
+import sys
+sys.path.insert(0, sys.argv[2])
+import lmdb
+with lmdb.open(sys.argv[1], subdir=False, readonly=True, lock=False).begin() as reader:
+    for record in reader.cursor().iterprev():  # a cut takes the last records, as a rule
+        pass
+"""
+
+
+@functools.lru_cache
+def _is_whole(file: str, size: int, modified: float, packages: str) -> bool:
+    """Whether every record can be read. Another process tries, since reading past a mapped file's end kills it."""
+    if size % mmap.PAGESIZE:  # the rest of that page would read as zeros
+        return False
+    return subprocess.run([sys.executable, "-I", "-c", _READ_ALL, file, packages], capture_output=True).returncode == 0
 
 
 # The lmdb package lets a process open a database only once, so readers share it and the last one closes it.

@@ -18,6 +18,7 @@ from torchdag.data.prefetch import Batch, Read
 from torchdag.data.sampling import BatchId, shuffled
 from torchdag.data.transform import Transforming
 from torchdag.errors import FileError
+from torchdag.formats.files import shown
 from torchdag.layers.base import Shape, require
 from torchdag.layers.options import check_ints, check_paths
 from torchdag.layers.registry import register_layer
@@ -91,7 +92,7 @@ class ImageData(Transforming, Prefetching):
         for number, line in read_list(source, "an image's path and its label"):
             if not (parts := _LINE.fullmatch(line)):
                 raise FileError(
-                    f"{source}, line {number}: {line!r} does not end in a space and a whole number. "
+                    f"{source}, line {number}: '{shown(line)}' does not end in a space and a whole number. "
                     'Write a path and its label, as in "cats/1.jpg 0".'
                 )
             entries.append(_Entry(number, root + parts[1], int(parts[2])))

@@ -23,7 +23,7 @@ Images = np.ndarray | Sequence[np.ndarray]
 
 def read_mean(path: FilePath) -> np.ndarray:
     """A .binaryproto or .npy mean as float32 (channels, height, width), or (channels, 1, 1) if it has no pixels."""
-    is_npy = os.fspath(path).lower().endswith(".npy")
+    is_npy = isinstance(path, str | os.PathLike) and os.fspath(path).lower().endswith(".npy")
     mean = read_npy(path, np.float32) if is_npy else read_blob(path).astype(np.float32)
     if not (mean.size and mean.ndim and mean.size == np.prod(mean.shape[-3:])):
         raise FileError(f"{path} holds an array of shape {mean.shape}. A mean is (channels, height, width).")

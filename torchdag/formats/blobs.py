@@ -9,7 +9,7 @@ from google.protobuf.message import DecodeError
 
 from torchdag import limits
 from torchdag.errors import FileError
-from torchdag.formats.files import FilePath, holding, is_binary, read_checked
+from torchdag.formats.files import FilePath, holding, is_binary, known_mistake, read_bytes
 from torchdag.formats.schema import Message, binary_message
 from torchdag.layers.base import Shape
 
@@ -19,13 +19,23 @@ _LEGACY_AXES = ("num", "channels", "height", "width")
 
 def read_blob(path: FilePath) -> np.ndarray:
     """The blob in its stored shape, which is (1, channels, height, width) for a mean from compute_image_mean."""
-    data = read_checked(path)
-    if not is_binary(data):
-        raise FileError(f"{path} is text, not a blob. Give a .binaryproto file, such as compute_image_mean writes.")
-    if data.startswith(b"\x0a"):  # field 1 as a string, where a blob has a number
-        raise FileError(f"{path} looks like a caffemodel, not a single blob. Give the .binaryproto file.")
+    data = read_bytes(path)
     with holding(path):
-        return decode_blob(data, str(path))
+        try:
+            return decode_blob(data, str(path))
+        except FileError:
+            if problem := known_mistake(data) or _other_kind(data):
+                raise FileError(f"{path} {problem}") from None
+            raise
+
+
+def _other_kind(data: bytes) -> str | None:
+    """A guess, good only for wording a failure: a constant mean can look like text."""
+    if not is_binary(data):
+        return "is text, not a blob. Give a .binaryproto file, such as compute_image_mean writes."
+    if data.startswith(b"\x0a"):  # field 1 as a string, where a blob has a number
+        return "looks like a caffemodel, not a single blob. Give the .binaryproto file."
+    return None
 
 
 def decode_blob(encoded: bytes, where: str) -> np.ndarray:

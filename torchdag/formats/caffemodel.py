@@ -9,7 +9,7 @@ from google.protobuf.message import DecodeError
 
 from torchdag.errors import FileError
 from torchdag.formats.blobs import decode_blob, encode_blob, require_room
-from torchdag.formats.files import FilePath, First, is_binary, known_mistake, read_bytes, replacing
+from torchdag.formats.files import FilePath, FileSource, First, is_binary, known_mistake, read_bytes, replacing
 from torchdag.formats.schema import Message, binary_message
 from torchdag.formats.stored import LayerWeights, Stored, caffe_array, caffe_dtype
 from torchdag.graph.filtering import unique_names
@@ -17,7 +17,7 @@ from torchdag.graph.filtering import unique_names
 _TOO_LARGE = "Give a path that ends in .safetensors instead."
 
 
-def read_caffemodel(path: FilePath) -> Stored:
+def read_caffemodel(path: FileSource) -> Stored:
     """The file's blobs by layer. A repeated layer name gets #2, #3 and so on, as in a net."""
     net = _read_net(path)
     layers = [*(old.layer if old.HasField("layer") else old for old in net.layers), *net.layer]
@@ -46,7 +46,7 @@ def write_caffemodel(path: FilePath, net_name: str, layers: Sequence[LayerWeight
         require_room(path, file.tell(), _TOO_LARGE)
 
 
-def _read_net(path: FilePath) -> Message:
+def _read_net(path: FileSource) -> Message:
     data = read_bytes(path)
     try:
         net = binary_message("Net").FromString(data)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 import zipfile
 from collections.abc import Callable, Collection, Iterator, Mapping
-from typing import Any
+from typing import Any, BinaryIO
 
 import torch
 from torch import Tensor
@@ -13,7 +13,7 @@ from torch import Tensor
 from torchdag import limits
 from torchdag.dense import dense
 from torchdag.errors import FileError, RunError
-from torchdag.formats.files import SAFETENSORS, FilePath, holding, read_bytes, replacing
+from torchdag.formats.files import SAFETENSORS, FilePath, FileSource, holding, read_bytes, reading, replacing
 
 SUFFIXES = (".pt", ".pth")
 _WRAPPERS = re.compile(r"^((module|_orig_mod)\.)+")  # what DataParallel and torch.compile put before each key
@@ -22,7 +22,7 @@ _SAVE_AGAIN = "If you trust it, load it with torch, and write torch.save(model.s
 Rekey = Callable[[dict[str, Tensor]], dict[str, Tensor]]
 
 
-def is_checkpoint(path: FilePath) -> bool:
+def is_checkpoint(path: FileSource) -> bool:
     """torch writes a zip archive, and before 1.6 wrote a row of pickles."""
     head = read_bytes(path, 16)  # a safetensors file starts with a length, which may look like a pickle's start
     return re.match(rb"PK\x03\x04|\x80[\x02-\x05]", head) is not None and not re.match(SAFETENSORS, head)
@@ -38,9 +38,10 @@ def write_checkpoint(path: FilePath, state: Mapping[str, Tensor]) -> None:
             raise OSError(str(error.__context__ or error)) from error
 
 
-def read_checkpoint(path: FilePath, keys: Collection[str], rekey: Rekey) -> dict[str, Tensor]:
+def read_checkpoint(path: FileSource, keys: Collection[str], rekey: Rekey) -> dict[str, Tensor]:
     """The one state dict in the file that has any of a net's `keys`, once `rekey` has renamed its own."""
-    content = _load(path)
+    with reading(path) as file:
+        content = _load(path, file)
     if not isinstance(content, Mapping):
         raise FileError(f"{path} holds a {type(content).__name__}, not a state dict. Save model.state_dict() instead.")
     found = dict(_state_dicts(content, "checkpoint", set()))
@@ -64,11 +65,12 @@ def read_checkpoint(path: FilePath, keys: Collection[str], rekey: Rekey) -> dict
         raise FileError(f"{path}: {error}") from None
 
 
-def _load(path: FilePath) -> Any:
+def _load(path: FileSource, file: BinaryIO) -> Any:
     try:
-        with holding(path), open(path, "rb") as file:
-            if zipfile.is_zipfile(path) and _is_torchscript(path):
+        with holding(path):
+            if zipfile.is_zipfile(file) and _is_torchscript(file):
                 raise FileError(f"{path} is a TorchScript program, not a state dict. {_SAVE_AGAIN}")
+            file.seek(0)
             return torch.load(file, map_location="cpu", weights_only=True)
     except FileError:
         raise
@@ -84,8 +86,8 @@ def _load(path: FilePath) -> Any:
         ) from error
 
 
-def _is_torchscript(path: FilePath) -> bool:
-    with zipfile.ZipFile(path) as archive:
+def _is_torchscript(file: BinaryIO) -> bool:
+    with zipfile.ZipFile(file) as archive:
         return any(name.endswith("/constants.pkl") for name in archive.namelist())
 
 

@@ -7,20 +7,36 @@ import os
 import re
 import stat
 import uuid
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import BinaryIO
+from typing import Any, BinaryIO
 
 import numpy as np
 
 from torchdag import limits
 from torchdag.errors import FileError
 
+
+@dataclass(frozen=True)
+class InMemory:
+    """A file's content, which the caller gave in place of its path."""
+
+    data: bytes = field(repr=False)
+
+    def __str__(self) -> str:
+        return "The file in memory"
+
+
 FilePath = str | os.PathLike[str]
+FileSource = FilePath | InMemory
+Readable = FileSource | bytes | bytearray | memoryview | BinaryIO  # what a caller may give
 First = Callable[[Path], None] | None  # gets a new file that is whole, before that takes the old one's place
 
 _HEAD = 4096
+_SHOWN = 400
+_NOT_UTF8 = re.compile("[\udc80-\udcff]")  # how Python keeps such a byte of a path
 SAFETENSORS = rb"(?s).{4}\0{4}\{"  # the length of a JSON header in eight bytes, and then the header
 
 # What a file is when it is not what the caller took it for, judged by its first bytes.
@@ -39,24 +55,69 @@ _KNOWN = (
     (rb"\x93NUMPY", "is a numpy array (.npy), not one of Caffe's files. Read it with numpy.load."),
     (rb"PK\x03\x04", "is a zip archive or a torch checkpoint. Unpack it, or give Caffe's own file."),
     (rb"\x1f\x8b", "is compressed with gzip. Unpack it first."),
-    (rb"\xff\xfe|\xfe\xff", "is UTF-16 text. Save it as UTF-8 if it is a prototxt."),
+    (rb"\xff\xfe|\xfe\xff", "is UTF-16 text. If text is needed here, save it as UTF-8."),
 )
 
 
-def read_bytes(path: FilePath, count: int | None = None) -> bytes:
-    """The whole file, or its first `count` bytes."""
+def as_source(given: Readable) -> FileSource:
+    """A file object is read here, once, from where it stands to its end."""
+    if isinstance(given, str | os.PathLike | InMemory):
+        return given
     try:
-        with Path(path).open("rb") as file, holding(path):
-            if count is not None:
-                return file.read(count)
-            limits.FILE.check(size := os.fstat(file.fileno()).st_size, str(path), FileError)
-            chunks = [file.read(size)]
-            while chunk := file.read(1 << 20):  # a pipe tells no size, and may never end
-                limits.FILE.check(size := size + len(chunk), str(path), FileError)
-                chunks.append(chunk)
-            return b"".join(chunks)
+        content = given.read() if hasattr(given, "read") else given
+        return InMemory(content if isinstance(content, bytes) else memoryview(content).tobytes())
     except (OSError, TypeError, ValueError) as error:
-        raise FileError(f"{path}: cannot be read: {_reason(error)}. Check the path.") from error
+        raise FileError(
+            f"The {type(given).__name__} cannot be read as a file: {_reason(error)}. "
+            'Give a path, bytes, or a file that is open in the mode "rb".'
+        ) from None
+
+
+def as_sources(given: Readable | Sequence[Readable]) -> list[FileSource]:
+    is_several = isinstance(given, Sequence) and not isinstance(given, str | bytes | bytearray | memoryview)
+    files: Any = given if is_several else [given]
+    return [as_source(file) for file in files]
+
+
+@contextmanager
+def reading(path: FileSource) -> Iterator[BinaryIO]:
+    if not isinstance(path, str | os.PathLike | InMemory):
+        raise FileError(f"A file's path is needed here, not a {type(path).__name__} object.")
+    try:
+        with io.BytesIO(path.data) if isinstance(path, InMemory) else open(path, "rb") as file, holding(path):
+            yield file
+    except (OSError, ValueError) as error:
+        # Not chained: the cause would print the whole of a text that was given as a path.
+        raise FileError(f"{shown(str(path))}: cannot be read: {_reason(error)}. {_path_remedy(str(path))}") from None
+
+
+def shown(text: str) -> str:
+    """Text for a message: cut if it is long, and with the bytes that are not UTF-8 as escapes."""
+    start = _NOT_UTF8.sub(lambda byte: f"\\x{ord(byte[0]) & 0xFF:x}", text[:_SHOWN])
+    return start if len(text) <= _SHOWN else f"{start}... ({len(text):,} characters)"
+
+
+def _path_remedy(path: str) -> str:
+    if _NOT_UTF8.search(path):
+        return "The path is not UTF-8. If it comes from a list, save that as UTF-8."
+    if "\\" in path and os.sep != "\\":
+        return "The path has backslashes, as on Windows. Write / in their place."
+    return "Check the path."
+
+
+def read_bytes(path: FileSource, count: int | None = None) -> bytes:
+    """The whole file, or its first `count` bytes."""
+    if isinstance(path, InMemory):
+        return path.data[:count]
+    with reading(path) as file:
+        if count is not None:
+            return file.read(count)
+        limits.FILE.check(size := os.fstat(file.fileno()).st_size, str(path), FileError)
+        chunks = [file.read(size)]
+        while chunk := file.read(1 << 20):  # a pipe tells no size, and may never end
+            limits.FILE.check(size := size + len(chunk), str(path), FileError)
+            chunks.append(chunk)
+        return b"".join(chunks)
 
 
 def read_checked(path: FilePath) -> bytes:
@@ -91,7 +152,7 @@ def is_binary(data: bytes) -> bool:
 
 
 @contextmanager
-def holding(path: FilePath) -> Iterator[None]:
+def holding(path: FileSource) -> Iterator[None]:
     """Blames the file when a block that holds its content runs out of memory."""
     try:
         yield

@@ -11,23 +11,41 @@ import numpy as np
 
 from torchdag import limits
 from torchdag.errors import FileError
-from torchdag.formats.files import FilePath, First, holding, known_mistake, read_bytes, replacing
+from torchdag.formats.files import (
+    FilePath,
+    FileSource,
+    First,
+    InMemory,
+    holding,
+    known_mistake,
+    read_bytes,
+    reading,
+    replacing,
+)
 from torchdag.optional import need
 
 
-def is_hdf5(head: bytes) -> bool:
-    return head.startswith(b"\x89HDF\r\n")
+def is_hdf5(path: FileSource) -> bool:
+    """As h5py.is_hdf5, which may not be installed. The signature follows a user block of 0, 512, 1024... bytes."""
+    with reading(path) as file:
+        size = file.seek(0, io.SEEK_END)
+        for start in (0, *(1 << power for power in range(9, size.bit_length()))):
+            file.seek(start)
+            if file.read(6) == b"\x89HDF\r\n":
+                return True
+    return False
 
 
 @contextmanager
-def open_hdf5(path: FilePath) -> Iterator[Any]:
+def open_hdf5(path: FileSource) -> Iterator[Any]:
     """An h5py.File to read. What h5py raises inside the block, as for a missing dataset, becomes a FileError too."""
     h5py = need("h5py", "data", f"Reading {path} as HDF5")
-    head = read_bytes(path, 4096)
-    if not h5py.is_hdf5(path):
-        raise FileError(f"{path} {known_mistake(head) or 'is not an HDF5 file. Check the path.'}")
+    if not is_hdf5(path):
+        raise FileError(f"{path} {known_mistake(read_bytes(path, 4096)) or 'is not an HDF5 file. Check the path.'}")
     try:
-        with h5py.File(path, "r") as file, holding(path):
+        # Not a BytesIO, in which h5py would look for the target of a link to another file.
+        source = h5py.h5f.open_file_image(path.data) if isinstance(path, InMemory) else path
+        with h5py.File(source, "r") as file, holding(path):
             yield file
     except (OSError, AttributeError, KeyError, OverflowError, RuntimeError, TypeError, ValueError) as error:
         raise FileError(

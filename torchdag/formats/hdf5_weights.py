@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 import warnings
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
 import torch
 
+from torchdag import limits
 from torchdag.errors import FileError
-from torchdag.formats.files import FilePath, First
+from torchdag.formats.files import FilePath, FileSource, First
 from torchdag.formats.hdf5 import create_hdf5, open_hdf5, read_dataset
 from torchdag.formats.stored import LayerWeights, Stored, caffe_array, in_order, split_key
 
@@ -18,11 +19,14 @@ from torchdag.formats.stored import LayerWeights, Stored, caffe_array, in_order,
 _SLASH = "%2F"
 
 
-def read_hdf5_weights(path: FilePath) -> Stored:
+def read_hdf5_weights(path: FileSource) -> Stored:
     stored: Stored = {}
 
-    def take(key: str | bytes, item: Any) -> None:
-        key = key.decode(errors="replace") if isinstance(key, bytes) else key
+    def take(key: str, item: Any) -> None:
+        if item is None:
+            raise FileError(
+                f'{path}: "/data/{key}" is a link to nothing. If it leads to a file, put that in its place.'
+            )
         if not _is_group(item) and (slot := split_key(key)):
             if item.dtype.kind not in "fiu" or item.shape is None:
                 raise FileError(f'{path}: "/data/{key}" holds no numbers, but {item.dtype}. Save it as floats.')
@@ -37,8 +41,19 @@ def read_hdf5_weights(path: FilePath) -> Stored:
                 f'{path} is an HDF5 file without the group "data" of Caffe\'s weights; it holds {list(file)[:5]}. '
                 "Give a file that Caffe or save_weights wrote."
             )
-        file["data"].visititems(take)
+        for count, (key, item) in enumerate(_walk(file["data"], "", ())):
+            limits.ENTRIES.check(count, str(path), FileError)  # links can multiply a few groups without measure
+            take(key, item)
         return in_order(stored, [name.replace(_SLASH, "/") for name in file["data"] if isinstance(name, str)])
+
+
+def _walk(group: Any, prefix: str, above: tuple[Any, ...]) -> Iterator[tuple[str, Any]]:
+    """All that is in a group, under each of its names. h5py's visititems skips links."""
+    for name, item in group.items():
+        key = prefix + (name.decode(errors="replace") if isinstance(name, bytes) else name)
+        yield key, item
+        if _is_group(item) and item not in (*above, group):
+            yield from _walk(item, f"{key}/", (*above, group))
 
 
 def write_hdf5_weights(path: FilePath, layers: Sequence[LayerWeights], first: First = None) -> None:

@@ -15,7 +15,7 @@ from google.protobuf.message import DecodeError
 from torchdag.errors import FileError
 from torchdag.formats.blobs import decode_blob, encode_blob, require_room, stored_bytes
 from torchdag.formats.caffemodel import write_caffemodel
-from torchdag.formats.files import FilePath, First, is_binary, read_bytes, read_checked, replacing
+from torchdag.formats.files import FilePath, First, is_binary, read_checked, replacing
 from torchdag.formats.hdf5 import create_hdf5, is_hdf5, open_hdf5, read_dataset
 from torchdag.formats.hdf5_weights import write_hdf5_weights
 from torchdag.formats.schema import binary_message
@@ -94,7 +94,7 @@ def _c_string(text: bytes) -> np.ndarray:
 
 
 def read_state(path: FilePath) -> SavedState:
-    if is_hdf5(read_bytes(path, 8)):
+    if is_hdf5(path):
         return _read_hdf5(path)
     data = read_checked(path)
     if not is_binary(data):

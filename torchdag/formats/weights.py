@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from torchdag.formats.caffemodel import read_caffemodel, write_caffemodel
-from torchdag.formats.files import SAFETENSORS, FilePath, holding, read_bytes
+from torchdag.formats.files import SAFETENSORS, FilePath, FileSource, holding, read_bytes
 from torchdag.formats.hdf5 import is_hdf5
 from torchdag.formats.hdf5_weights import read_hdf5_weights, write_hdf5_weights
 from torchdag.formats.safetensors_weights import read_safetensors, write_safetensors
@@ -15,12 +15,11 @@ from torchdag.formats.stored import LayerWeights, Stored
 from torchdag.layers.base import Shape
 
 
-def read_weights(path: FilePath) -> Stored:
-    head = read_bytes(path, 16)
+def read_weights(path: FileSource) -> Stored:
     with holding(path):
-        if is_hdf5(head):
+        if is_hdf5(path):
             return read_hdf5_weights(path)
-        if re.match(SAFETENSORS, head):
+        if re.match(SAFETENSORS, read_bytes(path, 16)):
             return read_safetensors(path)
         return read_caffemodel(path)
 

@@ -41,8 +41,9 @@ def read_hdf5_weights(path: FileSource) -> Stored:
                 f'{path} is an HDF5 file without the group "data" of Caffe\'s weights; it holds {list(file)[:5]}. '
                 "Give a file that Caffe or save_weights wrote."
             )
-        for count, (key, item) in enumerate(_walk(file["data"], "", ())):
-            limits.ENTRIES.check(count, str(path), FileError)  # links can multiply a few groups without measure
+        groups = 0
+        for key, item in _walk(file["data"], "", ()):
+            limits.LAYERS.check(groups := groups + _is_group(item), str(path), FileError)  # links can multiply them
             take(key, item)
         return in_order(stored, [name.replace(_SLASH, "/") for name in file["data"] if isinstance(name, str)])
 

@@ -15,7 +15,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from torchdag import limits, weights
+from torchdag import weights
 from torchdag.dense import plain_tensors
 from torchdag.errors import FileError, RunError
 from torchdag.formats.files import FilePath, holding
@@ -32,6 +32,7 @@ from torchdag.solvers.step import TrainingStep
 from torchdag.unnamed import renumbered
 
 Nets = Sequence[tuple[Graph, ScopeState]]  # the nets that train, then the test nets
+_MOST_STEPS = 1_000_000  # of the rate; a resumed MultiStep lists each
 
 
 def paths(prefix: FilePath, iteration: int, hdf5: bool) -> tuple[str, str]:
@@ -108,8 +109,8 @@ def restore(step: TrainingStep, losses: deque[float], nets: Nets, path: FilePath
                 f'{path} holds a history of shape {array.shape} for layer "{parameter.slot[0]}", which needs '
                 f"{parameter.shape}. Resume with the net that wrote it, or start from its weights alone."
             )
-    if isinstance(step.given_schedule, MultiStep | Warmup):
-        limits.STEPS.check(state.current_step, str(path), FileError)
+    if isinstance(step.given_schedule, MultiStep | Warmup) and state.current_step > _MOST_STEPS:
+        raise FileError(f"{path} is damaged: its current_step is {state.current_step:,}. Use an earlier snapshot.")
     try:
         go_on = read_progress(json.loads(state.progress), step, losses, nets) if state.progress else None
     except (ValueError, TypeError, KeyError, AttributeError, RuntimeError, OverflowError) as error:

@@ -17,7 +17,7 @@ CONV = {"num_output": 2, "kernel_size": 2}
         ("Accuracy", {"top_k": 0}, "top_k must be at least 1"),
         ("ArgMax", {"top_k": 0}, "top_k must be at least 1"),
         ("BatchNorm", {"eps": -1}, "eps"),
-        ("BatchNorm", {"moving_average_fraction": 2}, "moving_average_fraction"),
+        ("BatchNorm", {"moving_average_fraction": "2"}, "moving_average_fraction"),
         ("Clip", {"min": 2, "max": 1}, "must not exceed"),
         ("Concat", {"axis": 2, "concat_dim": 2}, "not both"),
         ("Convolution", {"num_output": 2}, "give kernel_size"),

@@ -14,15 +14,20 @@ from torchdag.layers.base import Context, Layer, Param, Shape, canonical_axis, r
 from torchdag.layers.fillers import Filler, check_fillers
 from torchdag.layers.options import as_tuple, check_choice, check_floats, check_ints, real_number
 from torchdag.layers.registry import register_layer
-from torchdag.layers.tensors import as_terms, reshaped, scaled, wide_dtype, widened
+from torchdag.layers.tensors import as_terms, reshaped, scaled, summed_to, wide_dtype, widened
 
 EltwiseOp = Literal["PROD", "SUM", "MAX"]
 ReductionOp = Literal["SUM", "ASUM", "SUMSQ", "MEAN"]
 
 
+def _is_gate(shape: Shape, images: Shape) -> bool:
+    """Whether it is (N, C, 1, 1) for (N, C, H, W). OpenCV spreads that over each plane, where Caffe refuses it."""
+    return len(shape) == len(images) >= 4 and all(size == 1 for size in shape[2:]) and shape[:2] == images[:2]
+
+
 @register_layer
 class Eltwise(Layer):
-    """The sum, product or maximum of bottoms of one shape. A sum weighs them by `coeff`.
+    """The sum, product or maximum of bottoms of one shape, or of (N, C, 1, 1) gates. A sum weighs them by `coeff`.
 
     A product's gradient never divides, so `stable_prod_grad` changes nothing.
     """
@@ -43,9 +48,15 @@ class Eltwise(Layer):
             len(self.coeff) in (0, len(bottoms)),
             f"it has {len(self.coeff)} coeff values for {len(bottoms)} bottoms; give one for each bottom.",
         )
+        top = bottoms[0]
         for shape in bottoms[1:]:
-            require(shape == bottoms[0], f"the shapes {bottoms[0]} and {shape} differ; Scale can broadcast a product.")
-        return [bottoms[0]]
+            if _is_gate(top, shape):
+                top = shape
+            require(
+                shape == top or _is_gate(shape, top),
+                f"the shapes {top} and {shape} differ; Scale can broadcast a product.",
+            )
+        return [top]
 
     def forward(self, ctx: Context, *bottoms: Tensor) -> Tensor:
         if self.operation == "SUM":
@@ -66,6 +77,10 @@ class Eltwise(Layer):
         return top
 
     def backward(self, ctx: Context, top_diff: Tensor) -> Sequence[Tensor]:
+        return [*map(summed_to, self._diffs(ctx, top_diff), ctx.bottom_shapes)]
+
+    def _diffs(self, ctx: Context, top_diff: Tensor) -> Sequence[Tensor]:
+        """Each bottom's diff, in the top's shape."""
         count = len(ctx.bottom_shapes)
         if self.operation == "SUM":
             return [scaled(top_diff, coeff) for coeff in self.coeff or (1,) * count]
@@ -94,6 +109,8 @@ class _Spanning(Layer):
     def operand_axes(self, bottoms: Sequence[Shape]) -> slice:
         """The axes of the first bottom that the operand covers."""
         shape = bottoms[0]
+        if self._has_gate(bottoms):
+            return slice(0, 2)
         count = len(bottoms[1]) if len(bottoms) == 2 else self.num_axes
         if count == 0:
             return slice(0, 0)
@@ -102,17 +119,23 @@ class _Spanning(Layer):
         require(end <= len(shape), f"a span of {count} axes from axis {start} does not fit {len(shape)} axes.")
         return slice(start, end)
 
+    def _has_gate(self, bottoms: Sequence[Shape]) -> bool:
+        if len(bottoms) == 1 or not _is_gate(bottoms[1], bottoms[0]):
+            return False
+        # Two equal shapes from axis 0 keep Caffe's meaning, in which the operand covers every axis.
+        return self.axis == 1 or (self.axis == 0 and bottoms[0] != bottoms[1])
+
     def top_shapes(self, bottoms: Sequence[Shape], tops: int) -> Sequence[Shape]:
         span = self.operand_axes(bottoms)
         require(
-            len(bottoms) == 1 or bottoms[1] == bottoms[0][span],
+            len(bottoms) == 1 or self._has_gate(bottoms) or bottoms[1] == bottoms[0][span],
             f"the second bottom must match the first from axis {span.start}, which is {bottoms[0][span]}; check axis.",
         )
         return [bottoms[0]]
 
     def _aligned(self, ctx: Context, operand: Tensor) -> Tensor:
         """The operand with the trailing axes that make it broadcast over the bottom."""
-        trailing = len(ctx.bottom_shapes[0]) - self.operand_axes(ctx.bottom_shapes).stop
+        trailing = len(ctx.bottom_shapes[0]) - self.operand_axes(ctx.bottom_shapes).start - operand.dim()
         return reshaped(operand, (*operand.shape, *[1] * trailing))
 
     def _summed(self, ctx: Context, diff: Tensor) -> Tensor:
@@ -156,7 +179,7 @@ class Scale(_Spanning):
         if self.bias_term and (bias_diff := ctx.param_diffs[-1]) is not None:
             bias_diff.add_(self._summed(ctx, top_diff))
         if factor is not None:
-            factor_diff = self._summed(ctx, top_diff * bottom) if ctx.needs_diff[1] else None
+            factor_diff = reshaped(self._summed(ctx, top_diff * bottom), factor.shape) if ctx.needs_diff[1] else None
             return top_diff * self._aligned(ctx, factor), factor_diff
         if (factor_diff := ctx.param_diffs[0]) is not None:
             factor_diff.add_(self._summed(ctx, top_diff * bottom))
@@ -181,7 +204,7 @@ class Bias(_Spanning):
 
     def backward(self, ctx: Context, top_diff: Tensor) -> Sequence[Tensor | None]:
         if not ctx.params:
-            return top_diff, self._summed(ctx, top_diff) if ctx.needs_diff[1] else None
+            return top_diff, reshaped(self._summed(ctx, top_diff), ctx.bottom_shapes[1]) if ctx.needs_diff[1] else None
         if (bias_diff := ctx.param_diffs[0]) is not None:
             bias_diff.add_(self._summed(ctx, top_diff))
         return [top_diff]

@@ -124,9 +124,14 @@ class BatchNorm(ChannelNorm):
             not (self.filler and self.is_nvcaffes),
             "with filler it is Intel Caffe's, whose own factor and bias are not supported; put a Scale after it.",
         )
-        fraction = self.moving_average_fraction
-        require(0 <= fraction <= 1, f"moving_average_fraction must be from 0 to 1, not {fraction}.")
         require(self.eps >= 0, f"eps must not be negative, but is {self.eps}.")
+
+    def forward(self, ctx: Context, bottom: Tensor) -> Tensor:
+        # Deploy files have values such as 999.982, which do no harm until training makes the statistics overflow.
+        if ctx.training and self.uses_batch(ctx.training):
+            fraction = self.moving_average_fraction
+            require(0 <= fraction <= 1, f"to train, moving_average_fraction must be from 0 to 1, not {fraction}.")
+        return super().forward(ctx, bottom)
 
     @property
     def is_nvcaffes(self) -> bool:

@@ -115,9 +115,9 @@ def eltwise(layer: layers.Eltwise, ctx: NodeContext, *bottoms: Blob) -> str:
 @converts(layers.Scale, layers.Bias)
 def spanning(layer: layers.Scale | layers.Bias, ctx: NodeContext, bottom: Blob, *given: Blob) -> str:
     """The operands are the second bottom, if there is one, and then the parameters."""
-    trailing = len(bottom.dims) - layer.operand_axes([blob.shape for blob in (bottom, *given)]).stop
-    operands: list[Operand] = [ctx.unsqueeze(blob, trailing) for blob in given]
-    operands += [param.reshape(param.shape + (1,) * trailing) for param in ctx.params]
+    axes = len(bottom.dims) - layer.operand_axes([blob.shape for blob in (bottom, *given)]).start
+    operands: list[Operand] = [ctx.unsqueeze(blob, axes - len(blob.dims)) for blob in given]
+    operands += [param.reshape(param.shape + (1,) * (axes - param.ndim)) for param in ctx.params]
     top = bottom.name if isinstance(layer, layers.Bias) else ctx.op("Mul", bottom, operands.pop(0))
     return ctx.chain("Add", top, *operands)
 

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import os
+import warnings
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, partial
 from types import MappingProxyType
 from typing import TYPE_CHECKING, Any, TypedDict
 
@@ -20,14 +21,17 @@ from torchdag.dot import picture_of, render
 from torchdag.errors import DefinitionError, Error, RunError, suggest
 from torchdag.formats.binary_nets import suspecting_a_swap
 from torchdag.formats.prototxt import format_net, parse_net, read_net, write_net
+from torchdag.formats.unknown import refuse_unread
 from torchdag.graph.build import build_graph
 from torchdag.graph.graph import Graph
+from torchdag.graph.open_inputs import GIVE_A_SHAPE
+from torchdag.graph.part import take_part
 from torchdag.graph.ranges import find_range
 from torchdag.graph.summary import LayerInfo, format_table, list_layers
 from torchdag.layers import Shape
 from torchdag.layers.base import Cursor
 from torchdag.layers.definition import NetDef, State
-from torchdag.layers.options import whole_number
+from torchdag.layers.options import as_tuple, whole_number
 from torchdag.runtime import refs
 from torchdag.runtime.engine import Engine
 from torchdag.runtime.feeds import Feeds, name_list
@@ -55,6 +59,10 @@ class NetOptions(TypedDict, total=False):
     debug_info: bool | None
     disable: Iterable[str] | None
     """The optimisations to switch off, out of `Net.OPTIMIZATIONS`."""
+    outputs: Iterable[str] | None
+    """The blobs that the net is to give. It has only the layers that they need, so the others may be unknown."""
+    shapes: Mapping[str, Sequence[int]] | None
+    """Blobs that become inputs of these shapes, in place of the layers that write them."""
 
 
 class Net:
@@ -65,9 +73,21 @@ class Net:
     def __init__(self, definition: NetDef, **options: Unpack[NetOptions]) -> None:
         if not isinstance(definition, NetDef):
             raise DefinitionError("Make a net with Net.load(path), Net.parse(text) or a Builder.")
-        self._definition = _configure(definition, {key: value for key, value in options.items() if value is not None})
+        # `with_state` starts again from the whole, since another state may need other layers for the same part.
+        self._whole = _configure(definition, {key: value for key, value in options.items() if value is not None})
+        self._part = _part_options(options)
+        self._definition = _part_of(self._whole, self._part) if self._part else self._whole
         self._graph = build_graph(self._definition)
+        if outputs := self._part.get("outputs"):
+            self._graph = replace(self._graph, outputs=outputs)
         self._engine = Engine(self._graph, self._definition)
+        for name in self._graph.assumed_inputs:
+            warnings.warn(
+                f'The input "{name}" has no real shape, so the parameters are made for '
+                f"{self._graph.shapes[self._graph.inputs[name]]}. Calls may feed other sizes. If the weights do not "
+                f"fit, give the real one: {GIVE_A_SHAPE.format(name)}.",
+                stacklevel=3,
+            )
 
     @classmethod
     def load(cls, path: Path, *, allow_python: bool = False, **options: Unpack[NetOptions]) -> Net:
@@ -75,21 +95,22 @@ class Net:
         if isinstance(path, str) and "{" in path and not os.path.exists(path) and "layer" in path:
             raise DefinitionError("Net.load takes a path. For the text of a prototxt, use Net.parse.")
         with suspecting_a_swap(path):
-            return cls(read_net(path, allow_python), **options)
+            return cls(read_net(path, allow_python, in_part=_is_partial(options)), **options)
 
     @classmethod
     def parse(cls, text: str, *, allow_python: bool = False, **options: Unpack[NetOptions]) -> Net:
-        return cls(parse_net(text, allow_python=allow_python), **options)
+        return cls(parse_net(text, allow_python=allow_python, in_part=_is_partial(options)), **options)
 
     def with_state(self, **options: Unpack[NetOptions]) -> Net:
         """The same definition under another phase, stages or level. In one scope, the two share parameters."""
-        return Net(self._definition, **options)
+        given: dict[str, Any] = {key: value for key, value in options.items() if value is not None}
+        return Net(self._whole, **(self._part | given))
 
     def to_prototxt(self) -> str:
         return format_net(self._definition)
 
     def save(self, path: Path) -> None:
-        """Write the definition as prototxt, with the layers of every phase."""
+        """Write the definition as prototxt, with the layers of every phase. Of a part, it has just that part."""
         write_net(self._definition, path)
 
     @property
@@ -134,7 +155,7 @@ class Net:
         return views
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Net, (self._definition,)
+        return partial(Net, **self._part) if self._part else Net, (self._whole,)
 
     if not TYPE_CHECKING:  # a type checker should go on refusing unknown attributes
 
@@ -181,7 +202,7 @@ class Net:
     @cached_property
     def _phases(self) -> list[Graph]:
         """This net's graph, and the other phase's if that may have other layers."""
-        if any(layer.include or layer.exclude for layer in self._definition.layers):
+        if any(layer.include or layer.exclude for layer in self._whole.layers):
             with suppress(Error):  # its data may be missing, say
                 return [self._graph, graph_of(self.with_state(phase="test" if self.phase == "train" else "train"))]
         return [self._graph]
@@ -272,6 +293,33 @@ def engine_of(net: Net) -> Engine:
 
 def graph_of(net: Net) -> Graph:
     return engine_of(net).graph
+
+
+def _is_partial(options: NetOptions) -> bool:
+    return bool(options.get("outputs") or options.get("shapes"))
+
+
+def _part_options(options: NetOptions) -> dict[str, Any]:
+    """Those of `outputs` and `shapes` that are given, as copies."""
+    outputs, shapes = as_tuple(options.get("outputs") or ()), options.get("shapes") or {}
+    if not all(isinstance(name, str) for name in outputs):
+        raise DefinitionError(f'outputs takes the names of blobs, as in ["fc7"], not {outputs!r}.')
+    if not isinstance(shapes, Mapping) or not all(isinstance(shape, Sequence) for shape in shapes.values()):
+        raise DefinitionError(f'shapes maps blobs to shapes, as in {{"data": (1, 3, 227, 227)}}, not {shapes!r}.')
+    part = {
+        "outputs": tuple(dict.fromkeys(outputs)),
+        "shapes": {name: tuple(shape) for name, shape in shapes.items()},
+    }
+    return {key: value for key, value in part.items() if value}
+
+
+def _part_of(whole: NetDef, options: Mapping[str, Any]) -> NetDef:
+    try:
+        part = take_part(whole, options.get("outputs", ()), options.get("shapes", {}))
+        refuse_unread(part.layers)
+    except DefinitionError as error:
+        raise DefinitionError(f"{whole.source}: {error}" if whole.source else str(error)) from None
+    return part
 
 
 def _configure(definition: NetDef, options: dict[str, Any]) -> NetDef:

@@ -65,6 +65,24 @@ def test_train_resume_and_test(run):
     assert "Iteration 4, 2 history blobs" in run("inspect solver_iter_4.solverstate")
 
 
+def test_a_part_of_a_net_runs_without_its_data_or_its_unknown_layers(run):
+    boxes = 'layer { name: "boxes" type: "Boxes" bottom: "scores" top: "boxes" }'
+    Path("fork.prototxt").write_text(FILES["train.prototxt"].replace("DummyData", "ForkData") + boxes)
+    message = run("inspect fork.prototxt", 1)
+    assert "-blobs scores" in message and "-shape data=" in message
+    flags = "-model fork.prototxt -weights eye.caffemodel -blobs scores -shape data=1,3,4,4"
+    assert "200.0000  1\n" in run(f"predict {flags} green.png")
+    assert "The weights fill every layer." in run(f"inspect {flags}")
+    assert "such as data=1,3,227,227" in run("inspect fork.prototxt -shape 1,3,4,4", 2)
+
+
+@pytest.mark.filterwarnings("ignore:.*no real shape")
+@pytest.mark.parametrize("shape", ["", "input_dim: [1, 3, 1, 1]"])
+def test_an_image_keeps_its_size_where_the_net_gives_none(run, shape):
+    Path("open.prototxt").write_text(f'input: "x" {shape} layer {{ type: "ReLU" bottom: "x" top: "y" }}')
+    assert "y (1, 3, 7, 9)" in run("predict -model open.prototxt green.png")
+
+
 def test_ctrl_c_snapshots_and_exits(run):
     Path("long.prototxt").write_text(FILES["solver.prototxt"].replace("6 snapshot: 4", "99999999"))
     root = Path(td.__file__).parent.parent

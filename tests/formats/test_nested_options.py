@@ -81,7 +81,7 @@ def test_nested_options_read_back_equal(layer):
     ],
 )
 def test_a_mistake_in_a_nested_block_is_named(options, message):
-    with pytest.raises(td.Error, match=f'"it".*{message}'):
+    with pytest.raises(td.Error, match=f'(?=.*"it").*{message}'):
         read(options)
 
 

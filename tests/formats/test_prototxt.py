@@ -93,7 +93,9 @@ def test_net_level_inputs_become_the_first_layer(shapes):
         (NET.replace("InnerProduct", "innerproduct"), ['"fc"', 'Did you mean "InnerProduct"']),
         (NET.replace('top: "y"', 'top: "y" blobs { data: 1 }'), ['"fc"', "blobs", "caffemodel"]),
         ('input: "a" input_dim: [1, 2, 3]', ["need 4 input_dim", "has 3"]),
-        ('input: "a"', ["need 1 input_shape", "has 0"]),
+        ('input: ["a", "b"] input_shape { dim: 1 }', ["need 2 input_shape", "has 1"]),
+        (NET.replace("dim: 4 dim: 4", "dim: 4,4"), ["line 3", "decimal comma", "write a list"]),
+        (NET.replace('top: "y"', 'top: "y" loss_weight: 0,5'), ["line 5", "decimal comma"]),
         ('net: "train.prototxt" base_lr: 0.1', ["solver"]),
         ("# Only a comment.", ["empty"]),
         ("", ["empty"]),
@@ -119,7 +121,7 @@ def test_one_error_lists_all_unknown_types_and_blocks():
     for word in ('"Warp"', '"Twist"', '"warp_param", on line 2', '"glow_param", on line 4', "register_layer"):
         assert word in message
     assert "ghost_param" not in message
-    assert "quoted_param" not in message
+    assert 'block "quoted_param' not in message
 
 
 def test_only_misspellings_get_a_suggestion():
@@ -130,8 +132,68 @@ def test_only_misspellings_get_a_suggestion():
     assert "Did you mean" not in str(caught.value)
 
 
+@pytest.mark.parametrize(
+    "layer", ['type: "Convolution3D"', 'type: "ImageSegData"', 'type: "Data" data_param { cache_size: 1 stale: 1 }']
+)
+def test_a_forks_name_is_no_misspelling(layer):
+    with pytest.raises(td.Error, match="does not know") as caught:
+        td.Net.parse(f"layer {{ {layer} }}")
+    assert "Did you mean" not in str(caught.value)
+
+
+def test_one_error_lists_all_unknown_fields_and_values():
+    with pytest.raises(td.Error) as caught:
+        td.Net.parse("""tint: [1, 2]
+            layer { name: "a" type: "ReLU" relu_param { wobble: "}" negative_slope: 1 sway { deep: 1 } } }
+            layer { name: "b" type: "Pooling" pooling_param < pool: MEDIAN > top: "b" glow # a comment
+                : -1e-3 }
+            layer { name: "c" type: "ReLU" relu_param { wobble: 2 } }
+            spin: true""")
+    lines = [line.partition(".")[0].strip() for line in str(caught.value).splitlines() if line.startswith("  ")]
+    assert lines == [
+        'NetParameter has no field "tint", on line 1',
+        'ReLUParameter has no field "wobble", on line 2, in layer "a" and 1 more',
+        'ReLUParameter has no field "sway", on line 2, in layer "a"',
+        'pool: MEDIAN in PoolingParameter, on line 3, in layer "b"',
+        'LayerParameter has no field "glow", on line 3, in layer "b"',
+        'NetParameter has no field "spin", on line 6',
+    ]
+
+
+DATA = 'layer { name: "d" type: "HDF5Data" top: "x" hdf5_data_param { batch_size: 1 source: "%s" } }\n'
+
+
+@pytest.mark.parametrize(
+    ("source", "words"),
+    [
+        ("数据.txt".encode("gbk"), "not UTF-8"),
+        ("données.txt".encode("cp1252"), "not UTF-8"),
+        (rb"data\train.txt", "Windows path"),
+        (rb"C:\Users\list.txt", "Windows path"),
+        (rb"data\2017.txt", "Windows path"),
+        (b"data\\", "Windows path"),
+    ],
+)
+@pytest.mark.filterwarnings("ignore:invalid escape")
+def test_a_mangled_path_is_named_in_a_net_and_in_a_solver(tmp_path, source, words):
+    with pytest.raises(td.Error, match=words):
+        load(tmp_path, DATA.encode() % source)
+    (tmp_path / "solver.prototxt").write_bytes(b'snapshot_prefix: "%s"\n' % source)
+    with pytest.raises(td.Error, match=words):
+        td.Solver.load(tmp_path / "solver.prototxt")
+
+
+def test_names_that_are_not_utf8(tmp_path):
+    with pytest.warns(UserWarning, match="not UTF-8"):
+        assert load(tmp_path, NET.replace('"fc"', '"fé"').encode("cp1252")).shapes["y"] == (2, 5)
+    with pytest.raises(td.Error, match='"fc".*its top.*not UTF-8'):  # two blobs could become one
+        load(tmp_path, NET.replace('"y"', '"é"').encode("cp1252"))
+    with pytest.raises(td.Error, match="line 5.*not UTF-8"):
+        load(tmp_path, NET.replace('"y"', "“y”").encode("cp1252"))
+
+
 def test_an_unknown_field_does_not_hide_unknown_types():
-    with pytest.raises(td.Error, match="(?s)wobble.*Twist"):
+    with pytest.raises(td.Error, match="(?s)Twist.*wobble"):
         td.Net.parse('layer { type: "ReLU" relu_param { wobble: 1 } } layer { type: "Twist" }')
 
 

@@ -29,6 +29,13 @@ def size(text: str) -> tuple[int, int]:
     return height, width
 
 
+def shape(text: str) -> tuple[str, tuple[int, ...]]:
+    name, _, sizes = text.rpartition("=")
+    if not name or not re.fullmatch(r"\d+([,x]\d+)*", sizes):
+        raise argparse.ArgumentTypeError(f"it takes a blob's name and its shape, such as data=1,3,227,227, not {text}")
+    return name, tuple(map(int, re.split("[,x]", sizes)))
+
+
 def capabilities(text: str) -> list[tuple[int, int]]:
     if not re.fullmatch(r"\d+\.\d(,\d+\.\d)*", text):
         raise argparse.ArgumentTypeError(f"it takes compute capabilities such as 8.0,9.0, not {text}")
@@ -57,6 +64,11 @@ _FLAGS: dict[str, dict[str, Any]] = {
     "rgb": {"action": "store_true", "help": "give images in RGB order instead of BGR"},
     "size": {"type": size, "help": "HEIGHT,WIDTH to resize images to (default: the net's)"},
     "blobs": {"type": _names, "help": "the blobs to compute instead of the net's outputs, separated by commas"},
+    "shape": {
+        "type": shape,
+        "action": "append",
+        "help": "BLOB=N,C,H,W makes that blob an input, in place of its data layer; give one flag for each blob",
+    },
     "labels": {"help": "a text file with a class name on each line"},
     "top": {"type": count, "default": 5, "help": "how many classes to show (default: 5)"},
     "threshold": {"type": float, "default": 0.25, "help": "the least score of a detection to show (default: 0.25)"},
@@ -98,18 +110,19 @@ def make_parser() -> argparse.ArgumentParser:
     state, place = "level stage allow_python", "gpu device"
     signals = "sigint_effect sighup_effect sigterm_effect"
     command(training.train, "solver", f"snapshot resume weights {signals} {state} {place}")
-    command(commands.test, "model weights", f"iterations {state} {place}")
-    command(commands.time, "model", f"weights iterations phase {state} {place}")
+    command(commands.test, "model weights", f"iterations {state} {place} blobs")
+    command(commands.time, "model", f"weights iterations phase {state} {place} blobs shape")
     command(commands.device_query, "", "gpu")
-    inspect = command(commands.inspect, "", f"model weights phase {state}")
+    inspect = command(commands.inspect, "", f"model weights phase {state} blobs shape")
     inspect.add_argument("file", nargs="?", help="a net's prototxt, a weights file or a solver state")
-    draw = command(commands.draw, "", f"rankdir phase {state}")
+    draw = command(commands.draw, "", f"rankdir phase {state} blobs shape")
     draw.add_argument("model", **_FLAGS["model"])
     draw.add_argument("output", help="the file to write, such as net.svg, net.png, net.pdf or net.dot")
     image = "mean scale rgb size"
-    predict = command(predicting.predict, "model", f"weights {image} blobs labels top threshold output {state} {place}")
+    results = "blobs labels top threshold output"
+    predict = command(predicting.predict, "model", f"weights {image} {results} {state} {place} shape")
     predict.add_argument("inputs", nargs="+", help="images or .npy files; NAME=FILE for a net with several inputs")
-    export = command(commands.export, "model", f"weights blobs size {state}")
+    export = command(commands.export, "model", f"weights blobs size {state} shape")
     export.add_argument("-output", "--output", required=True, help="the .onnx file to write")
     command(building.build, "", "cuda")
     return parser

@@ -116,7 +116,7 @@ def draw(args: Namespace) -> None:
 
 def export(args: Namespace) -> None:
     """Write a trained net as an ONNX model."""
-    net = opening.load_net(args, "test")
+    net = opening.load_deployed(args)
     if graph_of(net).parameters and not args.weights:
         raise RunError(f"The net in {args.model} has parameters, so give its trained weights with -weights.")
     scope = opening.load_scope(Namespace(weights=args.weights, gpu=None, device=None), net)

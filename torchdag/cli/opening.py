@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 from argparse import Namespace
+from contextlib import suppress
 
 import torch
 
-from torchdag.errors import FileError, RunError
+from torchdag.errors import Error, FileError, RunError
 from torchdag.net import Net, graph_of
 from torchdag.scope import Scope
 from torchdag.weights import FINE_TUNING_HINT
@@ -38,7 +39,23 @@ def device(args: Namespace) -> str | None:
 
 
 def load_net(args: Namespace, phase: str | None) -> Net:
-    return Net.load(args.model, phase=phase, level=args.level, stages=args.stage, allow_python=args.allow_python)
+    return Net.load(
+        args.model,
+        phase=phase,
+        level=args.level,
+        stages=args.stage,
+        allow_python=args.allow_python,
+        outputs=args.blobs,
+        shapes=dict(getattr(args, "shape", None) or ()),  # test has no such flag
+    )
+
+
+def load_deployed(args: Namespace) -> Net:
+    """For the commands that pass -blobs on to each call. The whole net also has its Splits' tops and every input."""
+    if args.blobs:
+        with suppress(Error):
+            return load_net(Namespace(**vars(args) | {"blobs": None}), "test")
+    return load_net(args, "test")
 
 
 def load_scope(args: Namespace, net: Net) -> Scope:

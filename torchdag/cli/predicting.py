@@ -15,6 +15,8 @@ from torchdag.cli import opening
 from torchdag.data import read_image, read_mean
 from torchdag.errors import FileError, RunError
 from torchdag.formats.files import is_binary, read_checked, read_npy, replacing
+from torchdag.graph.graph import Graph
+from torchdag.graph.open_inputs import is_placeholder
 from torchdag.layers import DetectionOutput, Shape
 from torchdag.net import Net, graph_of
 
@@ -23,7 +25,7 @@ def predict(args: Namespace) -> None:
     """Run a trained net on images or .npy files."""
     if args.output and not args.output.lower().endswith((".npz", ".npy")):
         raise RunError(f"-output takes a name that ends in .npz or .npy, not {args.output}.")
-    net = opening.load_net(args, "test")
+    net = opening.load_deployed(args)
     if graph_of(net).parameters and not args.weights:
         raise RunError(f"The net in {args.model} has parameters, so give its trained weights with -weights.")
     runs, scope = _runs(net, args.inputs), opening.load_scope(args, net)
@@ -31,9 +33,7 @@ def predict(args: Namespace) -> None:
     detections = {node.tops[0] for node in graph_of(net).nodes if isinstance(node.layer, DetectionOutput)}
     saved: dict[str, list[np.ndarray]] = {}
     for files in runs:
-        feeds = {
-            name: _read(path, graph_of(net).shapes[graph_of(net).inputs[name]], args) for name, path in files.items()
-        }
+        feeds = {name: _read(path, graph_of(net), name, args) for name, path in files.items()}
         print(", ".join(files.values()))
         for name, tensor in net.predict(scope, feeds, args.blobs).items():
             values = tensor.cpu().numpy()
@@ -49,7 +49,10 @@ def _runs(net: Net, arguments: Sequence[str]) -> list[dict[str, str]]:
     """The file for each input, in each run."""
     inputs = list(graph_of(net).required_inputs)
     if not inputs:
-        raise RunError("The net has no inputs. Give the deployed net, or use `torchdag test` on one with data layers.")
+        raise RunError(
+            "The net has no inputs. Give the deployed net; or feed a data layer's blob, as with "
+            "-shape data=1,3,227,227; or use `torchdag test`."
+        )
     pairs = [argument.partition("=") for argument in arguments]
     if all(name in net.inputs and path for name, _, path in pairs):
         if len({name for name, *_ in pairs}) < len(pairs):
@@ -60,7 +63,8 @@ def _runs(net: Net, arguments: Sequence[str]) -> list[dict[str, str]]:
     return [{inputs[0]: path} for path in arguments]
 
 
-def _read(path: str, declared: Shape, args: Namespace) -> np.ndarray:
+def _read(path: str, graph: Graph, name: str, args: Namespace) -> np.ndarray:
+    declared = graph.shapes[graph.inputs[name]]
     if path.lower().endswith(".npy"):
         array = read_npy(path)
         if args.mean or args.scale != 1 or args.rgb or args.size:
@@ -68,7 +72,8 @@ def _read(path: str, declared: Shape, args: Namespace) -> np.ndarray:
         return array[None] if array.ndim == len(declared) - 1 else array
     if len(declared) != 4 or declared[1] not in (1, 3):
         raise RunError(f"The net's input has the shape {declared}, which no image fits. Give a .npy file, not {path}.")
-    image = read_image(path, args.size or (declared[2], declared[3]), color=declared[1] == 3).astype(np.float32)
+    size = None if name in graph.assumed_inputs or is_placeholder(declared) else (declared[2], declared[3])
+    image = read_image(path, args.size or size, color=declared[1] == 3).astype(np.float32)
     if args.rgb:
         image = image[::-1]
     return ((image - _mean(args.mean, image.shape) if args.mean else image) * args.scale)[None]

@@ -36,9 +36,13 @@ def upgrade(net: Message) -> None:
     for old in net.layers:
         _upgrade_v1(old, net.layer.add())
     net.ClearField("layers")
-    if net.input or net.input_shape or net.input_dim:
+    if net.input_shape or net.input_dim:
         _add_input_layer(net)
+    elif net.input:
+        _add_bare_inputs(net)
     for layer in net.layer:
+        for shape in layer.input_param.shape if layer.type == "Input" else ():
+            shape.dim[:] = [1 if size == -1 else size for size in shape.dim]  # converters write -1 for "any size"
         if layer.type == "BatchNorm" and len(layer.param) == 3:  # once the way to keep solvers off its statistics
             for spec in layer.param:
                 spec.lr_mult = spec.decay_mult = 0
@@ -64,6 +68,16 @@ def _move_transformation(block: Message, transform: Message) -> None:
         if block.HasField(name):
             setattr(transform, name, getattr(block, name))
             block.ClearField(name)
+
+
+def _add_bare_inputs(net: Message) -> None:
+    """Caffe drops an input that has no shape, so a layer may write that blob. For OpenCV it is a real input."""
+    read = {bottom for layer in net.layer for bottom in layer.bottom}
+    written = {top for layer in net.layer for top in layer.top if top not in layer.bottom}
+    for name in reversed(net.input):  # a layer for each, so that a caller can give one a shape and not another
+        if name in read and name not in written:
+            net.layer.insert(0, type(net)().layer.add(name="input", type="Input", top=[name]))
+    net.ClearField("input")
 
 
 def _add_input_layer(net: Message) -> None:

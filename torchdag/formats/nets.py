@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -11,7 +11,8 @@ from torchdag.formats.blobs import read_blob
 from torchdag.formats.legacy import upgrade
 from torchdag.formats.options import NESTED, Nested, get, put, read_layer, write_layer
 from torchdag.formats.schema import Message
-from torchdag.formats.unknown import describe_unknown
+from torchdag.formats.strings import check_strings
+from torchdag.formats.unknown import Unknown, Unread, describe_unknown, refuse_unread, unknown_types
 from torchdag.layers.base import Layer
 from torchdag.layers.composite import Composite
 from torchdag.layers.definition import LayerDef, NetDef, ParamSpec, Phase, Rule, State
@@ -36,14 +37,37 @@ _FIELDS = {
 _PHASES: dict[str, Phase] = {"TRAIN": "train", "TEST": "test"}
 
 
-def net_from_message(message: Message, source: str = "", allow_python: bool = False) -> NetDef:
+def net_from_message(
+    message: Message,
+    source: str = "",
+    allow_python: bool = False,
+    unknown_fields: Sequence[Unknown] = (),
+    *,
+    in_part: bool = False,
+) -> NetDef:
+    """With `in_part`, a layer that cannot be read is an `Unread`, which the caller must leave out or refuse."""
     upgrade(message)
-    if unknown := describe_unknown(message):
-        raise DefinitionError(unknown)
+    unknown = [*unknown_types(message), *unknown_fields]
+    by_layer: dict[str | None, list[Unknown]] = {layer.name: [] for layer in message.layer}
+    for use in unknown:
+        if not use.is_local or use.layer not in by_layer:
+            raise DefinitionError(describe_unknown(unknown))
+        by_layer[use.layer].append(use)
     layers = []
     for index, layer in enumerate(message.layer):
-        with _naming(index, layer.name, layer.type):
-            layers.append(_read_layer(layer, allow_python))
+        if uses := by_layer[layer.name]:
+            layers.append(_define(layer, Unread(unknown=tuple(uses))))
+            continue
+        try:
+            with _naming(index, layer.name, layer.type):
+                check_strings(layer)
+                layers.append(_read_layer(layer, allow_python))
+        except DefinitionError as error:
+            if not (in_part or unknown):
+                raise
+            layers.append(_define(layer, Unread(problem=str(error))))
+    if not in_part:
+        refuse_unread(layers)
     state = State(**_read(message.state, _STATE))
     return NetDef(layers=tuple(layers), state=state, source=source, **_read(message, _NET))
 
@@ -68,9 +92,13 @@ def _read_layer(message: Message, allow_python: bool) -> LayerDef:
             "it holds blobs, and torchdag reads no weights from a prototxt. "
             "Remove them, and load them from a caffemodel or write them through net.params(scope)."
         )
+    return _define(message, _allowed(read_layer(layer_types()[message.type], message), allow_python))
+
+
+def _define(message: Message, layer: Layer) -> LayerDef:
     return LayerDef(
         name=message.name,
-        layer=_allowed(read_layer(layer_types()[message.type], message), allow_python),
+        layer=layer,
         params=tuple(ParamSpec(**_read(spec, _PARAM)) for spec in message.param),
         include=tuple(Rule(**_read(rule, _RULE)) for rule in message.include),
         exclude=tuple(Rule(**_read(rule, _RULE)) for rule in message.exclude),

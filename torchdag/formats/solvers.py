@@ -16,8 +16,9 @@ from torchdag.formats import extensions, schema
 from torchdag.formats.files import FilePath, is_binary, read_checked
 from torchdag.formats.options import get
 from torchdag.formats.parse_errors import explain_solver
-from torchdag.formats.prototxt import check_size, decode, read_net_message, to_definition
+from torchdag.formats.prototxt import Parsed, check_size, decode, read_net_message, to_definition
 from torchdag.formats.schema import Message
+from torchdag.formats.strings import check_strings
 from torchdag.layers.definition import NetDef
 
 _TRAIN_NETS = ("net", "net_param", "train_net", "train_net_param")
@@ -39,13 +40,14 @@ def read_solver(path: FilePath, allow_python: bool) -> SolverDef:
         """The solver's state for a net wins over the net's own, which wins over the phase of its role."""
         name = locate(source, path, "net") if isinstance(source, str) else os.fspath(path)
         net = extensions.messages()["NetParameter"]()
-        net.CopyFrom(read_net_message(name) if isinstance(source, str) else source)
+        parsed = read_net_message(name) if isinstance(source, str) else Parsed(source)
+        net.CopyFrom(parsed.message)
         # A Builder's net says that it is in the train phase, which cannot be meant for its use as a test net too.
         if not net.state.HasField("phase") or (phase == "TEST" and source is train):
             net.state.phase = 0 if phase == "TRAIN" else 1
         if override is not None:
             net.state.MergeFrom(override)
-        return to_definition(net, name, allow_python)
+        return to_definition(Parsed(net, parsed.unknown), name, allow_python)
 
     sources = [name for name in _TRAIN_NETS if message.HasField(name)]
     if len(sources) != 1:
@@ -83,6 +85,10 @@ def read_solver_message(path: FilePath) -> Message:
         text_format.Parse(text, message)
     except (text_format.ParseError, ValueError) as error:
         raise DefinitionError(explain_solver(error, os.fspath(path))) from None
+    try:
+        check_strings(message)
+    except DefinitionError as error:
+        raise DefinitionError(f"{path}: {error}") from None
     return message
 
 

@@ -2,36 +2,92 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Sequence
 from difflib import SequenceMatcher
 from string import digits
+from typing import Any, NamedTuple
 
-from torchdag.errors import suggest
+from torchdag.errors import DefinitionError, suggest
 from torchdag.formats.schema import Message
+from torchdag.graph.open_inputs import GIVE_A_SHAPE
+from torchdag.layers.base import Layer
+from torchdag.layers.definition import LayerDef
 from torchdag.layers.registry import layer_types
 
 
-def describe_unknown(net: Message, block_lines: Mapping[str, int] | None = None) -> str:
-    """Lists the net's unknown layer types, and the given unknown blocks. Empty when there are none."""
-    users: dict[str, list[str]] = {}
-    for layer in net.layer:
-        if layer.type and layer.type not in layer_types():
-            users.setdefault(layer.type, []).append(layer.name)
-    lines = []
-    for kind, names in users.items():
-        others = f" and {len(names) - 1} more" if len(names) > 1 else ""
-        lines.append(f'  layer type "{kind}", in layer "{names[0]}"{others}.{_typo_hint(kind, layer_types())}')
-    fields = net.DESCRIPTOR.fields_by_name["layer"].message_type.fields
-    blocks = [field.name for field in fields if field.name.endswith("_param")]
-    for block, line in (block_lines or {}).items():
-        lines.append(f'  option block "{block}", on line {line}.{_typo_hint(block, blocks)}')
-    if not lines:
-        return ""
-    remedy = (
-        "To add a layer, subclass torchdag.Layer and decorate it with @torchdag.register_layer before loading "
-        "the net. The fields of a class MyLayer are read from the block my_layer_param."
+class Unknown(NamedTuple):
+    """One use of a layer type, a field or a value that torchdag lacks."""
+
+    what: str
+    hint: str
+    layer: str | None  # its name; None outside the layers
+    line: int | None = None
+    is_local: bool = True  # it can only change what that layer computes, so a net without the layer is sound
+
+
+class Unread(Layer):
+    """Holds the place of a layer that cannot be read, until it is known whether the caller needs that."""
+
+    unknown: tuple[Unknown, ...] = ()
+    problem: str = ""  # if it is not that something is unknown
+
+
+def refuse_unread(layers: Sequence[LayerDef]) -> None:
+    unread = [layer.layer for layer in layers if isinstance(layer.layer, Unread)]
+    if unknown := list(dict.fromkeys(use for layer in unread for use in layer.unknown)):
+        raise DefinitionError(f"{describe_unknown(unknown)}\n{_ways_out(layers)}")
+    if unread:
+        raise DefinitionError(unread[0].problem)
+
+
+def unknown_types(net: Message) -> list[Unknown]:
+    kinds = dict.fromkeys(layer.type for layer in net.layer if layer.type and layer.type not in layer_types())
+    hints = {kind: _typo_hint(kind, layer_types()) for kind in kinds}
+    return [Unknown(f'layer type "{it.type}"', hints[it.type], it.name) for it in net.layer if it.type in hints]
+
+
+def describe_unknown(unknown: Iterable[Unknown]) -> str:
+    uses: dict[str, list[Unknown]] = {}
+    for use in unknown:
+        uses.setdefault(use.what, []).append(use)
+    lines = ["the net uses what torchdag does not know:"]
+    for what, (first, *others) in uses.items():
+        line = f", on line {first.line}" if first.line else ""
+        layer = f', in layer "{first.layer}"' if first.layer else ""
+        lines.append(f"  {what}{line}{layer}{f' and {len(others)} more' if others else ''}.{first.hint}")
+    return "\n".join(lines)
+
+
+def field_hint(kind: Any, name: str) -> str:
+    """For a field that the message `kind` lacks. Like `suggest`, it starts with a space unless it is empty."""
+    if (typo := _typo_hint(name, kind.fields_by_name)) or name.endswith("_param"):
+        return typo
+    return f" Its fields are: {', '.join(it.name for it in kind.fields if not it.name.endswith('_param')) or 'none'}."
+
+
+def value_hint(enum: Any, value: str) -> str:
+    names = ", ".join(value.name for value in enum.values)
+    if enum.full_name.endswith("V1LayerParameter.LayerType"):
+        return (
+            f'{value} is not a type of the old V1 format ("layers"), which has only {names}. '
+            'For any other, write each layer of the net as layer { type: "..." }.'
+        )
+    return f"{value} is not a value of this option. Use one of {names}, without quotes."
+
+
+def _ways_out(layers: Sequence[LayerDef]) -> str:
+    """Its examples are this net's own blobs: what the first unknown layer reads, and what an unknown source writes."""
+    unread = [layer for layer in layers if isinstance(layer.layer, Unread)]
+    read = next((list(layer.bottoms) for layer in unread if layer.bottoms), ["fc7"])
+    fed = next((layer.tops[0] for layer in unread if layer.tops and not layer.bottoms), "data")
+    return (
+        f"To load only the layers that some blobs need, name those: pass outputs={read} to Net.load, or "
+        f"-blobs {','.join(read)} on the command line.\n"
+        "To feed a blob in place of the layer that writes it, such as a data layer, give its shape: "
+        f"{GIVE_A_SHAPE.format(fed)}.\n"
+        "To add a layer or an option, subclass torchdag.Layer and decorate it with @torchdag.register_layer before "
+        "loading the net. The fields of a class MyLayer are read from the block my_layer_param."
     )
-    return "\n".join(["the net uses what torchdag does not know:", *lines, remedy])
 
 
 def _typo_hint(name: str, known: Iterable[str]) -> str:
@@ -40,7 +96,9 @@ def _typo_hint(name: str, known: Iterable[str]) -> str:
     def is_typo(candidate: str) -> bool:
         given, meant = (word.lower().removesuffix("_param") for word in (name, candidate))
         is_relative = given in meant or meant.rstrip(digits) in given
-        # One other letter in five, which scores 0.8, makes another layer: QReLU and PReLU.
-        return given == meant or (not is_relative and SequenceMatcher(None, given, meant).ratio() > 0.8)
+        longer = max(len(given), len(meant))
+        common = sum(block.size for block in SequenceMatcher(None, given, meant).get_matching_blocks())
+        # A typo is one slip. In a short name even that makes another layer: QReLU and PReLU.
+        return given == meant or (not is_relative and longer > 5 and common == longer - 1)
 
     return suggest(name, filter(is_typo, known))

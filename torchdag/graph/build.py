@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 
 from torchdag import limits
@@ -11,6 +12,7 @@ from torchdag.graph.alignment import aligned
 from torchdag.graph.filtering import filter_layers, name_uniquely, unique_names
 from torchdag.graph.graph import Graph
 from torchdag.graph.node import Inside, Node
+from torchdag.graph.open_inputs import GIVE_A_SHAPE, IMAGE, assume_shapes
 from torchdag.graph.parameters import Parameter, Slot, Use, collect_uses, share_parameters
 from torchdag.graph.shapes import explaining, node_shapes
 from torchdag.graph.splits import insert_splits
@@ -19,19 +21,41 @@ from torchdag.graph.wiring import wire
 from torchdag.layers import InitialState, Input, Shape, Unroll
 from torchdag.layers.base import require
 from torchdag.layers.composite import Composite
-from torchdag.layers.definition import NetDef
+from torchdag.layers.definition import LayerDef, NetDef
 from torchdag.layers.looping import Looping
 
 
 def build_graph(net: NetDef) -> Graph:
     try:
         _check_size(net)
-        assembler = Assembler(net)
-        graph = assembler.graph(*wire(name_uniquely(filter_layers(net.layers, net.state)), net))
-        assembler.slots.update(share_parameters(graph.uses))
+        return _with_open_inputs(net, name_uniquely(filter_layers(net.layers, net.state)))
     except DefinitionError as error:
         raise DefinitionError(f"{net.source}: {error}" if net.source else str(error)) from None
-    return graph
+
+
+def _with_open_inputs(net: NetDef, layers: Sequence[LayerDef]) -> Graph:
+    """A size of 1 x 1 is taken for a placeholder only if the net does not work at that size, but does at an image's."""
+    settled, shapeless = assume_shapes(layers, placeholders=False)
+    try:
+        return _assemble(net, settled, shapeless)
+    except DefinitionError as error:
+        enlarged, assumed = assume_shapes(layers, placeholders=True)
+        if assumed != shapeless:
+            with suppress(DefinitionError):
+                return _assemble(net, enlarged, assumed)
+        if not shapeless:
+            raise
+        raise DefinitionError(
+            f"{error}\nThe input(s) {shapeless} have no shape, so {IMAGE} was tried. "
+            f"To give the real one, {GIVE_A_SHAPE.format(shapeless[0])}."
+        ) from None
+
+
+def _assemble(net: NetDef, layers: Sequence[LayerDef], assumed_inputs: Sequence[str]) -> Graph:
+    assembler = Assembler(net)
+    graph = assembler.graph(*wire(layers, net))
+    assembler.slots.update(share_parameters(graph.uses))
+    return replace(graph, assumed_inputs=tuple(assumed_inputs))
 
 
 def _check_size(net: NetDef) -> None:

@@ -23,6 +23,7 @@ class Graph:
     uses: Mapping[str, Sequence[Use]]  # by node name
     slots: Mapping[Slot, Parameter]
     force_backward: bool
+    assumed_inputs: tuple[str, ...] = ()  # those that were declared without a real shape; see open_inputs.py
 
     @cached_property
     def parameters(self) -> list[Parameter]:

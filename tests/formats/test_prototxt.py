@@ -133,7 +133,12 @@ def test_only_misspellings_get_a_suggestion():
 
 
 @pytest.mark.parametrize(
-    "layer", ['type: "Convolution3D"', 'type: "ImageSegData"', 'type: "Data" data_param { cache_size: 1 stale: 1 }']
+    "layer",
+    [
+        'type: "Convolution3D"',
+        'type: "ImageSegData"',
+        'type: "Data" data_param { stale: 1 } hdf5_data_param { cache: true }',
+    ],
 )
 def test_a_forks_name_is_no_misspelling(layer):
     with pytest.raises(td.Error, match="does not know") as caught:
@@ -181,6 +186,13 @@ def test_a_mangled_path_is_named_in_a_net_and_in_a_solver(tmp_path, source, word
     (tmp_path / "solver.prototxt").write_bytes(b'snapshot_prefix: "%s"\n' % source)
     with pytest.raises(td.Error, match=words):
         td.Solver.load(tmp_path / "solver.prototxt")
+
+
+@pytest.mark.parametrize("text", ["a" * 99_999, " ".join(f"f{i}: 1" for i in range(999))], ids=["long", "many"])
+def test_a_message_never_holds_the_whole_file(text):
+    with pytest.raises(td.Error) as caught:
+        td.Net.parse(text)
+    assert len(str(caught.value)) < 50_000
 
 
 def test_names_that_are_not_utf8(tmp_path):

@@ -67,7 +67,7 @@ def _unknown_field(kind: Any, name: str) -> str:
         return 'a layer starts inside another block. Add the closing "}" that is missing before it.'
     if kind.name == "NetParameter" and name in classes["SolverParameter"].DESCRIPTOR.fields_by_name:
         return f'"{name}" belongs in a solver definition, not in a net. Give the net\'s own prototxt.'
-    return f'{kind.name} has no field "{name}".{field_hint(kind, name)}'
+    return f'{kind.name} has no field "{name[:200]}".{field_hint(kind, name)}'
 
 
 def _descriptors() -> Iterator[Any]:

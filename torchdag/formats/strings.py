@@ -31,8 +31,8 @@ def check_strings(message: Message) -> None:
 
 def _check(field: str, text: str) -> None:
     if UNDECODED in text and field == "name":  # a weights file's names are read the same way, so they still match
-        warnings.warn(f"The name {text!r} in a prototxt {NOT_UTF8}", stacklevel=1)
+        warnings.warn(f"The name {text[:200]!r} in a prototxt {NOT_UTF8}", stacklevel=1)
     elif UNDECODED in text:
-        raise DefinitionError(f"its {field} {text!r} {NOT_UTF8}")
+        raise DefinitionError(f"its {field} {text[:200]!r} {NOT_UTF8}")
     if field in _PATHS and re.search(r"[\x00-\x1f]", text):
-        raise DefinitionError(f"its {field} has a control character: {text!r}. {BACKSLASHES}")
+        raise DefinitionError(f"its {field} has a control character: {text[:200]!r}. {BACKSLASHES}")

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
 from difflib import SequenceMatcher
+from itertools import islice
 from string import digits
 from typing import Any, NamedTuple
 
@@ -13,6 +14,8 @@ from torchdag.graph.open_inputs import GIVE_A_SHAPE
 from torchdag.layers.base import Layer
 from torchdag.layers.definition import LayerDef
 from torchdag.layers.registry import layer_types
+
+_MOST_LISTED = 100  # far more than any fork's net has
 
 
 class Unknown(NamedTuple):
@@ -51,10 +54,12 @@ def describe_unknown(unknown: Iterable[Unknown]) -> str:
     for use in unknown:
         uses.setdefault(use.what, []).append(use)
     lines = ["the net uses what torchdag does not know:"]
-    for what, (first, *others) in uses.items():
+    for what, (first, *others) in islice(uses.items(), _MOST_LISTED):
         line = f", on line {first.line}" if first.line else ""
         layer = f', in layer "{first.layer}"' if first.layer else ""
-        lines.append(f"  {what}{line}{layer}{f' and {len(others)} more' if others else ''}.{first.hint}")
+        lines.append(f"  {what[:200]}{line}{layer}{f' and {len(others)} more' if others else ''}.{first.hint}")
+    if len(uses) > _MOST_LISTED:
+        lines.append(f"  and {len(uses) - _MOST_LISTED} more.")
     return "\n".join(lines)
 
 
@@ -95,6 +100,8 @@ def _typo_hint(name: str, known: Iterable[str]) -> str:
 
     def is_typo(candidate: str) -> bool:
         given, meant = (word.lower().removesuffix("_param") for word in (name, candidate))
+        if abs(len(given) - len(meant)) > 1:
+            return False
         is_relative = given in meant or meant.rstrip(digits) in given
         longer = max(len(given), len(meant))
         common = sum(block.size for block in SequenceMatcher(None, given, meant).get_matching_blocks())

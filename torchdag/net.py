@@ -20,6 +20,7 @@ from torchdag.dense import plain_tensors
 from torchdag.dot import picture_of, render
 from torchdag.errors import DefinitionError, Error, RunError, suggest
 from torchdag.formats.binary_nets import suspecting_a_swap
+from torchdag.formats.files import Readable
 from torchdag.formats.prototxt import format_net, parse_net, read_net, write_net
 from torchdag.formats.unknown import refuse_unread
 from torchdag.graph.build import build_graph
@@ -173,14 +174,14 @@ class Net:
         return {name: list(blobs) for name, blobs in self._engine.bind(state_of(scope)).by_layer(self._graph).items()}
 
     def load_weights(
-        self, scope: Scope, path: Path | Sequence[Path], strict: bool = True, *, seed: int = 0
+        self, scope: Scope, path: Readable | Sequence[Readable], strict: bool = True, *, seed: int = 0
     ) -> list[str]:
         """Read a caffemodel, HDF5, safetensors or torch file, or several, of which the later override the earlier.
 
-        With `strict=False`, the layers that they do not fit are filled anew and returned.
+        Each is a path, bytes or a binary file object. With `strict=False`, the layers that they do not fit are filled
+        anew and returned.
         """
-        paths = [path] if isinstance(path, (str, bytes)) or not isinstance(path, Sequence) else path
-        return weights.load_weights(self._graph, state_of(scope), paths, strict, seed)
+        return weights.load_weights(self._graph, state_of(scope), path, strict, seed)
 
     def save_weights(self, scope: Scope, path: Path) -> None:
         """The suffix picks HDF5 (`.h5`, `.hdf5`), `.safetensors`, torch's (`.pt`, `.pth`), or else a caffemodel."""

@@ -14,7 +14,7 @@ from torch import Tensor
 from torchdag.dense import plain_tensors
 from torchdag.errors import FileError
 from torchdag.formats.checkpoints import SUFFIXES, is_checkpoint, read_checkpoint, write_checkpoint
-from torchdag.formats.files import FilePath
+from torchdag.formats.files import FilePath, FileSource, Readable, as_sources
 from torchdag.formats.stored import LayerWeights, Stored
 from torchdag.formats.weights import fits, read_weights, write_weights
 from torchdag.graph.graph import Graph
@@ -30,10 +30,16 @@ FINE_TUNING_HINT = "To fine-tune, pass strict=False, which fills those layers as
 
 
 def load_weights(
-    graph: Graph, scope: ScopeState, paths: Sequence[FilePath], strict: bool, seed: int, *, exact: bool = False
+    graph: Graph,
+    scope: ScopeState,
+    files: Readable | Sequence[Readable],
+    strict: bool,
+    seed: int,
+    *,
+    exact: bool = False,
 ) -> list[str]:
     """With `exact`, a half type keeps what it rounds away, for training to go on from."""
-    if not paths:
+    if not (paths := as_sources(files)):
         raise FileError("The list of weights files is empty. Give at least one path, or call net.init(scope).")
     with plain_tensors():
         values, problems = _gather(graph, paths, strict)
@@ -55,7 +61,7 @@ def load_weights(
     return list(problems)
 
 
-def overlay_weights(graph: Graph, scope: ScopeState, path: FilePath) -> list[str]:
+def overlay_weights(graph: Graph, scope: ScopeState, path: FileSource) -> list[str]:
     """As Caffe loads: the layers that the file lacks stay as they are, and are returned. A misfit is an error."""
     with scope.shared.lock, plain_tensors():
         values, problems = _gather(graph, [path], strict=False)
@@ -71,7 +77,7 @@ def overlay_weights(graph: Graph, scope: ScopeState, path: FilePath) -> list[str
     return list(problems)
 
 
-def _gather(graph: Graph, paths: Sequence[FilePath], strict: bool) -> tuple[dict[Parameter, Tensor], dict[str, str]]:
+def _gather(graph: Graph, paths: Sequence[FileSource], strict: bool) -> tuple[dict[Parameter, Tensor], dict[str, str]]:
     """What the files hold for the net, and what is wrong with each layer that they do not fill."""
     taken: list[tuple[Slot, Tensor]] = []
     misfits: dict[str, str] = {}
@@ -106,7 +112,7 @@ def _gather(graph: Graph, paths: Sequence[FilePath], strict: bool) -> tuple[dict
     }
 
 
-def _read(graph: Graph, path: FilePath, strict: bool) -> Stored:
+def _read(graph: Graph, path: FileSource, strict: bool) -> Stored:
     def sizes(blobs: dict[int, Tensor]) -> tuple[int, ...]:
         return tuple(blobs[index].numel() for index in sorted(blobs))
 
@@ -114,7 +120,7 @@ def _read(graph: Graph, path: FilePath, strict: bool) -> Stored:
     return renumbered(read_weights(path), wanted, sizes, strict=strict)
 
 
-def _read_checkpoint(graph: Graph, path: FilePath, strict: bool) -> tuple[Stored, dict[str, list[str]]]:
+def _read_checkpoint(graph: Graph, path: FileSource, strict: bool) -> tuple[Stored, dict[str, list[str]]]:
     """A torch file's tensors by layer; and the keys that a layer has there but not here, such as a bias."""
     entries = entries_of(graph)
     rekey = partial(under_own_keys, shapes=shapes_of([graph], entries), strict=strict)

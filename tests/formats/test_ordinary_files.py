@@ -1,5 +1,6 @@
-"""Valid files that look odd, and what a message says of a path that cannot be read."""
+"""Valid files that look odd, files in memory, and what a message says of a path that cannot be read."""
 
+import io
 import os
 import traceback
 from pathlib import Path
@@ -7,6 +8,8 @@ from pathlib import Path
 import h5py
 import numpy as np
 import pytest
+import torch
+from PIL import Image
 from wire import field, shape
 
 import torchdag as td
@@ -64,7 +67,7 @@ def test_hdf5_weights_with_links(net, link, target):
             "soft": h5py.SoftLink(f"/data/a{target}"),
             "external": h5py.ExternalLink("other.h5", f"/kept{target}"),
         }[link]
-    assert loaded(net, "w.h5") == WANTED
+    assert loaded(net, "w.h5") == loaded(net, Path("w.h5").read_bytes()) == WANTED
     if link == "external":
         os.remove("other.h5")
         with pytest.raises(td.Error, match=f'"/data/b{target}" is a link to nothing'):
@@ -74,8 +77,7 @@ def test_hdf5_weights_with_links(net, link, target):
 @pytest.mark.parametrize("size", [512, 8192])
 def test_hdf5_weights_and_states_after_a_user_block(net, size):
     first, second = (td.Solver(net, td.Scope(), td.SGD(0.1)) for _ in range(2))
-    saved(net, "w.h5")
-    net.load_weights(first.scope, "w.h5")
+    net.load_weights(first.scope, saved(net, "w.h5"))
     first.iteration = 7
     state = first.snapshot("run", "HDF5")
     for name in (state, "w.h5"):
@@ -85,7 +87,53 @@ def test_hdf5_weights_and_states_after_a_user_block(net, size):
         Path(name).write_bytes(b"MATLAB 7.3" + Path("new").read_bytes()[10:])
     second.restore(state)
     assert second.iteration == 7
-    assert loaded(net, "w.h5") == values(net, second.scope) == WANTED
+    assert loaded(net, "w.h5") == loaded(net, Path("w.h5").read_bytes()) == values(net, second.scope) == WANTED
+
+
+@pytest.mark.parametrize("name", ["w.caffemodel", "w.h5", "w.safetensors", "w.pt"])
+def test_weights_from_memory(net, name):
+    data = saved(net, name)
+    after_a_header = io.BytesIO(b"head" + data)
+    after_a_header.read(4)
+    with open(name, "rb") as file:
+        for source in (data, bytearray(data), memoryview(data), np.frombuffer(data, np.uint8), after_a_header, file):
+            assert loaded(net, source) == WANTED
+        assert not file.closed
+    assert loaded(net, [name, io.BytesIO(data)]) == WANTED
+    with pytest.raises(td.Error, match="^The file in memory.*cut short"):
+        loaded(net, data[:-9])
+
+
+def test_safetensors_in_memory_keep_the_order_of_unnamed_twins(net):
+    def twins(*numbers):
+        b = td.Builder("outer")
+        x = b.input("x", (1, 1))
+        for number in numbers:
+            b.add(td.layers.InnerProduct(num_output=1), x, name=f"net{number}/innerproduct1")
+        return b.build()
+
+    first = twins(9, 10)  # which sort the other way as text
+    first.init(scope := td.Scope())
+    first.save_weights(scope, "w.safetensors")
+    assert loaded(twins(11, 12), Path("w.safetensors").read_bytes()) == values(first, scope)
+
+
+def test_a_solver_and_pycaffe_take_files_in_memory(net):
+    data = saved(net, "w.caffemodel")
+    Path("solver").write_text('net: "net.prototxt" base_lr: 1 lr_policy: "fixed"')
+    solver = td.Solver.load("solver", weights=io.BytesIO(data))
+    assert values(solver.net, solver.scope) == WANTED
+    params = caffe.Net("net.prototxt", io.BytesIO(data), caffe.TEST).params
+    assert [blob.data.tolist() for blobs in params.values() for blob in blobs] == WANTED
+    Image.new("RGB", (1, 1), (255, 0, 0)).save(image := io.BytesIO(), "PNG")
+    assert caffe.io.load_image(image.getvalue()).tolist() == [[[1, 0, 0]]]
+
+
+def test_what_is_no_binary_file_is_called_so(net):
+    with open("net.prototxt") as text:
+        for source in (text, 3, torch.nn.ReLU()):
+            with pytest.raises(td.Error, match=f'{type(source).__name__} cannot be read as a file.*"rb"'):
+                loaded(net, source)
 
 
 @pytest.mark.parametrize("content", [b"\1\2" * 50_000, "a b\n" * 50_000], ids=["bytes", "text"])
@@ -100,6 +148,8 @@ def test_no_message_holds_a_whole_buffer(net, content):
         caffe.io.load_image,
         lambda it: net.load_weights(td.Scope(), it),
         lambda it: caffe.Net(it, caffe.TEST),
+        lambda it: caffe.Net("net.prototxt", it),
+        lambda it: caffe.Net("net.prototxt", it, caffe.TEST),
     ):
         with pytest.raises(td.Error) as caught:
             call(content)

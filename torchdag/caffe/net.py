@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import io
 import os
+import reprlib
 import warnings
 from collections import OrderedDict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -20,7 +22,7 @@ from torchdag.caffe.runner import BlobRunner
 from torchdag.data import set_arrays
 from torchdag.errors import DefinitionError, RunError, suggest
 from torchdag.formats.binary_nets import suspecting_a_swap
-from torchdag.formats.files import FilePath
+from torchdag.formats.files import FilePath, Readable, as_source
 from torchdag.formats.prototxt import read_net
 from torchdag.layers.definition import State
 from torchdag.net import Net as EngineNet
@@ -170,10 +172,10 @@ class Net:
     def clear_param_diffs(self) -> None:
         self._runner.zero_param_diffs()
 
-    def copy_from(self, path: FilePath) -> None:
+    def copy_from(self, path: Readable) -> None:
         """The layers that the file lacks keep their parameters, with a warning."""
-        if absent := self._runner.params.load(path):
-            warnings.warn(f"{path} has no weights for the layers {absent}, which stay as they are.", stacklevel=2)
+        if absent := self._runner.params.load(source := as_source(path)):
+            warnings.warn(f"{source} has no weights for the layers {absent}, which stay as they are.", stacklevel=2)
 
     load_hdf5 = copy_from
 
@@ -199,13 +201,14 @@ def net_around(runner: BlobRunner) -> Net:
 
 def _named(arguments: Sequence[Any], options: Mapping[str, Any]) -> dict[str, Any]:
     names = ["phase", "level", "stages", "weights"]
-    is_older = bool(arguments) and isinstance(arguments[0], str | os.PathLike)
+    is_older = bool(arguments) and isinstance(arguments[0], str | os.PathLike | bytes | io.IOBase)
     given = dict(zip(["weights", "phase"] if is_older else names, arguments, strict=False))
     is_whole = len(given) == len(arguments) and options.keys() <= {*names} - {*given}
     if not is_whole or (given := given | dict(options)).get("phase") not in (TRAIN, TEST):
         raise DefinitionError(
             "Call Net(prototxt, phase, level=0, stages=None, weights=None) or Net(prototxt, weights, phase), where the "
-            f"phase is caffe.TRAIN or caffe.TEST. After the prototxt, it got {[*arguments]} and {dict(options)}."
+            f"phase is caffe.TRAIN or caffe.TEST. After the prototxt, it got {reprlib.repr([*arguments])} and "
+            f"{reprlib.repr(dict(options))}."
         )
     return given
 

@@ -14,7 +14,7 @@ from torchdag.blobs import ParamBlob
 from torchdag.caffe.blobs import ArrayBlob, BlobList, Memory, Source
 from torchdag.caffe.python_layer import Instance
 from torchdag.errors import RunError
-from torchdag.formats.files import FilePath
+from torchdag.formats.files import FilePath, FileSource
 from torchdag.net import Net, engine_of
 from torchdag.scope import Scope, state_of
 
@@ -53,7 +53,7 @@ class ParamBlobs:
                 if name not in self._instances:
                     self.read_by_engine += copies
 
-    def load(self, path: FilePath) -> list[str]:
+    def load(self, path: FileSource) -> list[str]:
         """Read a weights file, and return the layers that it lacks."""
         with in_step(self.copies):
             return weights.overlay_weights(self.engine.graph, self.scope, path)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 import warnings
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
@@ -13,7 +12,7 @@ from torch import Tensor
 
 from torchdag.dense import plain_tensors
 from torchdag.errors import DefinitionError, FileError
-from torchdag.formats.files import FilePath
+from torchdag.formats.files import FilePath, FileSource, Readable, as_sources
 from torchdag.formats.solvers import locate, read_solver
 from torchdag.net import Net, NetOptions, graph_of
 from torchdag.runtime.feeds import name_list
@@ -63,7 +62,7 @@ class Solver:
         device: torch.device | str | None = None,
         dtype: torch.dtype = torch.float32,
         *,
-        weights: FilePath | Sequence[FilePath] | None = None,
+        weights: Readable | Sequence[Readable] | None = None,
         allow_python: bool = False,
         **options: Any,
     ) -> Solver:
@@ -87,7 +86,7 @@ class Solver:
         if weights is None:
             weights = [locate(name, path, "weights file") for name in definition.weights]
         if weights:
-            _fine_tune(solver, weights, seed)
+            _fine_tune(solver, as_sources(weights), seed)
         return solver
 
     @property
@@ -203,12 +202,12 @@ def join_group(solver: Solver, group: Any) -> None:
         loop.ranks = DataParallel(loop.step, group)
 
 
-def _fine_tune(solver: Solver, weights: FilePath | Sequence[FilePath], seed: int) -> None:
+def _fine_tune(solver: Solver, weights: Sequence[FileSource], seed: int) -> None:
     for test in solver.tests:
         if state_of(test.scope).params:  # layers of its own; those that it shares are filled again below
             test.net.load_weights(test.scope, weights, strict=False, seed=seed)
     if fresh := solver.net.load_weights(solver.scope, weights, strict=False, seed=seed):
-        files = os.fspath(weights) if isinstance(weights, str | os.PathLike) else ", ".join(map(str, weights))
+        files = ", ".join(map(str, weights))
         if len(fresh) == len(graph_of(solver.net).holders):
             raise FileError(f"{files} fills none of the net's layers. Are these the weights of another net?")
         warnings.warn(f"{files} has no weights that fit the layers {fresh}, which start afresh.", stacklevel=3)

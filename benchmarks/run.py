@@ -62,7 +62,7 @@ def print_loops() -> None:
     cpu, times = torch.device("cpu"), {}
     for batch, width in (16, 64), (1, 32):
         with peers.skipping("JAX"):
-            times[f"peephole, {batch} rows of {width}"] = race(against_jax.contestants(batch, width), cpu, pause=PAUSE)
+            times[f"peephole, {batch} by {width}"] = race(against_jax.contestants(batch, width), cpu, pause=PAUSE)
     for name in "selective", "fast-weights":
         times[name] = race(torch_code.scan(name), cpu)
     print_speedups("Loops", times)

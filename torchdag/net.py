@@ -77,7 +77,7 @@ class Net:
         # `with_state` starts again from the whole, since another state may need other layers for the same part.
         self._whole = _configure(definition, {key: value for key, value in options.items() if value is not None})
         self._part = _part_options(options)
-        self._definition = _part_of(self._whole, self._part) if self._part else self._whole
+        self._definition = _part_of(self._whole, self._part)
         self._graph = build_graph(self._definition)
         if outputs := self._part.get("outputs"):
             self._graph = replace(self._graph, outputs=outputs)
@@ -316,7 +316,7 @@ def _part_options(options: NetOptions) -> dict[str, Any]:
 
 def _part_of(whole: NetDef, options: Mapping[str, Any]) -> NetDef:
     try:
-        part = take_part(whole, options.get("outputs", ()), options.get("shapes", {}))
+        part = take_part(whole, options.get("outputs", ()), options.get("shapes", {})) if options else whole
         refuse_unread(part.layers)
     except DefinitionError as error:
         raise DefinitionError(f"{whole.source}: {error}" if whole.source else str(error)) from None

@@ -83,6 +83,20 @@ def test_an_image_keeps_its_size_where_the_net_gives_none(run, shape):
     assert "y (1, 3, 7, 9)" in run("predict -model open.prototxt green.png")
 
 
+def test_squeezing_an_image_into_a_size_of_minus_one_warns(run):
+    Path("line.prototxt").write_text('input: "x" input_dim: [1, 3, 4, -1] layer { type: "ReLU" bottom: "x" top: "y" }')
+    assert "give one with -size" in run("predict -model line.prototxt green.png")
+    assert "-size" not in run("predict -model line.prototxt -size 4,9 green.png")
+
+
+def test_predict_lists_yolos_detections(run):
+    Path("yolo.prototxt").write_text("""input: "x" input_dim: [1, 6, 1, 1]
+        layer { type: "Yolov3DetectionOutput" bottom: "x" top: "found" yolov3_detection_output_param {
+            num_classes: 1 num_box: 1 mask_group_num: 1 mask: 0 biases: [16, 8] anchors_scale: 32 } }""")
+    np.save("map.npy", np.array([0, 0, 0, 0, 30, 0], np.float32).reshape(6, 1, 1))
+    assert "0.5000  1  box 0.2500 0.3750 0.7500 0.6250" in run("predict -model yolo.prototxt map.npy")
+
+
 def test_ctrl_c_snapshots_and_exits(run):
     Path("long.prototxt").write_text(FILES["solver.prototxt"].replace("6 snapshot: 4", "99999999"))
     root = Path(td.__file__).parent.parent

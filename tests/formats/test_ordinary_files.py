@@ -123,6 +123,8 @@ def test_a_solver_and_pycaffe_take_files_in_memory(net):
     Path("solver").write_text('net: "net.prototxt" base_lr: 1 lr_policy: "fixed"')
     solver = td.Solver.load("solver", weights=io.BytesIO(data))
     assert values(solver.net, solver.scope) == WANTED
+    with pytest.raises(td.Error, match="empty"):
+        td.Solver.load("solver", weights=b"")
     params = caffe.Net("net.prototxt", io.BytesIO(data), caffe.TEST).params
     assert [blob.data.tolist() for blobs in params.values() for blob in blobs] == WANTED
     Image.new("RGB", (1, 1), (255, 0, 0)).save(image := io.BytesIO(), "PNG")

@@ -56,6 +56,17 @@ def test_layers_after_the_outputs_do_not_matter(check, rest):
             td.Net.parse(text, **options)
 
 
+@pytest.mark.parametrize("rest", ['type: "ForkData"', 'type: "Data" transform_param { wobble: 1 }'])
+def test_an_unknown_layer_does_not_spoil_another_of_its_name(check, rest):
+    text = f"""layer {{ name: "d" top: "data" {rest} include {{ phase: TRAIN }} }}
+        layer {{ name: "d" top: "data" type: "Input" input_param {{ shape {{ dim: [1, 3, 5, 6] }} }}
+                 include {{ phase: TEST }} }} {CONV} {RELU}"""
+    check(net := td.Net.parse(text, outputs=["conv"]))
+    for options in ({"phase": "train"}, {"outputs": []}):
+        with pytest.raises(td.Error, match="does not know"):
+            net.with_state(**options)
+
+
 def test_an_old_net_with_a_forks_type():
     text = INPUT + 'layers { type: RELU bottom: "data" top: "y" } layers { name: "z" type: WARP bottom: "y" top: "z" }'
     assert td.Net.parse(text, outputs="y").shapes["y"] == (1, 3, 5, 6)

@@ -204,6 +204,14 @@ def test_names_that_are_not_utf8(tmp_path):
         load(tmp_path, NET.replace('"y"', "“y”").encode("cp1252"))
 
 
+def test_an_option_that_is_dropped_may_be_in_any_encoding(tmp_path):
+    text = """input: ["a", "b", "c"]
+        input_shape { dim: [1, 4] } input_shape { dim: [1, 2] } input_shape { dim: [1, 2, 4] }
+        layer { type: "DetectionOutput" bottom: ["a", "b", "c"] top: "y"
+                detection_output_param { num_classes: 2 save_output_param { output_directory: "结果" } } }"""
+    assert load(tmp_path, text.encode("gbk")).to_prototxt() == td.Net.parse(text).to_prototxt()
+
+
 def test_an_unknown_field_does_not_hide_unknown_types():
     with pytest.raises(td.Error, match="(?s)Twist.*wobble"):
         td.Net.parse('layer { type: "ReLU" relu_param { wobble: 1 } } layer { type: "Twist" }')

@@ -17,7 +17,7 @@ from torchdag.errors import FileError, RunError
 from torchdag.formats.files import is_binary, read_checked, read_npy, replacing
 from torchdag.graph.graph import Graph
 from torchdag.graph.open_inputs import is_placeholder
-from torchdag.layers import DetectionOutput, Shape
+from torchdag.layers import DetectionOutput, Shape, Yolov3DetectionOutput
 from torchdag.net import Net, graph_of
 
 
@@ -30,7 +30,8 @@ def predict(args: Namespace) -> None:
         raise RunError(f"The net in {args.model} has parameters, so give its trained weights with -weights.")
     runs, scope = _runs(net, args.inputs), opening.load_scope(args, net)
     labels = _read_labels(args.labels) if args.labels else []
-    detections = {node.tops[0] for node in graph_of(net).nodes if isinstance(node.layer, DetectionOutput)}
+    detectors = DetectionOutput, Yolov3DetectionOutput
+    detections = {node.tops[0] for node in graph_of(net).nodes if isinstance(node.layer, detectors)}
     saved: dict[str, list[np.ndarray]] = {}
     for files in runs:
         feeds = {name: _read(path, graph_of(net), name, args) for name, path in files.items()}
@@ -73,6 +74,8 @@ def _read(path: str, graph: Graph, name: str, args: Namespace) -> np.ndarray:
     if len(declared) != 4 or declared[1] not in (1, 3):
         raise RunError(f"The net's input has the shape {declared}, which no image fits. Give a .npy file, not {path}.")
     size = None if name in graph.assumed_inputs or is_placeholder(declared) else (declared[2], declared[3])
+    if size and 1 in size and not args.size:  # a size of -1 was read as 1
+        warnings.warn(f"Images are resized to {size}. If the net takes other sizes, give one with -size.", stacklevel=1)
     image = read_image(path, args.size or size, color=declared[1] == 3).astype(np.float32)
     if args.rgb:
         image = image[::-1]

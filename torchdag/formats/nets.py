@@ -12,7 +12,7 @@ from torchdag.formats.legacy import upgrade
 from torchdag.formats.options import NESTED, Nested, get, put, read_layer, write_layer
 from torchdag.formats.schema import Message
 from torchdag.formats.strings import check_strings
-from torchdag.formats.unknown import Unknown, Unread, describe_unknown, refuse_unread, unknown_types
+from torchdag.formats.unknown import Unknown, Unread, describe_unknown, place_of, refuse_unread, unknown_types
 from torchdag.layers.base import Layer
 from torchdag.layers.composite import Composite
 from torchdag.layers.definition import LayerDef, NetDef, ParamSpec, Phase, Rule, State
@@ -48,14 +48,14 @@ def net_from_message(
     """With `in_part`, a layer that cannot be read is an `Unread`, which the caller must leave out or refuse."""
     upgrade(message)
     unknown = [*unknown_types(message), *unknown_fields]
-    by_layer: dict[str | None, list[Unknown]] = {layer.name: [] for layer in message.layer}
+    by_layer: dict[tuple[str | None, str], list[Unknown]] = {(it.name, place_of(it)): [] for it in message.layer}
     for use in unknown:
-        if not use.is_local or use.layer not in by_layer:
+        if not use.is_local or (use.layer, use.place) not in by_layer:
             raise DefinitionError(describe_unknown(unknown))
-        by_layer[use.layer].append(use)
+        by_layer[use.layer, use.place].append(use)
     layers = []
     for index, layer in enumerate(message.layer):
-        if uses := by_layer[layer.name]:
+        if uses := by_layer[layer.name, place_of(layer)]:
             layers.append(_define(layer, Unread(unknown=tuple(uses))))
             continue
         try:

@@ -20,7 +20,7 @@ from torchdag.layers.registry import replaced_blocks
 T = TypeVar("T")
 
 # These change no result. They choose among kernels, say how data is read ahead, or have SSD show its detections.
-_DROPPED = (
+DROPPED = (
     *("engine", "force_nd_im2col", "conv_algorithm", "conv_algos_override", "cudnn_convolution_algo_seeker"),
     *("cache", "precache", "threads", "parser_threads"),
     *("visualize", "visualize_threshold", "save_file", "save_output_param"),
@@ -117,7 +117,7 @@ def _read(cls: type[T], blocks: Mapping[str, Message], whole: Mapping[str, Any] 
                 value = _as_annotated(options[name], get(block, name, record=options[name].record))
                 if given.setdefault(name, value) != value and given[name] is not value:
                     raise DefinitionError(f"{name} is given twice, as {given[name]!r} and {value!r}. Keep one.")
-            elif name not in _DROPPED:
+            elif name not in DROPPED:
                 raise DefinitionError(
                     f'{cls.__name__} does not support "{name}" in {block_name}.{suggest(name, options)} '
                     "Remove it, or register a layer that has this option."

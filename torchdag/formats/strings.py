@@ -6,6 +6,7 @@ import re
 import warnings
 
 from torchdag.errors import DefinitionError
+from torchdag.formats.options import DROPPED
 from torchdag.formats.schema import Message, is_repeated
 
 UNDECODED = "\N{REPLACEMENT CHARACTER}"  # what bytes that are not UTF-8 were read as
@@ -21,6 +22,8 @@ _PATHS = {
 def check_strings(message: Message) -> None:
     """Checks a layer or a solver, with its blocks of options. A net inside it has a turn of its own."""
     for field, value in message.ListFields():
+        if field.name in DROPPED:
+            continue
         if field.message_type and field.message_type.name != "NetParameter":
             for block in value if is_repeated(field) else [value]:
                 check_strings(block)

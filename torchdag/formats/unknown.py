@@ -26,6 +26,12 @@ class Unknown(NamedTuple):
     layer: str | None  # its name; None outside the layers
     line: int | None = None
     is_local: bool = True  # it can only change what that layer computes, so a net without the layer is sound
+    place: str = ""  # that layer's `place_of`
+
+
+def place_of(layer: Message) -> str:
+    """What tells layers of one name apart, such as the data layers of two phases. An upgrade leaves it as it is."""
+    return str([list(layer.top), list(layer.include), list(layer.exclude)])
 
 
 class Unread(Layer):
@@ -46,7 +52,8 @@ def refuse_unread(layers: Sequence[LayerDef]) -> None:
 def unknown_types(net: Message) -> list[Unknown]:
     kinds = dict.fromkeys(layer.type for layer in net.layer if layer.type and layer.type not in layer_types())
     hints = {kind: _typo_hint(kind, layer_types()) for kind in kinds}
-    return [Unknown(f'layer type "{it.type}"', hints[it.type], it.name) for it in net.layer if it.type in hints]
+    users = [layer for layer in net.layer if layer.type in hints]
+    return [Unknown(f'layer type "{it.type}"', hints[it.type], it.name, place=place_of(it)) for it in users]
 
 
 def describe_unknown(unknown: Iterable[Unknown]) -> str:

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 
 from torchdag.formats import extensions
 from torchdag.formats.schema import Message
-from torchdag.formats.unknown import Unknown, field_hint, value_hint
+from torchdag.formats.unknown import Unknown, field_hint, place_of, value_hint
 
 # Comments and strings match too, so that what is inside them does not. Comments may stand between any two tokens.
 _GAP = r"(?:\s|#.*\n)*"
@@ -54,6 +54,7 @@ def without_unknown_fields(text: str) -> tuple[str, list[UnknownField]]:
 def as_unknown(fields: Sequence[UnknownField], net: Message) -> list[Unknown]:
     """The fields in words, each with the name of its layer in `net`, which is what the rest of the text gave."""
     layers = dict(enumerate([*net.layers, *net.layer]))
+    places = {position: place_of(layer) for position, layer in layers.items()}
     hint_for = cache(field_hint)
     unknown = []
     for kind, name, value, line, position in fields:
@@ -70,7 +71,8 @@ def as_unknown(fields: Sequence[UnknownField], net: Message) -> list[Unknown]:
         # A misspelt rule, or a misspelt `top` of an in-place layer, would hide that the layer is needed.
         may_be_top = not layer.top and kind is layer.DESCRIPTOR and not name.endswith("_param")
         owner = layer.name or (layer.layer.name if position < len(net.layers) else "")
-        unknown.append(Unknown(what, hint, owner, line, is_local=not may_be_top and kind.name != "NetStateRule"))
+        is_local = not may_be_top and kind.name != "NetStateRule"
+        unknown.append(Unknown(what, hint, owner, line, is_local, places[position]))
     return unknown
 
 

@@ -85,7 +85,7 @@ class Solver:
             raise DefinitionError(f"{path}: {error}") from None
         if weights is None:
             weights = [locate(name, path, "weights file") for name in definition.weights]
-        if weights:
+        if weights or isinstance(weights, bytes | bytearray | memoryview):  # no bytes are an empty file, so an error
             _fine_tune(solver, as_sources(weights), seed)
         return solver
 

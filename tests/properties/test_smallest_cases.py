@@ -6,8 +6,9 @@ from nets import ready
 from torch.testing import assert_close
 
 import torchdag as td
-from torchdag.layers import Add, BatchNorm, Embed, SoftmaxWithLoss, TanH
+from torchdag.layers import Add, BatchNorm, Concat, Convolution, Embed, SoftmaxWithLoss, TanH
 
+from .trials import latest_first, registered
 from .user_layers import NumpySine
 
 
@@ -21,6 +22,16 @@ def test_a_blob_that_a_loop_takes_and_ignores_is_readable():
     net, scope = b.build(), td.Scope()
     net.forward(scope, {"x": torch.ones(3, 2)})
     assert_close(scope["side"].data, torch.ones(3, 2).tanh())
+
+
+def test_an_empty_part_of_a_diff_waits_for_the_call_that_makes_it():
+    b = td.Builder()
+    both = b.add(Concat(axis=2), b.input("x", (2, 3, 5, 2)), b.add(TanH(), b.input("z", (2, 3, 5, 2))))
+    b.add(Convolution(num_output=4, kernel_size=1), both, name="y")
+    with registered():
+        net, empty = b.build(executor=latest_first.__name__, disable=td.Net.OPTIMIZATIONS), torch.ones(0, 3, 5, 2)
+        y = net.forward(scope := ready(net), {"x": empty, "z": empty})["y"]
+        assert net.backward(scope, {"y": y}, wrt=["z"])["z"].shape == empty.shape
 
 
 def test_a_layer_in_python_is_recomputed_inside_another_loop():

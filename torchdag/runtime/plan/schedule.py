@@ -27,8 +27,8 @@ def accesses(reads: Iterable[View], writes: Iterable[View]) -> list[Access]:
     for views, is_write in (reads, False), (writes, True):
         for view in views:
             start, end = byte_range(view)
-            # Making or dropping a base moves its views, so an empty one needs an order too.
-            found.append(Access(view.buffer, is_write, (start, end + 1 if start == end else end)))
+            # Making or dropping a base moves its views, so an empty one counts as touching all of it.
+            found.append(Access(view.buffer, is_write, None if start == end else (start, end)))
     return found
 
 

@@ -223,3 +223,12 @@ def test_every_truncation_loads_or_is_refused():
             td.Net.parse(NET[:end])
         except td.Error as error:
             assert "prototxt" in str(error) or "layer" in str(error)
+
+
+def test_a_mangled_path_in_another_phase_only_warns():
+    text = r"""
+        layer { name: "rows" type: "HDF5Data" top: "x" include { phase: TRAIN }
+                hdf5_data_param { source: "C:\train\new.txt" batch_size: 1 } }
+        layer { name: "fed" type: "Input" top: "x" include { phase: TEST } input_param { shape { dim: 2 } } }"""
+    with pytest.warns(UserWarning, match='"rows".*Windows path'):
+        assert td.Net.parse(text, phase="test").inputs == ["x"]

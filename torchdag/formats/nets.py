@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
@@ -60,7 +61,7 @@ def net_from_message(
             continue
         try:
             with _naming(index, layer.name, layer.type):
-                check_strings(layer)
+                _check_strings(layer)
                 layers.append(_read_layer(layer, allow_python))
         except DefinitionError as error:
             if not (in_part or unknown):
@@ -70,6 +71,16 @@ def net_from_message(
         refuse_unread(layers)
     state = State(**_read(message.state, _STATE))
     return NetDef(layers=tuple(layers), state=state, source=source, **_read(message, _NET))
+
+
+def _check_strings(layer: Message) -> None:
+    try:
+        check_strings(layer)
+    except DefinitionError as error:
+        if not (layer.include or layer.exclude):
+            raise
+        # The caller may want only another phase, which never opens this layer's files.
+        warnings.warn(f'Layer "{layer.name}": {error}', stacklevel=1)
 
 
 def net_to_message(net: NetDef, message: Message) -> None:

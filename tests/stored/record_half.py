@@ -54,4 +54,5 @@ if __name__ == "__main__":
     if any(folder.iterdir()):
         raise SystemExit(f"{folder} is recorded already.")
     os.chdir(folder)
+    FIRST = Path("..", FIRST.name)  # a pickled solver holds the path of its file
     record(sys.argv[1])

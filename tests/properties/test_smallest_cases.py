@@ -8,7 +8,8 @@ from torch.testing import assert_close
 import torchdag as td
 from torchdag.layers import Add, BatchNorm, Concat, Convolution, Embed, SoftmaxWithLoss, TanH
 
-from .trials import latest_first, registered
+from .growing import Recipe
+from .trials import latest_first, registered, try_net
 from .user_layers import NumpySine
 
 
@@ -32,6 +33,11 @@ def test_an_empty_part_of_a_diff_waits_for_the_call_that_makes_it():
         net, empty = b.build(executor=latest_first.__name__, disable=td.Net.OPTIMIZATIONS), torch.ones(0, 3, 5, 2)
         y = net.forward(scope := ready(net), {"x": empty, "z": empty})["y"]
         assert net.backward(scope, {"y": y}, wrt=["z"])["z"].shape == empty.shape
+
+
+def test_a_masked_loop_with_no_frames_is_not_taken_to_mix_its_rows():
+    with registered():
+        assert "mask" in try_net(Recipe(seed=7767, genes=[22078], ends_in_loop=True), torch.float64, 0)
 
 
 def test_a_layer_in_python_is_recomputed_inside_another_loop():

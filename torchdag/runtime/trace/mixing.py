@@ -187,6 +187,8 @@ def _shape(view: View) -> list[int]:
 
 def _bytes(view: View) -> range:
     """From a view's first byte to its last."""
+    if any(_number(clock.count) == 0 for clock, _ in view.moves):
+        return range(0)  # a frame of an empty sequence would seem to lie on its neighbours
     start, shape = _number(view.offset), _shape(view)
     last = start + sum((size - 1) * _number(stride) for size, stride in zip(shape, view.strides, strict=True))
     return range(0) if 0 in shape else range(start * view.dtype.itemsize, (last + 1) * view.dtype.itemsize)

@@ -62,5 +62,5 @@ def test_what_cannot_be_honoured_is_refused_by_name(kind, options, shapes, messa
     inputs = "".join(f'input: "x{i}" input_shape {{ dim: {list(shape)} }}\n' for i, shape in enumerate(shapes))
     bottoms = " ".join(f'bottom: "x{i}"' for i in range(len(shapes)))
     block = f"{BLOCKS[kind]} {{ {options} }}"
-    with pytest.raises(td.Error, match=f'"it".*{message}'):
+    with pytest.raises(td.Error, match=f'(?=.*"it").*{message}'):
         td.Net.parse(f'{inputs} layer {{ name: "it" type: "{kind}" {bottoms} top: "y" {block} }}')

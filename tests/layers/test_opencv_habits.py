@@ -20,8 +20,6 @@ def net_of(layer, *shapes, **options):
         (Scale(), torch.mul),
         (Bias(axis=0), torch.add),
         (Eltwise(operation="PROD"), torch.mul),
-        (Eltwise(operation="MAX"), torch.maximum),
-        (Eltwise(coeff=(1, -1)), torch.sub),
     ],
 )
 def test_a_gate_is_spread_over_each_plane(layer, reference):
@@ -34,7 +32,7 @@ def test_a_gate_is_spread_over_each_plane(layer, reference):
         torch.testing.assert_close((diffs["x"], diffs["g"]), torch.autograd.grad(wanted, (x, g), diff))
 
 
-@pytest.mark.parametrize("layer", [Scale(axis=0), Scale(), Eltwise()])
+@pytest.mark.parametrize("layer", [Scale(axis=0), Scale(), Eltwise(operation="PROD")])
 @pytest.mark.parametrize("shape", [(2, 1, 1, 1), (1, 3, 1, 1), (2, 3, 4, 1), (2, 3, 1)])
 def test_nothing_else_is_spread(layer, shape):
     with pytest.raises(td.Error, match='Layer "y"'):

@@ -27,7 +27,7 @@ def _is_gate(shape: Shape, images: Shape) -> bool:
 
 @register_layer
 class Eltwise(Layer):
-    """The sum, product or maximum of bottoms of one shape, or of (N, C, 1, 1) gates. A sum weighs them by `coeff`.
+    """The sum, product or maximum of bottoms of one shape. A sum weighs them by `coeff`; a product also takes gates.
 
     A product's gradient never divides, so `stable_prod_grad` changes nothing.
     """
@@ -48,12 +48,12 @@ class Eltwise(Layer):
             len(self.coeff) in (0, len(bottoms)),
             f"it has {len(self.coeff)} coeff values for {len(bottoms)} bottoms; give one for each bottom.",
         )
-        top = bottoms[0]
+        top, takes_gates = bottoms[0], self.operation == "PROD"  # in a sum, such a shape is likelier a mistake
         for shape in bottoms[1:]:
-            if _is_gate(top, shape):
+            if takes_gates and _is_gate(top, shape):
                 top = shape
             require(
-                shape == top or _is_gate(shape, top),
+                shape == top or (takes_gates and _is_gate(shape, top)),
                 f"the shapes {top} and {shape} differ; Scale can broadcast a product.",
             )
         return [top]

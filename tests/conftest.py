@@ -9,7 +9,12 @@ from torchdag.runtime.trace.sizes import assumptions
 from torchdag.runtime.trace.substitute import Substitution
 from torchdag.runtime.trace.verifier import verify_trace
 
-needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+
+def pytest_collection_modifyitems(items):
+    if not torch.cuda.is_available():
+        for item in items:
+            if item.get_closest_marker("gpu"):
+                item.add_marker(pytest.mark.skip(reason="needs a GPU, or the emulator in tests/emulator"))
 
 
 def pytest_collection_finish():
@@ -18,7 +23,7 @@ def pytest_collection_finish():
     gc.set_threshold(50_000)
 
 
-@pytest.fixture(params=["cpu", pytest.param("cuda", marks=needs_gpu)])
+@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 def device(request):
     # TF32 convolutions, torch's default on CUDA, are too coarse for the references.
     with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):

@@ -1,0 +1,18 @@
+"""An emulated CUDA device for the CPU build of torch. Importing this turns it on: see README.md."""
+
+import importlib.util
+
+from emulator import native
+
+# isort: split
+from emulator import cells, cuda
+
+cuda.install()
+cells.install()
+if importlib.util.find_spec("torchdag.kernels.nvrtc"):
+    importlib.import_module("emulator.kernels").install()
+
+
+def recorded_on_streams():
+    """How often memory has been marked as in use on another stream, from Python or C++."""
+    return native.number("recorded_on_streams").value

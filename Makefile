@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 INSTALLED := $(VENV)/.installed
 
-.PHONY: demo test lint asan arm cuda-check
+.PHONY: demo test lint asan arm cuda-check cuda-link gpu-check
 
 demo: $(INSTALLED)
 	$(BIN)/python examples/train_digits.py
@@ -64,12 +64,34 @@ TORCH_INCLUDE = $(shell $(BIN)/python -c 'import torch; print(torch.__path__[0])
 # torch passes these to nvcc for every extension.
 TORCH_NVCC_FLAGS := --expt-relaxed-constexpr -D__CUDA_NO_HALF_OPERATORS__ -D__CUDA_NO_HALF_CONVERSIONS__ \
 	-D__CUDA_NO_BFLOAT16_CONVERSIONS__ -D__CUDA_NO_HALF2_OPERATORS__
+# A kernel must fit in registers. Local memory, which stack frames and spills use, is off the chip.
+IN_REGISTERS := -Xptxas --warn-on-local-memory-usage,--warn-on-spills,--warning-as-error
+GPUS := -gencode=arch=compute_80,code=sm_80 -gencode=arch=compute_90,code=sm_90
 
 cuda-check: $(INSTALLED)
 	mkdir -p build/cuda
-	cd build/cuda && nvcc -std=c++17 -O3 -arch=sm_80 -Werror all-warnings $(TORCH_NVCC_FLAGS) -c ../../csrc/cuda/*.cu
+	cd build/cuda && nvcc -std=c++17 -O3 --threads 2 $(GPUS) -Werror all-warnings $(IN_REGISTERS) $(TORCH_NVCC_FLAGS) \
+		-c ../../csrc/cuda/*.cu
 	$(CXX) -std=c++20 -Wall -Werror -fsyntax-only -DC10_CUDA_NO_CMAKE_CONFIGURE_FILE \
 		-isystem "$(TORCH_INCLUDE)" -isystem "$(CUDA_HOME)/include" csrc/cuda/binding.cpp
+
+# Builds, links and loads the CUDA library against a CUDA build of torch. It needs nvcc, but no GPU.
+# CUDA_PYTHON names a Python that has such a torch. Without it, this makes an environment of 5.5 GB.
+CUDA_VENV := build/cuda-venv
+
+cuda-link: $(if $(CUDA_PYTHON),,$(CUDA_VENV)/.installed)
+	PYTHONPATH="$(CURDIR)" $(or $(CUDA_PYTHON),$(CUDA_VENV)/bin/python) benchmarks/gpu_build.py --link
+
+$(CUDA_VENV)/.installed: pyproject.toml
+	test -x $(CUDA_VENV)/bin/python || $(PYTHON) -m venv $(CUDA_VENV)
+	$(CUDA_VENV)/bin/python -m pip install --quiet torch==2.14.1 --editable .
+	touch $@
+
+# Builds, tests and benchmarks on a GPU, with the Python that is there. It installs nothing. See docs/gpu-check.md.
+DEVICE ?= cuda
+
+gpu-check:
+	$(PYTHON) benchmarks/gpu_check.py --device $(DEVICE) $(if $(MINUTES),--minutes $(MINUTES)) $(PARTS)
 
 $(INSTALLED): pyproject.toml
 	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)

@@ -80,6 +80,7 @@ def main() -> None:
     args = parser.parse_args()
     torch.set_num_threads(args.threads)
     torch.set_flush_denormal(True)  # training on one batch for this long makes them
+    torch.backends.cudnn.benchmark = True
     models = {path.resolve().parent.name: path for path in args.models}
     print(f"torch {torch.__version__}, {args.device}, {args.threads} threads, float32")
 

@@ -8,6 +8,7 @@ the kernel's bandwidth is set beside that of a device copy which moves as many b
 
 import argparse
 import sys
+from collections.abc import Callable
 
 import torch
 from timing import race
@@ -18,7 +19,7 @@ SIZES = (4_096, 262_144, 16_777_216)
 TOP_COUNTS = (2, 4, 8)
 
 
-def measure(size: int, top_count: int, device: torch.device) -> str:
+def contestants(size: int, top_count: int, device: torch.device) -> dict[str, Callable[[], object]]:
     tops = [torch.randn(size, device=device) for _ in range(top_count)]
     bottom = torch.empty(size, device=device)
     split_backward = torch.ops.torchdag.split_backward.default
@@ -37,15 +38,18 @@ def measure(size: int, top_count: int, device: torch.device) -> str:
     fused()
     torch.testing.assert_close(bottom, expected)
 
-    calls = {"axpy": add_then_axpy, "fused": fused}
+    calls = {"axpy": add_then_axpy, "torchdag": fused}
     if device.type == "cuda":
         source, target = torch.randn(2, size * (top_count + 1) // 2, device=device)
         calls["copy"] = lambda: target.copy_(source)
-    seconds = race(calls, device)
+    return calls
 
-    gigabytes = (top_count + 1) * bottom.nbytes / 1e9
-    row = f"{size:>10,} {top_count:>5} {seconds['axpy'] * 1e6:>13.1f} {seconds['fused'] * 1e6:>10.1f}"
-    row += f" {seconds['axpy'] / seconds['fused']:>8.2f}x {gigabytes / seconds['fused']:>11.1f}"
+
+def measure(size: int, top_count: int, device: torch.device) -> str:
+    seconds = race(contestants(size, top_count, device), device)
+    gigabytes = (top_count + 1) * size * torch.float32.itemsize / 1e9
+    row = f"{size:>10,} {top_count:>5} {seconds['axpy'] * 1e6:>13.1f} {seconds['torchdag'] * 1e6:>10.1f}"
+    row += f" {seconds['axpy'] / seconds['torchdag']:>8.2f}x {gigabytes / seconds['torchdag']:>11.1f}"
     if "copy" in seconds:
         row += f" {gigabytes / seconds['copy']:>10.1f}"
     return row

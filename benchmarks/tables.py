@@ -15,6 +15,12 @@ def _milliseconds(seconds: float) -> str:
     return f"{seconds * 1e3:.{2 if seconds >= 1e-4 else 4}f}"
 
 
+def print_times(title: str, times: Times) -> None:
+    names = list(dict.fromkeys(name for row in times.values() for name in row))
+    rows = [[job, *(f"{row[name] * 1e6:,.0f}" if name in row else "" for name in names)] for job, row in times.items()]
+    print_table([f"{title}, microseconds", *names], rows)
+
+
 def print_speedups(title: str, times: Times) -> None:
     rivals = list(dict.fromkeys(name for row in times.values() for name in row if name != "torchdag"))
     rows = [

@@ -21,7 +21,9 @@ def seconds_per_call(call: Callable[[], object], repeats: int, device: torch.dev
     return (time.perf_counter() - start) / repeats
 
 
-def race(calls: dict[str, Callable[[], object]], device: torch.device, *, pause: float = 0) -> dict[str, float]:
+def race(
+    calls: dict[str, Callable[[], object]], device: torch.device, *, pause: float = 0, turns: int = ROUNDS
+) -> dict[str, float]:
     """Each call's median time. The calls take turns, so that a busy moment slows them all.
 
     A `pause` before each turn lets the threads of other engines stop spinning.
@@ -38,5 +40,5 @@ def race(calls: dict[str, Callable[[], object]], device: torch.device, *, pause:
         calls[name]()  # untimed, while the last rival's threads go to sleep and caches fill
         return seconds_per_call(calls[name], repeats[name], device)
 
-    rounds = [{name: turn(name) for name in calls} for _ in range(ROUNDS)]
+    rounds = [{name: turn(name) for name in calls} for _ in range(turns)]
     return {name: statistics.median(times[name] for times in rounds) for name in calls}

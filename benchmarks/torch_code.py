@@ -8,7 +8,7 @@ from pathlib import Path
 
 import torch
 from torch import Tensor, nn
-from training import Iteration
+from training import WARM_CALLS, Iteration, prepare_peers, require_close
 
 import torchdag as td
 
@@ -17,20 +17,35 @@ from torch_cells import CELLS, loop
 from torch_models import MODELS
 
 
-def require_close(ours: Tensor, theirs: Tensor, tolerance: float) -> None:
-    assert (ours - theirs).norm() <= tolerance * theirs.norm(), "the contestants disagree"
-
-
-def scan(name: str, batch: int = 16, width: int = 64, frames: int = 64) -> dict[str, Iteration]:
+def scan(
+    name: str,
+    device: torch.device | str = "cpu",
+    *,
+    compiled: bool = False,
+    batch: int = 16,
+    width: int = 64,
+    frames: int = 64,
+) -> dict[str, Iteration]:
     """Forward and backward under autograd, where the loop is the only line that differs."""
-    cell = CELLS[name](width)
-    xs, state = cell.frames(frames, batch), cell.start(batch)
+    cell, device = CELLS[name](width).to(device), torch.device(device)
+    xs, state = cell.frames(frames, batch).to(device), tuple(it.to(device) for it in cell.start(batch))
 
-    def step(run: Callable[..., tuple[Tensor, object]]) -> Tensor:
-        return torch.autograd.grad(run(cell, xs, state)[0].square().sum(), list(cell.parameters()))[0]
+    def step(run: Callable[..., tuple[Tensor, object]], cell: nn.Module) -> tuple[Tensor, ...]:
+        return torch.autograd.grad(run(cell, xs, state)[0].square().sum(), list(cell.parameters()))
 
-    require_close(step(td.scan), step(loop), 0.05)  # rounding may add or drop a spike
-    return {"torchdag": partial(step, td.scan), "eager": partial(step, loop)}
+    ours = {"torchdag": partial(step, td.scan, cell)}
+    if device.type == "cuda":
+        ours["cuda_graph"] = partial(step, partial(td.scan, executor="cuda_graph"), cell)
+    wanted = step(loop, cell)
+    for call in ours.values():
+        for _ in range(WARM_CALLS):
+            for pair in zip(call(), wanted, strict=True):
+                require_close(*pair, 0.05)  # rounding may add or drop a spike
+
+    peers = {"eager": lambda: partial(step, loop, copy.deepcopy(cell))}
+    if compiled:
+        peers["torch.compile"] = lambda: partial(step, loop, torch.compile(copy.deepcopy(cell)))
+    return ours | prepare_peers(peers, device)
 
 
 def train(name: str, batch: int) -> dict[str, Iteration]:

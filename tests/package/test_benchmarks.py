@@ -6,6 +6,7 @@ from functools import partial
 from pathlib import Path
 
 import pytest
+import torch
 
 import torchdag as td
 
@@ -49,3 +50,20 @@ def test_inference_counts_its_work_and_its_peers_agree(jobs, tmp_path, capsys):
     assert inference.operations(net, scope) == 2 * (4 * 4 * 5) * (3 * 3 * 3)
     calls, skipped = inference.contestants(path, net, scope, feeds), capsys.readouterr().err
     assert all(peer in calls or f"{peer} is skipped" in skipped for peer in ("onnxruntime", "OpenVINO", "OpenCV"))
+
+
+def test_training_is_compared_with_torch_before_it_is_timed(jobs, monkeypatch):
+    training, workloads, cpu = *map(importlib.import_module, ("training", "workloads")), torch.device("cpu")
+    cell = training.cell_iterations("peephole", workloads.peephole(2, 4), cpu, compiled=False)
+    classifier = partial(training.classifier_iterations, workloads.mlp(4, 3, 5), cpu, compiled=False)
+    assert list(cell) == list(classifier()) == ["torchdag", "eager"]
+    monkeypatch.setattr(td, "SGD", lambda lr, momentum, sgd=td.SGD: sgd(lr=lr))
+    with pytest.raises(AssertionError, match="disagree"):
+        classifier()
+
+
+def test_a_peer_that_fails_is_reported_and_left_out(jobs):
+    training = importlib.import_module("training")
+    with pytest.warns(training.PeerFailed, match="broken failed: ZeroDivisionError"):
+        calls = training.prepare_peers({"broken": lambda: lambda: 1 / 0, "sound": lambda: int}, torch.device("cpu"))
+    assert calls == {"sound": int}

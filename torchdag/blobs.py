@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import itertools
 import math
-import sys
 import threading
 from collections.abc import Sequence
 from typing import Any, Protocol
@@ -13,7 +12,7 @@ from weakref import WeakSet
 import torch
 from torch import Tensor
 
-from torchdag.dense import dense, plain_tensors
+from torchdag.dense import count_holders, dense, plain_tensors
 from torchdag.errors import RunError
 
 ALIGNMENT = 64  # bytes: a cache line, and the widest vector
@@ -125,8 +124,7 @@ class ParamBlock:
         return self._holders() > self._own_holders + len(self._plan_views) or self._storage.is_shared()
 
     def _holders(self) -> int:
-        # torch has no public count of the tensors that share a storage.
-        return torch._C._storage_Use_Count(self._storage._cdata) + sys.getrefcount(self._storage)  # noqa: SLF001
+        return count_holders(self._storage)
 
     def watch(self, derived: Derived) -> None:
         with self._lock:

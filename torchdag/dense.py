@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
@@ -30,6 +31,17 @@ def plain_tensors() -> Iterator[None]:
 def extent(shape: Sequence[int], strides: Sequence[int]) -> int:
     """The number of elements from a view's first to its last."""
     return 0 if 0 in shape else 1 + sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))
+
+
+def count_holders(storage: torch.UntypedStorage) -> int:
+    """A number that grows with each tensor, array and variable that holds the storage. torch has no public one."""
+    return torch._C._storage_Use_Count(storage._cdata) + sys.getrefcount(storage)  # noqa: SLF001
+
+
+def sent_to(device: torch.device, tensor: Tensor) -> Tensor:
+    """The tensor on a device. From ordinary memory to a GPU this need not wait, since CUDA takes a copy at once."""
+    may_go_on = device.type == "cuda" and tensor.is_cpu and not tensor.is_pinned()
+    return tensor.to(device, non_blocking=may_go_on)
 
 
 def dense(what: str, value: Any) -> Tensor:

@@ -185,10 +185,12 @@ class Net:
 
     def save_weights(self, scope: Scope, path: Path) -> None:
         """The suffix picks HDF5 (`.h5`, `.hdf5`), `.safetensors`, torch's (`.pt`, `.pth`), or else a caffemodel."""
+        state_of(scope).wait_for_checks()
         weights.save_weights(self._graph, state_of(scope), path)
 
     def state_dict(self, scope: Scope) -> dict[str, Tensor]:
         """Copies of the parameters and statistics, under the keys that `as_module` gives them."""
+        state_of(scope).wait_for_checks()
         return state_dicts.read_state(self._phases, self._entries, state_of(scope))
 
     def load_state_dict(

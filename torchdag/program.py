@@ -165,7 +165,7 @@ class Program(Sequence[ProgramOp]):
         state.frozen = frozenset(ref for ref, owner in self._owners.items() if owner in binding.frozen)
         state.frozen |= {refs.master(ref.subject) for ref in binding.frozen}
         if self._optimizer:
-            state.rate[0] = step_size(self._optimizer, int(state[refs.ITERATION]))
+            state.set_rate(step_size(self._optimizer, int(state[refs.ITERATION])))
         return state
 
     def _refs(self, names: Iterable[str]) -> tuple[Ref, ...]:

@@ -97,6 +97,7 @@ class Scope:
         return f"Scope(device={str(self.device)!r}, dtype={self.dtype})"
 
     def __getstate__(self) -> dict[str, Any]:
+        self._state.wait_for_checks()
         return pickling.pack(self._state) | {"parent": self._parent}
 
     def __setstate__(self, packed: dict[str, Any]) -> None:

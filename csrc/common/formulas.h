@@ -1,4 +1,5 @@
 // The instructions of a fused element-wise program, on one element. torchdag/kernels/formulas.py has the same list.
+// The CPU's interpreter includes this file, and each generated CUDA kernel starts with its text.
 #pragma once
 
 #include <cmath>

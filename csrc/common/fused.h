@@ -3,6 +3,7 @@
 
 #include <ATen/core/IListRef.h>
 
+#include "bound.h"
 #include "checks.h"
 #include "formulas.h"
 
@@ -46,6 +47,22 @@ struct FusedCall {
       slots = std::max({slots, step[1] + 1, step[2] + 1, step[3] + 1, step[4] + 1});
     }
   }
+};
+
+// A call with its own copy of the op's arguments, which the call points into.
+struct FusedProgram {
+  explicit FusedProgram(Arguments its)
+      : code(its[0].toIntVector()),
+        constants(its[1].toDoubleVector()),
+        inputs(its[2].toTensorVector()),
+        outputs(its[3].toTensorVector()),
+        sums(its[4].toTensorVector()) {}
+  FusedProgram(const FusedProgram&) = delete;
+
+  std::vector<int64_t> code;
+  std::vector<double> constants;
+  std::vector<at::Tensor> inputs, outputs, sums;
+  FusedCall call{code, constants.size(), inputs, outputs, sums};
 };
 
 }  // namespace torchdag

@@ -3,7 +3,6 @@
 
 #include <c10/util/SmallVector.h>
 
-#include <algorithm>
 #include <optional>
 #include <string>
 
@@ -16,25 +15,16 @@ struct UpdateCall {
   std::string_view rule;
   at::ScalarType dtype;
   at::Device device;
-  c10::ArrayRef<Parameter> parameters;
+  c10::SmallVectorImpl<Parameter>& parameters;
   SharedSettings shared;
 };
-
-// Counts one of AdamW's updates of a parameter, and folds the bias corrections into that parameter's settings.
-inline void count_step(Parameter& parameter, double& steps, double momentum, double momentum2) {
-  steps += 1;
-  const double correction = 1 - std::pow(momentum, steps), root_correction2 = std::sqrt(1 - std::pow(momentum2, steps));
-  parameter.decay *= parameter.rate;
-  parameter.rate *= root_correction2 / correction;
-  parameter.delta *= root_correction2;
-}
 
 // The op itself, given the function that does the work on one kind of device.
 template <void (*kApply)(const UpdateCall&)>
 void update(const std::string& rule, at::TensorList data, at::TensorList diffs, at::TensorList history,
             at::ArrayRef<double> lr_mults, at::ArrayRef<double> decays, const at::Tensor& rate,
             const std::optional<at::Tensor>& diff_scale, double momentum, double momentum2, double delta, bool l1,
-            at::TensorList masters) {
+            at::TensorList masters, const std::optional<at::Tensor>& failed) {
   size_t slots = 0;
   with_rule(rule, [&](auto found) { slots = found.kSlots; });
   TORCH_CHECK(slots > 0, "update: unknown rule \"", rule, "\"");
@@ -44,20 +34,17 @@ void update(const std::string& rule, at::TensorList data, at::TensorList diffs, 
   const bool counts_steps = rule == "AdamW";  // in one more history tensor for each parameter
   const size_t needed = (slots + counts_steps) * count;
   TORCH_CHECK(history.size() == needed, "update: ", rule, " needs ", needed, " history tensors, got ", history.size());
-  for (const at::Tensor& steps : history.slice(slots * count)) {
-    check_single("update: a count of steps", steps, at::kDouble, at::kCPU);
-  }
-  check_single("update: rate", rate, at::kDouble, at::kCPU);
   if (count == 0) return;
 
   check_floating("update: data", data[0]);
   const auto dtype = data[0].scalar_type();
   const auto device = data[0].device();
+  check_single("update: rate", rate, at::kDouble, device);
+  if (failed) check_single("update: failed", *failed, at::kLong, device);
   if (diff_scale) check_single("update: diff_scale", *diff_scale, math_dtype(dtype), device);
   const size_t master_count = dtype == math_dtype(dtype) ? 0 : count;
   TORCH_CHECK(masters.size() == master_count, "update: the data needs ", master_count, " masters, got ",
               masters.size());
-  const double base_rate = *rate.const_data_ptr<double>();
 
   c10::SmallVector<Parameter, 16> parameters;
   for (size_t index = 0; index < count; ++index) {
@@ -65,8 +52,13 @@ void update(const std::string& rule, at::TensorList data, at::TensorList diffs, 
     check_type("update: data", values, dtype, device);
     TORCH_CHECK(values.is_contiguous(), "update: data must be contiguous");
     check_contiguous("update: a diff", diffs[index], math_dtype(dtype), values);
-    Parameter parameter{values.mutable_data_ptr(), nullptr, diffs[index].mutable_data_ptr(), {}, values.numel(),
-                        base_rate * lr_mults[index], decays[index], delta};
+    Parameter parameter{values.mutable_data_ptr(), nullptr, diffs[index].mutable_data_ptr(), {}, nullptr,
+                        values.numel(), lr_mults[index], decays[index], delta};
+    if (counts_steps) {
+      const at::Tensor& steps = history[slots * count + index];
+      check_single("update: a count of steps", steps, at::kDouble, device);
+      parameter.steps = steps.mutable_data_ptr<double>();
+    }
     if (master_count) {
       check_contiguous("update: a master", masters[index], math_dtype(dtype), values);
       parameter.master = masters[index].mutable_data_ptr();
@@ -78,12 +70,8 @@ void update(const std::string& rule, at::TensorList data, at::TensorList diffs, 
     }
     parameters.push_back(parameter);
   }
-  for (size_t index = 0; counts_steps && index < count; ++index) {  // only now, so that a refused call changes nothing
-    count_step(parameters[index], *history[slots * count + index].mutable_data_ptr<double>(), momentum, momentum2);
-  }
-  const auto is_empty = [](const Parameter& parameter) { return parameter.size == 0; };
-  parameters.erase(std::remove_if(parameters.begin(), parameters.end(), is_empty), parameters.end());
-  const SharedSettings shared{diff_scale ? diff_scale->const_data_ptr() : nullptr, momentum, momentum2, l1};
+  const SharedSettings shared{rate.const_data_ptr<double>(), diff_scale ? diff_scale->const_data_ptr() : nullptr,
+                              failed ? failed->const_data_ptr<int64_t>() : nullptr, momentum, momentum2, l1};
   kApply({rule, dtype, device, parameters, shared});
 }
 

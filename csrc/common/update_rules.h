@@ -19,18 +19,38 @@ struct Parameter {
   void* master;  // For a half type: the data before it was rounded, which keeps steps too small to show in it.
   void* diff;
   void* history[kMaxHistorySlots];
+  double* steps;  // For AdamW: how often it has been updated.
   int64_t size;
-  double rate;
+  double rate;  // Its lr_mult, until a kernel has multiplied that by the shared rate.
   double decay;
   double delta;
 };
 
 // What all the parameters of one call share.
 struct SharedSettings {
-  const void* diff_scale;  // Null, or one number of the history's type on the data's device.
+  const double* rate;      // These three lie on the data's device.
+  const void* diff_scale;  // Null, or one number of the history's type.
+  const int64_t* failed;   // Null, or a number. Unless that is 0, the update only zeroes the diffs.
   double momentum, momentum2;
   bool l1;  // The decay pulls by the data's sign instead of by the data.
 };
+
+// AdamW's bias corrections, as factors of a parameter's rate and delta.
+struct Corrections {
+  double rate, delta;
+};
+
+TORCHDAG_FORMULA Corrections count_step(double& steps, const SharedSettings& shared) {
+  steps += 1;
+  const double root_correction2 = std::sqrt(1 - std::pow(shared.momentum2, steps));
+  return {root_correction2 / (1 - std::pow(shared.momentum, steps)), root_correction2};
+}
+
+TORCHDAG_FORMULA void correct(Parameter& parameter, const Corrections& corrections) {
+  parameter.decay *= parameter.rate;
+  parameter.rate *= corrections.rate;
+  parameter.delta *= corrections.delta;
+}
 
 template <typename Math, typename V>
 struct Settings {
@@ -122,7 +142,7 @@ struct Adam {
   }
 };
 
-// Adam's step, with the decay beside it and not in the gradient. count_step in update.h prepares its settings.
+// Adam's step, with the decay beside it and not in the gradient. `correct` prepares its settings.
 struct AdamW : Adam {};
 
 // SIMD lanes bring their own.

@@ -7,7 +7,6 @@
 #include <torch/library.h>
 
 #include "axes.h"
-#include "bound.h"
 
 namespace torchdag {
 namespace {
@@ -250,16 +249,8 @@ class Interpreter {
   c10::SmallVector<T*, 64> slots_;
 };
 
-// What an interpreter refers to.
-struct Program {
-  std::vector<int64_t> code;
-  std::vector<double> constants;
-  std::vector<at::Tensor> inputs, outputs, sums;
-  FusedCall call{code, constants.size(), inputs, outputs, sums};
-};
-
 template <typename T>
-BoundKernel bind(std::shared_ptr<const Program> it) {
+BoundKernel bind(std::shared_ptr<const FusedProgram> it) {
   return [it, interpreter = Interpreter<T>(it->call, it->code, it->constants, it->sums)]() mutable { interpreter.run(); };
 }
 
@@ -271,9 +262,7 @@ void fused_cpu(const c10::OperatorHandle&, torch::jit::Stack* stack) {
 }  // namespace
 
 BoundKernel bind_fused(Arguments its) {
-  const std::shared_ptr<const Program> program(new Program{its[0].toIntVector(), its[1].toDoubleVector(),
-                                                           its[2].toTensorVector(), its[3].toTensorVector(),
-                                                           its[4].toTensorVector()});
+  const auto program = std::make_shared<const FusedProgram>(its);
   const at::Tensor& first = *program->call.operands[0];
   TORCH_CHECK(first.numel() > 0 && first.is_cpu(), "fused: the tensors are empty, or not on the CPU");
   return program->call.dtype == at::kDouble ? bind<double>(program) : bind<float>(program);

@@ -7,7 +7,7 @@
 #include <optional>
 
 #include "axes.h"
-#include "bound.h"
+#include "../common/bound.h"
 
 namespace torchdag {
 

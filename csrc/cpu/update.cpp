@@ -47,6 +47,11 @@ void update_range(const Parameter& parameter, const SharedSettings& shared, int6
 }
 
 void update_cpu(const UpdateCall& call) {
+  TORCH_CHECK(!call.shared.failed, "update: on the CPU a failed check raises at once, so it takes no flag");
+  for (Parameter& parameter : call.parameters) {
+    parameter.rate *= *call.shared.rate;
+    if (parameter.steps) correct(parameter, count_step(*parameter.steps, call.shared));
+  }
   void (*update_part)(const Parameter&, const SharedSettings&, int64_t, int64_t) = nullptr;
   with_rule(call.rule, [&](auto rule) {
     with_floating_type(call.dtype, [&](auto type) { update_part = update_range<decltype(rule), decltype(type)>; });

@@ -4,7 +4,6 @@
 #include <c10/cuda/CUDAStream.h>
 #include <torch/library.h>
 
-#include "../common/fused.h"
 #include "../common/split.h"
 #include "../common/update.h"
 #include "launch.h"
@@ -38,32 +37,52 @@ void split_backward_cuda(const at::ITensorListRef& top_diffs, const at::Tensor& 
 
 void update_cuda(const UpdateCall& call) {
   const c10::cuda::CUDAGuard guard(call.device);
-  C10_CUDA_CHECK(launch_update(to_dtype(call.dtype), call.rule, call.parameters.data(), call.parameters.size(),
-                               call.shared, c10::cuda::getCurrentCUDAStream()));
+  const size_t count = call.parameters.size();
+  c10::DataPtr corrections;
+  if (call.parameters[0].steps) corrections = c10::GetAllocator(at::kCUDA)->allocate(count * sizeof(Corrections));
+  C10_CUDA_CHECK(launch_update(to_dtype(call.dtype), call.rule, call.parameters.data(), count, call.shared,
+                               static_cast<Corrections*>(corrections.get()), c10::cuda::getCurrentCUDAStream()));
 }
 
-void fused_cuda(at::IntArrayRef code, at::ArrayRef<double> constants, at::TensorList inputs, at::TensorList outputs,
-                at::TensorList sums) {
-  const FusedCall call(code, constants.size(), inputs, outputs, sums);
-  const at::Tensor& first = *call.operands[0];
-  FusedProgram program{};
-  program.size = first.numel(), program.axes = first.dim(), program.inputs = call.inputs;
-  program.operand_count = call.operands.size(), program.constant_count = constants.size();
-  program.code_size = code.size();
-  TORCH_CHECK(sums.empty() && program.axes <= program.kMostAxes && program.operand_count <= program.kMostOperands &&
-                  program.constant_count <= program.kMostConstants && code.size() <= sizeof(program.code) &&
-                  call.slots <= program.kMostSlots,
-              "fused: the program has sums, or is too large for the CUDA kernel");
-  std::copy(code.begin(), code.end(), program.code);
-  std::copy(constants.begin(), constants.end(), program.constants);
-  std::copy(first.sizes().begin(), first.sizes().end(), program.shape);
-  for (int index = 0; index < program.operand_count; ++index) {
-    const at::Tensor& tensor = *call.operands[index];
-    program.operands[index] = {const_cast<void*>(tensor.const_data_ptr()), {}, tensor.scalar_type() == at::kBool};
-    std::copy(tensor.strides().begin(), tensor.strides().end(), program.operands[index].strides);
+template <typename Label>
+void check_labels(const at::Tensor& labels, LabelCheck check) {
+  const at::Tensor contiguous = labels.contiguous();
+  check.labels = contiguous.const_data_ptr();
+  C10_CUDA_CHECK(launch_label_check<Label>(check, c10::cuda::getCurrentCUDAStream()));
+}
+
+void flag_indices_cuda(const at::Tensor& labels, int64_t count, bool wraps, std::optional<int64_t> ignore_label,
+                       int64_t ignored_as, int64_t site, const at::Tensor& out, const at::Tensor& record,
+                       const at::Tensor& notice) {
+  check_memory("flag_indices: labels", labels);
+  TORCH_CHECK(!labels.is_complex(), "flag_indices: labels have dtype ", labels.scalar_type(), ", expected a real one");
+  TORCH_CHECK(count >= 0, "flag_indices: count is ", count, ", expected 0 or more");
+  check_contiguous("flag_indices: out", out, at::kLong, labels);
+  check_type("flag_indices: record", record, at::kLong, labels.device());
+  TORCH_CHECK(record.numel() == 4 && record.is_contiguous(), "flag_indices: record must be four numbers in a row");
+  check_single("flag_indices: notice", notice, at::kLong, at::kCPU);
+  if (labels.numel() == 0) return;
+
+  const c10::cuda::CUDAGuard guard(labels.device());
+  void* notice_on_device;
+  C10_CUDA_CHECK(cudaHostGetDevicePointer(&notice_on_device, notice.mutable_data_ptr(), 0));  // fails unless pinned
+  LabelCheck check{nullptr, out.mutable_data_ptr<int64_t>(), labels.numel(), wraps ? -count : 0, count};
+  check.ignores = ignore_label.has_value();
+  check.ignore_label = ignore_label.value_or(0);
+  check.ignored_as = ignored_as;
+  check.site = site;
+  check.record = record.mutable_data_ptr<int64_t>();
+  check.notice = static_cast<int64_t*>(notice_on_device);
+  switch (labels.scalar_type()) {
+    case at::kLong: return check_labels<int64_t>(labels, check);
+    case at::kInt: return check_labels<int32_t>(labels, check);
+    case at::kBool:
+    case at::kByte: return check_labels<uint8_t>(labels, check);
+    case at::kFloat: return check_labels<float>(labels, check);
+    default:
+      if (labels.is_floating_point()) return check_labels<double>(labels.to(at::kDouble), check);
+      return check_labels<int64_t>(labels.to(at::kLong), check);
   }
-  const c10::cuda::CUDAGuard guard(first.device());
-  C10_CUDA_CHECK(launch_fused(to_dtype(call.dtype), program, c10::cuda::getCurrentCUDAStream()));
 }
 
 void uniform_cuda(const at::Tensor& key, int64_t stream, const at::Tensor& out) {
@@ -75,13 +94,22 @@ void uniform_cuda(const at::Tensor& key, int64_t stream, const at::Tensor& out) 
                                 c10::cuda::getCurrentCUDAStream()));
 }
 
+// Loading the library registers its kernels. The loader takes them back if they fail its checks.
+void use_cuda_kernels(bool used) {
+  static auto& library = *new std::optional<torch::Library>;
+  library.reset();
+  if (!used) return;
+  library.emplace(torch::Library::IMPL, "torchdag", c10::DispatchKey::CUDA, __FILE__, __LINE__);
+  library->impl("split_backward", TORCH_FN(split_backward_cuda));
+  library->impl("update", TORCH_FN(update<update_cuda>));
+  library->impl("flag_indices", TORCH_FN(flag_indices_cuda));
+  library->impl("uniform", TORCH_FN(uniform_cuda));
+}
+
+[[maybe_unused]] const bool kRegistered = (use_cuda_kernels(true), true);
+
 }  // namespace
 
-TORCH_LIBRARY_IMPL(torchdag, CUDA, library) {
-  library.impl("split_backward", TORCH_FN(split_backward_cuda));
-  library.impl("update", TORCH_FN(update<update_cuda>));
-  library.impl("fused", TORCH_FN(fused_cuda));
-  library.impl("uniform", TORCH_FN(uniform_cuda));
-}
+TORCH_LIBRARY_FRAGMENT(torchdag, library) { library.def("use_cuda_kernels", use_cuda_kernels); }
 
 }  // namespace torchdag::cuda

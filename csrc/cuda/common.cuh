@@ -1,8 +1,9 @@
-// Number types and launch sizes for the CUDA kernels.
+// Number types and launching, for all CUDA kernels.
 #pragma once
 
 #include <cuda_bf16.h>
 #include <cuda_fp16.h>
+#include <cuda_runtime.h>
 
 #include <algorithm>
 #include <type_traits>
@@ -40,6 +41,14 @@ cudaError_t with_type(Dtype dtype, const Body& body) {
     case Dtype::kFloat16: return body(__half{});
   }
   return cudaErrorInvalidValue;
+}
+
+// Every kernel takes one struct, which travels with the launch.
+template <typename Arguments>
+cudaError_t launch(void (*kernel)(Arguments), unsigned blocks, Arguments arguments, cudaStream_t stream) {
+  static_assert(sizeof(Arguments) <= 4096, "a kernel's arguments are limited to 4 KB");
+  void* addresses[] = {&arguments};
+  return cudaLaunchKernel(kernel, dim3(blocks), dim3(kThreads), addresses, 0, stream);
 }
 
 // For kernels that stride over the grid, and so take any number of items.

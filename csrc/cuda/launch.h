@@ -5,7 +5,6 @@
 #include <cuda_runtime_api.h>
 
 #include "../common/update_rules.h"
-#include "fused_program.h"
 
 namespace torchdag::cuda {
 
@@ -19,10 +18,23 @@ constexpr int64_t kTopsPerLaunch = 128;
 cudaError_t launch_sum(Dtype dtype, const void* const* tops, int64_t top_count, void* carry, void* sum, int64_t size,
                        cudaStream_t stream);
 
+// For AdamW, `corrections` has room for one for each parameter. For the other rules it is null.
 cudaError_t launch_update(Dtype dtype, std::string_view rule, const Parameter* parameters, int64_t parameter_count,
-                          const SharedSettings& shared, cudaStream_t stream);
+                          const SharedSettings& shared, Corrections* corrections, cudaStream_t stream);
 
-cudaError_t launch_fused(Dtype dtype, const FusedProgram& program, cudaStream_t stream);
+// The arguments of flag_indices, whose twin in torchdag/kernels/twins.py describes them.
+struct LabelCheck {
+  const void* labels;
+  int64_t* out;
+  int64_t size, least, count, ignore_label, ignored_as, site;
+  bool ignores;
+  int64_t* record;
+  volatile int64_t* notice;
+};
+
+// For int64_t, int32_t, uint8_t, float and double.
+template <typename Label>
+cudaError_t launch_label_check(const LabelCheck& check, cudaStream_t stream);
 
 cudaError_t launch_uniform(const int64_t* key, int64_t random_stream, float* draws, int64_t size, cudaStream_t stream);
 

@@ -52,7 +52,7 @@ __global__ void __launch_bounds__(kThreads) sum_kernel(const Sum<T> sum) {
 bool is_aligned(const void* pointer) { return reinterpret_cast<uintptr_t>(pointer) % kLoadBytes == 0; }
 
 template <typename T>
-cudaError_t launch(const void* const* tops, int64_t top_count, void* carry, T* out, int64_t size, cudaStream_t stream) {
+cudaError_t sum_tops(const void* const* tops, int64_t top_count, void* carry, T* out, int64_t size, cudaStream_t stream) {
   constexpr int kWidth = kLoadBytes / sizeof(T);
   for (int64_t first = 0; first < top_count; first += kTopsPerLaunch) {
     Sum<T> sum{};
@@ -62,12 +62,10 @@ cudaError_t launch(const void* const* tops, int64_t top_count, void* carry, T* o
     if (first + sum.top_count < top_count) sum.carry_out = static_cast<MathType<T>*>(carry);
     sum.out = out;
     sum.size = size;
-    if (is_aligned(out) && std::all_of(sum.tops, sum.tops + sum.top_count, is_aligned)) {
-      sum_kernel<kWidth><<<blocks_for(size / kWidth), kThreads, 0, stream>>>(sum);
-    } else {
-      sum_kernel<1><<<blocks_for(size), kThreads, 0, stream>>>(sum);
-    }
-    if (const cudaError_t error = cudaGetLastError()) return error;
+    const bool takes_packs = is_aligned(out) && std::all_of(sum.tops, sum.tops + sum.top_count, is_aligned);
+    const cudaError_t error = takes_packs ? launch(sum_kernel<kWidth, T>, blocks_for(size / kWidth), sum, stream)
+                                          : launch(sum_kernel<1, T>, blocks_for(size), sum, stream);
+    if (error) return error;
   }
   return cudaSuccess;
 }
@@ -77,7 +75,7 @@ cudaError_t launch(const void* const* tops, int64_t top_count, void* carry, T* o
 cudaError_t launch_sum(Dtype dtype, const void* const* tops, int64_t top_count, void* carry, void* sum, int64_t size,
                        cudaStream_t stream) {
   return with_type(dtype, [&](auto type) {
-    return launch(tops, top_count, carry, static_cast<decltype(type)*>(sum), size, stream);
+    return sum_tops(tops, top_count, carry, static_cast<decltype(type)*>(sum), size, stream);
   });
 }
 

@@ -98,8 +98,8 @@ std::vector<at::Tensor> Tape::replay_on_threads(std::vector<at::Tensor> given, c
 std::vector<at::Tensor> Tape::replay_on_streams(std::vector<at::Tensor> given, c10::Device device, Indices lanes) {
   TORCH_CHECK(lanes.size() == tasks_.size() && scheduled_, "a DAG run needs a schedule and a lane for each task");
   for (const int64_t lane : lanes) TORCH_CHECK(size_t(lane) <= lanes.size(), "there are more lanes than tasks");
-  return replay_with(borrow(given), [&](Worker& worker) {
-    const c10::impl::VirtualGuardImpl backend(device.type());
+  const c10::impl::VirtualGuardImpl backend(device.type());
+  std::vector<at::Tensor> results = replay_with(borrow(given), [&](Worker& worker) {
     std::vector<c10::Stream> streams{backend.getStream(device)};
     const auto join = [&](const c10::Stream& earlier, const c10::Stream& later) {
       c10::Event event(device.type());
@@ -137,6 +137,12 @@ std::vector<at::Tensor> Tape::replay_on_streams(std::vector<at::Tensor> given, c
     }
     rejoin();
   });
+  // The allocator would hand a result's memory out again on the stream that made it, while the caller's still reads it.
+  const c10::Stream callers = backend.getStream(device);
+  for (const at::Tensor& result : results) {
+    if (result.device() == device) backend.recordDataPtrOnStream(result.storage().data_ptr(), callers);
+  }
+  return results;
 }
 
 }  // namespace torchdag

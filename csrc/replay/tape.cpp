@@ -283,8 +283,8 @@ void Tape::call(const Instruction& instruction, torch::jit::Stack& stack) {
     if (view >= 0) adopt(views_.at(view), std::move(result));
   };
   if (!instruction.unboxed) {
-    const bool on_cpu = !instruction.used.empty() && bases_[instruction.used[0]].device.is_cpu();
-    instruction.unboxed = unbox(*instruction.op, instruction.arguments, on_cpu);
+    const auto device = instruction.used.empty() ? at::kMeta : bases_[instruction.used[0]].device.type();
+    instruction.unboxed = unbox(*instruction.op, instruction.arguments, device);
   }
   if (const auto& unboxed = *instruction.unboxed) {
     if (at::Tensor result = unboxed(); !instruction.results.empty()) keep(std::move(result));

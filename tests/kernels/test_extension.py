@@ -328,7 +328,7 @@ def environment(sandbox, monkeypatch):
     """The folder of a Python environment, for a user who has chosen no cache."""
     folder, get_path = sandbox.folder / "environment", sysconfig.get_path
     monkeypatch.delenv("TORCH_EXTENSIONS_DIR")
-    monkeypatch.setattr(folders, "_cache_root", lambda: sandbox.cache)
+    monkeypatch.setattr(folders, "cache_root", lambda: sandbox.cache)
     monkeypatch.setattr(sysconfig, "get_path", lambda name: str(folder) if name == "data" else get_path(name))
     return folder
 

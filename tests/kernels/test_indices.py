@@ -1,5 +1,6 @@
 import math
 import re
+import struct
 
 import pytest
 import torch
@@ -77,6 +78,50 @@ def test_bad_arguments(ops, device):
     ]:
         with pytest.raises(RuntimeError, match=message):
             ops.indices(*arguments)
+
+
+def flag(ops, labels, count, wraps=False, ignore_label=None, site=7, record=None):
+    """The indices, the record and the notice."""
+    if not labels.is_cuda and ops is torch.ops.torchdag:
+        pytest.skip("the CPU has no need of this kernel")
+    out = torch.full(labels.shape, 99, device=labels.device)
+    record = out.new_zeros(4) if record is None else record
+    notice = torch.zeros(1, dtype=torch.int64, pin_memory=labels.is_cuda)
+    ops.flag_indices(labels, count, wraps, ignore_label, -5, site, out, record, notice)
+    return out.tolist(), record.tolist(), notice.item()
+
+
+@pytest.mark.parametrize("label_dtype", INTEGERS + FLOATS, ids=str)
+def test_good_labels_set_no_flag(ops, device, label_dtype):
+    labels = torch.tensor([[0, 9, 100], [3, 100, 1]], device=device).to(label_dtype)
+    assert flag(ops, labels.t(), 10, ignore_label=100) == ([[0, 3], [9, -5], [-5, 1]], [0] * 4, 0)
+    assert flag(ops, labels[0, 1], 10) == (9, [0] * 4, 0)
+    assert flag(ops, labels[:0], 0) == ([], [0] * 4, 0)
+
+
+@pytest.mark.parametrize("label", [10, -1, 2**62 + 1, 10.0, 0.5, -0.5, 1e30, math.inf])
+@pytest.mark.parametrize("size", [1, 1000])
+def test_a_bad_label_becomes_zero_and_goes_on_record(ops, device, label, size):
+    labels = torch.tensor([*[3] * (size - 1), label], dtype=type(label), device=device)
+    bits = label if isinstance(label, int) else struct.unpack("q", struct.pack("d", label))[0]
+    assert flag(ops, labels, 10) == ([*[3] * (size - 1), 0], [1, 7, 10, bits], 1)
+
+
+def test_nan_and_true_can_be_bad_labels(ops, device):
+    assert flag(ops, torch.tensor([math.nan], device=device), 10)[1][:3] == [1, 7, 10]
+    assert flag(ops, torch.tensor([False, True], device=device), 1) == ([0, 0], [1, 7, 1, 1], 1)
+
+
+def test_labels_may_count_from_the_end(ops, device):
+    assert flag(ops, torch.tensor([-3, 2], device=device), 3, wraps=True) == ([-3, 2], [0] * 4, 0)
+    assert flag(ops, torch.tensor([-4, 2], device=device), 3, wraps=True) == ([0, 2], [1, 7, 3, -4], 1)
+
+
+def test_the_first_failure_stays_on_record(ops, device):
+    record = torch.zeros(4, dtype=torch.int64, device=device)
+    flag(ops, torch.tensor([5], device=device), 3, record=record)
+    for label in 1, 9:
+        assert flag(ops, torch.tensor([label], device=device), 4, site=8, record=record)[1] == [1, 7, 3, 5]
 
 
 def test_the_wrapper_allocates_a_contiguous_result(device):

@@ -22,7 +22,7 @@ def make_arguments(randn, rule, sizes, dtype=torch.float32, scale=None, offset=0
         "history": history,
         "lr_mults": [(1.0, 2.0, 0.5, 0.0)[index % 4] for index in range(len(sizes))],
         "decays": [(0.1, 0.0, 0.02)[index % 3] for index in range(len(sizes))],
-        "rate": torch.tensor([0.3], dtype=torch.float64),
+        "rate": randn(1, dtype=torch.float64).fill_(0.3),
         "diff_scale": None if scale is None else randn(1, dtype=math_dtype).fill_(scale),
         "momentum": 0.9,
         "momentum2": 0.999,
@@ -109,7 +109,7 @@ def test_the_rate_and_scale_are_read_at_each_call(ops, randn, rule):
 @pytest.mark.parametrize("sizes", [range(70), [5, 70_001, 0, 40_000]], ids=["many", "threaded"])
 def test_adamw_is_torchs_with_a_count_of_steps_for_each_parameter(ops, randn, dtype, sizes):
     arguments = make_arguments(randn, "Adam", sizes, dtype, scale=0.5)
-    steps = [torch.tensor(index % 5, dtype=torch.float64) for index in range(len(sizes))]
+    steps = [randn(dtype=torch.float64).fill_(index % 5) for index in range(len(sizes))]
     expected = []
     starts = exact(arguments["data"], arguments["masters"])
     for index, (start, diff) in enumerate(zip(starts, arguments["diffs"], strict=True)):
@@ -118,7 +118,7 @@ def test_adamw_is_torchs_with_a_count_of_steps_for_each_parameter(ops, randn, dt
         lr, decay = 0.3 * arguments["lr_mults"][index], arguments["decays"][index]
         optimizer = torch.optim.AdamW([twin], lr=lr, eps=1e-3, weight_decay=decay)
         mean, square = (torch.from_numpy(to_numpy(slot)) for slot in arguments["history"][index :: len(sizes)])
-        optimizer.state[twin] = {"step": steps[index].clone(), "exp_avg": mean, "exp_avg_sq": square}
+        optimizer.state[twin] = {"step": steps[index].to("cpu", copy=True), "exp_avg": mean, "exp_avg_sq": square}
         optimizer.step()
         expected.append(twin)
     ops.update(*(arguments | {"rule": "AdamW", "history": arguments["history"] + steps}).values())
@@ -128,11 +128,12 @@ def test_adamw_is_torchs_with_a_count_of_steps_for_each_parameter(ops, randn, dt
 
 
 def test_a_refused_adamw_counts_no_step(ops, randn):
-    arguments, steps = make_arguments(randn, "Adam", [8, 6]) | {"rule": "AdamW"}, torch.zeros(2, dtype=torch.float64)
+    arguments, steps = make_arguments(randn, "Adam", [8, 6]) | {"rule": "AdamW"}, randn(2, dtype=torch.float64)
     history = arguments["history"]
+    steps.zero_()
     for changes, message in (
         ({}, "needs 6 history tensors, got 4"),
-        ({"history": [*history, steps[0], torch.zeros(1)]}, "a count of steps has dtype"),
+        ({"history": [*history, steps[0], randn(1)]}, "a count of steps has dtype"),
         ({"history": [*history, *steps], "diffs": with_last(strided)(arguments["diffs"])}, "must be contiguous"),
     ):
         with pytest.raises(RuntimeError, match=message):
@@ -182,6 +183,7 @@ BAD_ARGUMENTS = [
     ("history", with_last(elsewhere), "history tensor is on device"),
     ("rate", torch.Tensor.float, "rate has dtype"),
     ("rate", lambda rate: rate[:0], "rate has 0 elements"),
+    ("rate", elsewhere, "rate is on device"),
     ("diff_scale", torch.Tensor.double, "diff_scale has dtype"),
     ("diff_scale", lambda scale: scale.repeat(2), "diff_scale has 2 elements"),
     ("diff_scale", elsewhere, "diff_scale is on device"),
@@ -212,4 +214,22 @@ def test_in_a_cuda_graph(capture, native, randn):
     arguments = make_arguments(randn, "Adam", [2000, 3], scale=1.0)
     replay = capture(lambda: native.update(*arguments.values()))
     arguments["diff_scale"].fill_(0.5)
+    arguments["rate"].fill_(0.1)
     check(lambda *_: replay(), arguments)
+
+
+@pytest.mark.parametrize("rule", ["SGD", "AdamW"])
+def test_after_a_failed_check_only_the_diffs_change(ops, randn, dtype, device, rule):
+    if device == "cpu" and ops is torch.ops.torchdag:
+        pytest.skip("on the CPU a failed check raises")
+    sizes = [*range(50), 2050]
+    arguments = make_arguments(randn, rule.removesuffix("W"), sizes, dtype) | {"rule": rule}
+    if rule == "AdamW":
+        arguments["history"] += [randn(dtype=torch.float64).fill_(2) for _ in sizes]
+    state = arguments["data"] + arguments["history"] + arguments["masters"]
+    before, failed = [tensor.clone() for tensor in state], torch.ones(1, dtype=torch.int64, device=device)
+    ops.update(*arguments.values(), failed)
+    assert all(map(torch.equal, state, before))
+    assert not any(diff.any() for diff in arguments["diffs"])
+    ops.update(*arguments.values(), failed.zero_())
+    assert not torch.equal(arguments["data"][-1], before[len(sizes) - 1])

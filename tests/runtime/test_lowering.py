@@ -11,7 +11,9 @@ from torchdag.runtime import passes
 from torchdag.runtime.trace.ir import all_calls
 
 aten = torch.ops.aten
-needs_kernels = pytest.mark.skipif("direct_convolution" not in passes.usable(frozenset()), reason="no kernels here")
+needs_kernels = pytest.mark.skipif(
+    "direct_convolution" not in passes.usable(frozenset(), torch.device("cpu")), reason="no kernels here"
+)
 
 
 @pytest.fixture

@@ -15,7 +15,9 @@ from torchdag import layers as L
 from torchdag.runtime import prepared
 from torchdag.runtime.passes import usable
 
-pytestmark = pytest.mark.skipif("direct_convolution" not in usable(frozenset()), reason="needs our kernels")
+pytestmark = pytest.mark.skipif(
+    "direct_convolution" not in usable(frozenset(), torch.device("cpu")), reason="needs our kernels"
+)
 X = torch.linspace(-1, 1, 2 * 3 * 110).view(2, 3, 10, 11).sin()
 
 

@@ -44,7 +44,7 @@ class BlobLoop(TrainingLoop):
     def progress(self, settings: Settings) -> Progress:
         return Progress(settings, self.step.iteration, None, is_logging(), bar=False)
 
-    def train(self, batches: Sequence[Batch], settings: Settings) -> tuple[dict[str, Tensor], float]:
+    def train(self, batches: Sequence[Batch], settings: Settings) -> tuple[dict[str, Tensor], list[Tensor]]:
         runner, loss = self.runner, 0.0
         runner.zero_param_diffs()
         for on_start, _ in self.hooks:
@@ -56,7 +56,7 @@ class BlobLoop(TrainingLoop):
         for _, on_gradients_ready in self.hooks:
             on_gradients_ready()
         self.apply_update(show=self.step.iteration + 1 == settings.max_iter or bool(self.hooks))
-        return outputs, loss
+        return outputs, [torch.tensor(loss, dtype=torch.float64, device="cpu")]
 
     def apply_update(self, *, show: bool) -> None:
         """With `show`, each diff ends as the step that was subtracted, as in Caffe."""

@@ -19,6 +19,7 @@ from torchdag.graph.graph import Graph
 from torchdag.graph.open_inputs import is_placeholder
 from torchdag.layers import DetectionOutput, Shape, Yolov3DetectionOutput
 from torchdag.net import Net, graph_of
+from torchdag.scope import state_of
 
 
 def predict(args: Namespace) -> None:
@@ -36,7 +37,9 @@ def predict(args: Namespace) -> None:
     for files in runs:
         feeds = {name: _read(path, graph_of(net), name, args) for name, path in files.items()}
         print(", ".join(files.values()))
-        for name, tensor in net.predict(scope, feeds, args.blobs).items():
+        outputs = net.predict(scope, feeds, args.blobs)
+        state_of(scope).wait_for_checks()
+        for name, tensor in outputs.items():
             values = tensor.cpu().numpy()
             lines = _detections(values, labels, args) if name in detections else _classes(values, labels, args)
             print(f"  {name} {values.shape}", *(f"    {line}" for line in lines), sep="\n")

@@ -10,12 +10,10 @@ from pathlib import Path
 
 import torch
 
+from torchdag.kernels import self_check
 from torchdag.kernels.build import Recipe, cpu_recipe, cuda_recipe
 from torchdag.kernels.cache import load_library
-
-_PACKAGE = Path(__file__).resolve().parent.parent
-# A wheel carries the sources inside the package; a checkout has them beside it.
-SOURCE_FOLDER = _PACKAGE / "csrc" if (_PACKAGE / "csrc").is_dir() else _PACKAGE.parent / "csrc"
+from torchdag.kernels.folders import SOURCE_FOLDER as SOURCE_FOLDER
 
 _RECIPES: dict[str, Callable[[Path], Recipe]] = {"cpu": cpu_recipe, "cuda": cuda_recipe}
 _ADVICE = {
@@ -25,9 +23,13 @@ _ADVICE = {
         "(apt install g++, or xcode-select --install) or point CXX at one. `torchdag build` tries again."
     ),
     "cuda": (
-        "torchdag could not build its CUDA kernels. Results are the same, but element-wise runs, Split's backward, "
-        "solver updates and random draws take several launches each. To mend it, install the CUDA toolkit that matches "
+        "torchdag cannot use its CUDA kernels. Results are the same, but solver updates, label checks and random draws "
+        "take many launches each, made from Python. To mend it, install the CUDA toolkit that matches "
         "torch.version.cuda, and put nvcc on PATH or set CUDA_HOME. `torchdag build --cuda` tries again."
+    ),
+    "generated": (
+        "torchdag cannot generate CUDA kernels. Results are the same, but each element-wise op takes a launch of its "
+        "own. It needs Linux, an NVIDIA GPU, and the NVRTC library that comes with torch."
     ),
 }
 
@@ -43,9 +45,9 @@ def load_extension(device: torch.device | str = "cpu") -> bool:
     """
     if os.environ.get("TORCHDAG_EXTENSION") == "0":
         return _loaded.get("cpu", False)  # A library cannot be unloaded.
-    loaded = _load_once("cpu")
-    if loaded and torch.device(device).type == "cuda":
-        _load_once("cuda")
+    loaded = _once("cpu", lambda: load_library(_RECIPES["cpu"](SOURCE_FOLDER)))
+    if loaded and _is_served(torch.device(device)):
+        _once("cuda", lambda: _load_cuda(torch.device(device)))
     return loaded
 
 
@@ -54,16 +56,40 @@ def has_kernels(device: torch.device) -> bool:
     return load_extension(device) and _loaded.get(device.type, False)
 
 
-def _load_once(kind: str) -> bool:
+def can_fuse(device: torch.device) -> bool:
+    """Whether fused programs have kernels on the device. On a GPU they are generated, which needs no toolkit."""
+    if not load_extension():
+        return False
+    if _is_served(device):
+        return _once("generated", lambda: self_check.check_generated(device))
+    return device.type == "cpu"
+
+
+def _is_served(device: torch.device) -> bool:
+    """Whether the device is a GPU that our kernels may run on."""
+    return device.type == "cuda" and os.environ.get("TORCHDAG_EXTENSION") not in ("0", "cpu")
+
+
+def _load_cuda(device: torch.device) -> None:
+    load_library(_RECIPES["cuda"](SOURCE_FOLDER))
+    try:
+        self_check.check_library(device)
+    except RuntimeError:
+        torch.ops.torchdag.use_cuda_kernels(False)
+        raise
+
+
+def _once(kind: str, load: Callable[[], None]) -> bool:
     if kind in _loaded:
         return _loaded[kind]
     with _lock:
         if kind not in _loaded:
             try:
-                load_library(_RECIPES[kind](SOURCE_FOLDER))
+                load()
             except (OSError, RuntimeError) as error:
                 _loaded[kind] = False  # Before the warning, which a filter may turn into an exception.
-                message = f"{_ADVICE[kind]} TORCHDAG_EXTENSION=0 turns the extension off. The cause: {error}"
+                switch = "0 turns the extension off" if kind == "cpu" else "cpu turns our CUDA kernels off"
+                message = f"{_ADVICE[kind]} TORCHDAG_EXTENSION={switch}. The cause: {error}"
                 warnings.warn(message, RuntimeWarning, stacklevel=3)
             else:
                 _loaded[kind] = True

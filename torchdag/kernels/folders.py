@@ -1,4 +1,4 @@
-"""Where built libraries are kept."""
+"""Where the native sources lie, and where what is built from them is kept."""
 
 from __future__ import annotations
 
@@ -13,10 +13,14 @@ import torch
 
 from torchdag.kernels.build import Recipe
 
+_PACKAGE = Path(__file__).resolve().parent.parent
+# A wheel carries the sources inside the package; a checkout has them beside it.
+SOURCE_FOLDER = _PACKAGE / "csrc" if (_PACKAGE / "csrc").is_dir() else _PACKAGE.parent / "csrc"
+
 
 def cache_folder(recipe: Recipe) -> Path:
     """The library's folder in the user's cache, where it is built."""
-    return _cache_root() / _folder_name(recipe)
+    return cache_root() / _folder_name(recipe)
 
 
 def shared_folder(recipe: Recipe) -> Path | None:
@@ -37,7 +41,7 @@ def _folder_name(recipe: Recipe) -> str:
     return f"{recipe.name}-{digest(repr(facts).encode())}"
 
 
-def _cache_root() -> Path:
+def cache_root() -> Path:
     if root := os.environ.get("TORCH_EXTENSIONS_DIR"):
         return Path(root).absolute()
     # cpp_extension's default, worked out here because importing it is slow and logs.

@@ -45,9 +45,3 @@ SUM = len(FORMULAS)
 
 def instructions(code: Sequence[int]) -> Iterator[Sequence[int]]:
     return (code[start : start + 5] for start in range(0, len(code), 5))
-
-
-def fits_cuda(axes: int, operands: int, constants: int, code: Sequence[int]) -> bool:
-    """The limits of csrc/cuda/fused_program.h."""
-    slots = max([operands + constants, *(max(step[1:]) + 1 for step in instructions(code))])
-    return axes <= 5 and operands <= 40 and constants <= 48 and len(code) <= 192 * 5 and slots <= 128

@@ -34,9 +34,15 @@ _define(twins.split_backward, "Tensor[] top_diffs, Tensor(a!) bottom_diff")
 _define(
     twins.update,
     "str rule, Tensor(a!)[] data, Tensor(b!)[] diffs, Tensor(c!)[] history, float[] lr_mults, float[] decays, "
-    "Tensor rate, Tensor? diff_scale, float momentum, float momentum2, float delta, bool l1, Tensor(d!)[] masters",
+    "Tensor rate, Tensor? diff_scale, float momentum, float momentum2, float delta, bool l1, Tensor(d!)[] masters, "
+    "Tensor? failed=None",
 )
 _define(twins.indices, "Tensor labels, SymInt count, int? ignore_label, Tensor(a!) out")
+_define(
+    twins.flag_indices,
+    "Tensor labels, SymInt count, bool wraps, int? ignore_label, int ignored_as, int site, Tensor(a!) out, "
+    "Tensor(b!) record, Tensor(c!) notice",
+)
 _define(twins.masked_places, "Tensor mask, Tensor(a!) out")
 _PRODUCT = (
     "Tensor a, Tensor b, Tensor? start, int flipped, Tensor(a!) out, Tensor? scale=None, Tensor? shift=None, "

@@ -23,6 +23,10 @@ _MATH_DTYPES = {
 }
 
 ADDITIVE = -10  # a mask with a value this low is meant to be added to scores; csrc/cpu/indices.cpp has it too
+ADDITIVE_MASK = (
+    f"the mask has values of {ADDITIVE} or less, like torch's additive masks, but here 0 hides a place and any "
+    "other value keeps it. Feed mask == 0, or add the mask to the scores instead."
+)
 
 
 def _require(condition: bool, message: str) -> None:
@@ -67,15 +71,15 @@ def split_backward(top_diffs: Sequence[Tensor], bottom_diff: Tensor) -> None:
 
 
 class _Settings(NamedTuple):
-    rate: float
+    rate: Tensor
     momentum: float
     momentum2: float
-    delta: float
+    delta: Tensor | float
 
 
 def _sgd_step(gradient: Tensor, history: Sequence[Tensor], settings: _Settings) -> Tensor:
     (velocity,) = history
-    return velocity.mul_(settings.momentum).add_(gradient, alpha=settings.rate)
+    return velocity.mul_(settings.momentum).add_(settings.rate * gradient)
 
 
 def _nesterov_step(gradient: Tensor, history: Sequence[Tensor], settings: _Settings) -> Tensor:
@@ -110,8 +114,11 @@ def _adam_step(gradient: Tensor, history: Sequence[Tensor], settings: _Settings)
 
 def _count_step(steps: Tensor, settings: _Settings) -> _Settings:
     """Counts one of AdamW's updates of a parameter, and folds the bias corrections into its settings."""
-    step = steps.add_(1).item()
-    correction, root_correction2 = 1 - settings.momentum**step, math.sqrt(1 - settings.momentum2**step)
+    step = steps.add_(1).reshape(())
+    correction, root_correction2 = (
+        1 - torch.pow(settings.momentum, step),
+        (1 - torch.pow(settings.momentum2, step)).sqrt(),
+    )
     return settings._replace(
         rate=settings.rate * root_correction2 / correction, delta=settings.delta * root_correction2
     )
@@ -143,15 +150,17 @@ def update(
     delta: float,
     l1: bool,
     masters: Sequence[Tensor],
+    failed: Tensor | None = None,
 ) -> None:
     """Applies one of the update rules to every parameter, then zeroes its diff.
 
     ``history`` holds every parameter's first slot, then every second slot. For the half types, it and the diffs are
     float32, and so are the ``masters``: the data before it was rounded. A master counts where it still rounds to the
     data, which may have been changed since.
-    ``rate`` is a float64 CPU tensor, so that a replayed call sees the current one; for Adam it includes the bias
-    correction. RMSProp takes its ``rms_decay`` as ``momentum2``. AdamW has a third slot, a float64 CPU number that
+    ``rate`` is a float64 tensor, so that a replayed call sees the current one; for Adam it includes the bias
+    correction. RMSProp takes its ``rms_decay`` as ``momentum2``. AdamW has a third slot, a float64 number that
     counts the parameter's updates, and makes its own corrections from that.
+    On a GPU, ``failed`` is the first number of a record of ``flag_indices``. If it is set, only the diffs change.
     """
     _require(rule in _RULES, f'update: unknown rule "{rule}"')
     slots, step = _RULES[rule]
@@ -162,13 +171,15 @@ def update(
     needed = (slots + (rule == "AdamW")) * count
     _require(len(history) == needed, f"update: {rule} needs {needed} history tensors, got {len(history)}")
     history, step_counts = history[: slots * count], history[slots * count :]
-    for steps in step_counts:
-        _check("update: a count of steps", steps, torch.float64, torch.device("cpu"))
-    _check("update: rate", rate, torch.float64, torch.device("cpu"))
     if not data:
         return
     dtype, device = data[0].dtype, data[0].device
     math_dtype = _math_dtype("update: data", data[0])
+    for steps in step_counts:
+        _check("update: a count of steps", steps, torch.float64, device)
+    _check("update: rate", rate, torch.float64, device)
+    if failed is not None:
+        _check("update: failed", failed, torch.int64, device)
     if diff_scale is not None:
         _check("update: diff_scale", diff_scale, math_dtype, device)
     master_count = 0 if dtype == math_dtype else count
@@ -181,15 +192,17 @@ def update(
         for slot in history[index::count]:
             _check_contiguous("update: a history tensor", slot, math_dtype, device, values.shape)
 
-    base_rate = rate.item()
+    has_failed = None if failed is None else failed.reshape(()) != 0
     for index, (values, gradient) in enumerate(zip(data, diffs, strict=True)):
+        changed = [values, *history[index::count], *step_counts[index::count], *masters[index::count]]
+        before = [] if has_failed is None else [tensor.clone() for tensor in changed]
         if diff_scale is not None:
             gradient *= diff_scale.reshape(())
         start = masters[index].where(masters[index].to(dtype) == values, values) if masters else values
         pull = start.sign() if l1 else start
-        settings = _Settings(base_rate * lr_mults[index], momentum, momentum2, delta)
+        settings = _Settings(rate.reshape(()) * lr_mults[index], momentum, momentum2, delta)
         if rule == "AdamW":
-            start = start.sub(pull, alpha=settings.rate * decays[index])
+            start = start - (settings.rate * decays[index]) * pull.to(math_dtype)
             settings = _count_step(step_counts[index], settings)
         elif decays[index]:
             gradient.add_(pull, alpha=decays[index])
@@ -198,28 +211,74 @@ def update(
         if masters:
             masters[index].copy_(result)
         gradient.zero_()
+        if has_failed is not None:
+            for tensor, old in zip(changed, before, strict=True):
+                torch.where(has_failed, old, tensor, out=tensor)
 
 
 def indices(labels: Tensor, count: int, ignore_label: int | None, out: Tensor) -> None:
     """Writes range-checked labels to ``out``, with -1 for ``ignore_label``."""
-    _require(not labels.is_complex(), f"indices: labels have dtype {labels.dtype}, expected a real one")
-    _require(count >= 0, f"indices: count is {count}, expected 0 or more")
-    _check_contiguous("indices: out", out, torch.int64, labels.device, labels.shape)
+    result, valid = _as_indices("indices", labels, 0, count, ignore_label, -1, out)
+    if not labels.is_meta and not valid.all():
+        value = labels.flatten()[valid.flatten().byte().argmin()].item()
+        raise bad_index(value, labels.dtype, 0, count)
+    out.copy_(result)
+
+
+def bad_index(value: float, dtype: torch.dtype, least: int, count: int) -> IndexError:
+    digits = 8 if dtype == torch.float32 else 15
+    shown = f"{value:.{digits}g}" if dtype.is_floating_point else int(value)
+    return IndexError(f"index {shown} is not a whole number from {least} to {count - 1}")
+
+
+def flag_indices(
+    labels: Tensor,
+    count: int,
+    wraps: bool,
+    ignore_label: int | None,
+    ignored_as: int,
+    site: int,
+    out: Tensor,
+    record: Tensor,
+    notice: Tensor,
+) -> None:
+    """``indices`` for a device that must not be waited for. A bad label becomes 0, and is put on record.
+
+    With ``wraps``, labels from ``-count`` on are good. ``record`` is four int64 zeros until a label is bad. From then
+    on it holds 1, the ``site``, the ``count`` and that label, as the bits of a float64 unless it is an integer.
+    ``notice`` is one int64 in pinned memory, which then becomes 1 too.
+    """
+    result, valid = _as_indices("flag_indices", labels, -count if wraps else 0, count, ignore_label, ignored_as, out)
+    _check_contiguous("flag_indices: record", record, torch.int64, labels.device, torch.Size([4]))
+    _check("flag_indices: notice", notice, torch.int64, torch.device("cpu"))
+    if labels.numel() == 0:
+        return
+    bits = labels.double().view(torch.int64) if labels.is_floating_point() else labels.long()
+    first_bad = bits.flatten().index_select(0, valid.flatten().byte().argmin().view(1))
+    found = torch.cat([*(record.new_full((1,), number) for number in (1, site, count)), first_bad])
+    torch.where(valid.all() | (record[0] != 0), record, found, out=record)
+    out.copy_(result.where(valid, 0))
+    if not labels.is_meta:
+        notice.copy_(record[:1].view_as(notice), non_blocking=True)
+
+
+def _as_indices(
+    name: str, labels: Tensor, least: int, count: int, ignore_label: int | None, ignored_as: int, out: Tensor
+) -> tuple[Tensor, Tensor]:
+    """The labels as int64, and which of them are good."""
+    _require(not labels.is_complex(), f"{name}: labels have dtype {labels.dtype}, expected a real one")
+    _require(count >= 0, f"{name}: count is {count}, expected 0 or more")
+    _check_contiguous(f"{name}: out", out, torch.int64, labels.device, labels.shape)
     whole = labels.long()
-    valid = (whole >= 0) & (whole < count)
+    valid = (whole >= least) & (whole < count)
     result = whole
     if ignore_label is not None:
         ignored = whole == ignore_label
         valid |= ignored
-        result = whole.masked_fill(ignored, -1)
+        result = whole.masked_fill(ignored, ignored_as)
     if labels.is_floating_point():
         valid &= whole.to(labels.dtype) == labels
-    if not labels.is_meta and not valid.all():
-        value = labels.flatten()[valid.flatten().byte().argmin()].item()
-        digits = 8 if labels.dtype == torch.float32 else 15
-        shown = f"{value:.{digits}g}" if labels.is_floating_point() else int(value)
-        raise IndexError(f"index {shown} is not a whole number from 0 to {count - 1}")
-    out.copy_(result)
+    return result, valid
 
 
 def masked_places(mask: Tensor, out: Tensor) -> None:
@@ -227,10 +286,7 @@ def masked_places(mask: Tensor, out: Tensor) -> None:
     _require(not mask.is_complex(), f"masked_places: mask has dtype {mask.dtype}, expected a real one")
     _check_contiguous("masked_places: out", out, torch.bool, mask.device, mask.shape)
     if not mask.is_meta and (mask.float() <= ADDITIVE).any():
-        raise ValueError(
-            f"the mask has values of {ADDITIVE} or less, like torch's additive masks, but here 0 hides a place and any "
-            "other value keeps it. Feed mask == 0, or add the mask to the scores instead."
-        )
+        raise ValueError(ADDITIVE_MASK)
     out.copy_(mask == 0)
 
 

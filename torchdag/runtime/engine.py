@@ -12,7 +12,7 @@ from torch import Tensor
 from torchdag.errors import RunError
 from torchdag.graph.graph import Graph
 from torchdag.layers.definition import NetDef
-from torchdag.runtime.feeds import Feeds, by_name, flatten, take_feeds
+from torchdag.runtime.feeds import Feeds, by_name, flatten, on_device, take_feeds
 from torchdag.runtime.params import Binding, Stored
 from torchdag.runtime.plan.bound import BoundPlan
 from torchdag.runtime.plan.cache import PlanCache
@@ -43,12 +43,19 @@ class Engine:
         earlier: Result | None = None,
         stored: Stored | None = None,
         is_inference: bool = False,
+        moves_feeds: bool = True,
     ) -> tuple[dict[str, Tensor], Result]:
         """Run a request in a scope that the caller has claimed. Gives the tensors to return, and what was kept.
 
         Its ops read the caller's `feeds`, `carried` values, all that an `earlier` run kept, and the `stored` tensors,
         which by default are the scope's parameters. For inference, those are likely to serve many runs as they are.
+        Without `moves_feeds`, the ops get each feed on the device where it lies.
         """
+        if scope.is_on_gpu:
+            if scope.error_flag is not None:
+                scope.error_flag.look()
+            if moves_feeds:
+                feeds = on_device(feeds, scope.device)
         if stored is None:
             stored = self.bind(scope)
         prepared = stored.prepared() if is_inference else None

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from torchdag.dense import check_values, dense, plain_tensors
+from torchdag.dense import check_values, dense, plain_tensors, sent_to
 from torchdag.errors import RunError
 from torchdag.runtime.refs import Ref
 from torchdag.runtime.replay import entry
@@ -42,6 +42,15 @@ def _plain(name: str, value: Any) -> Tensor:
         return value
     with plain_tensors():
         return dense(f'"{name}"', value)
+
+
+def on_device(feeds: Feeds | None, device: torch.device) -> Feeds | None:
+    """The feeds on a GPU. Inside a plan, a copy from the host would wait for the device, and could not be captured."""
+    if all(isinstance(value, Tensor) and value.device == device for value in require_mapping(feeds).values()):
+        return feeds
+    named = by_name(feeds, take_feeds(feeds)[0])
+    with plain_tensors():
+        return {name: sent_to(device, tensor) for name, tensor in named.items()}
 
 
 def flatten(values: Mapping[Ref, Tensor | Saved], tensors: list[Tensor]) -> tuple[Any, ...]:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import hashlib
 import math
 from collections import defaultdict
-from collections.abc import Collection, Hashable, Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -107,7 +107,7 @@ class Stored:
     """The tensors that outlast runs, by reference. Plans remember what they got, so each must stay where it is."""
 
     frozen: frozenset[Ref] = frozenset()  # what ops must leave as it is
-    placement: Hashable = ()  # the devices and dtypes of the tensors, which plans depend on
+    placement: tuple[tuple[torch.device, torch.dtype], ...] = ()  # of the tensors, which plans depend on
     half_spans: Sequence[tuple[ParamBlock, slice]] = ()  # where users see the diffs rounded
 
     def __getitem__(self, ref: Ref) -> Tensor:

@@ -29,7 +29,8 @@ LOSS = Ref("loss")
 RANDOM_KEY = Ref("random_key")
 SESSION = Ref("session")  # where layers that run in Python keep what they save
 LOG = Ref("log")  # where debug_info collects magnitudes
-AMBIENT = (RANDOM_KEY, SESSION, LOG)  # each run makes these anew
+ERROR_RECORD, ERROR_NOTICE = ERROR_FLAG = Ref("error_record"), Ref("error_notice")  # the parts of the scope's flag
+AMBIENT = (RANDOM_KEY, SESSION, LOG, *ERROR_FLAG)  # the engine provides these for each run
 RATE = Ref("rate")  # a tensor, since a number would freeze into the plan
 ITERATION = Ref("iteration")
 GRADIENT_NORM = Ref("gradient_norm")

@@ -19,6 +19,7 @@ from torchdag.graph.graph import Graph
 from torchdag.graph.parameters import Slot
 from torchdag.layers.base import Cursor
 from torchdag.runtime.debug import DebugInfo
+from torchdag.runtime.error_flag import ErrorFlag
 from torchdag.runtime.random import RandomStream
 from torchdag.runtime.replay.executors import Resources
 from torchdag.runtime.results import Run
@@ -50,6 +51,8 @@ class ScopeState:
         self.cursors: dict[Hashable, Cursor] = {}
         self.runs: dict[ReferenceType[Graph], Run] = {}  # the latest last
         self.debug_info: DebugInfo | None = None
+        self.is_on_gpu = device.type == "cuda"
+        self.error_flag: ErrorFlag | None = None  # made when a plan first needs it
         self._busy = threading.Lock()
 
     @cached_property
@@ -62,6 +65,11 @@ class ScopeState:
         if self._busy.locked():
             raise RunError("Another call is running in this scope. Give each thread its own scope.child().")
         return self._busy
+
+    def wait_for_checks(self) -> None:
+        """Raise an error that the device has yet to report. This is for callers that wait for it anyway."""
+        if self.error_flag is not None:
+            self.error_flag.wait()
 
     def lineage(self) -> Iterator[ScopeState]:
         """This scope, its parent, and so on to the root."""

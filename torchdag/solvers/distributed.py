@@ -81,7 +81,7 @@ class DataParallel(Ranks):
         place = step.iteration, step.resumed_at, shared.random.position, [cursor.calls for cursor in self._cursors]
         step.iteration, resumed_at, (seed, key), calls = self.from_root(lambda: place)
         step.resume_schedule(*resumed_at)
-        step.state.steps[:] = self.from_root(step.state.steps.tolist)
+        step.state.steps = self.from_root(lambda: step.state.steps)
         shared.random.position = seed, key + (self._group.rank << 48)  # one order for the data, but masks of its own
         for cursor, count in zip(self._cursors, calls, strict=True):
             cursor.calls = count

@@ -67,6 +67,7 @@ class Evaluator:
         if weights.keys() - self.net.outputs:  # a loss without a top, or one that a layer reads, which predict drops
             return self.net.forward(self.scope, feeds), self.net.loss(self.scope).item()
         outputs = self.net.predict(self.scope, feeds)
+        state_of(self.scope).wait_for_checks()
         return outputs, sum(weight * outputs[top].double().sum().item() for top, weight in weights.items())
 
     def bookmark(self) -> Callable[[], None]:

@@ -7,8 +7,10 @@ from contextlib import closing
 from dataclasses import replace
 from itertools import count, islice, repeat
 
+import torch
 from torch import Tensor
 
+from torchdag.dense import plain_tensors
 from torchdag.errors import RunError
 from torchdag.formats.files import FilePath
 from torchdag.net import graph_of
@@ -55,6 +57,13 @@ class TrainingLoop:
 
     def run(self, settings: Settings, stream: Iterator[Batch], progress: Progress, *, last_test: bool = True) -> None:
         step, saved_at = self.step, None
+        unread: deque[Sequence[Tensor]] = deque(maxlen=self.losses.maxlen)  # each iteration's batches' losses
+
+        def catch_up() -> None:
+            """Read the losses, which waits for a GPU. So it is put off until someone is to see them."""
+            step.scope.wait_for_checks()
+            self.losses.extend(_means(unread))
+            unread.clear()
 
         def tell(report: Report) -> None:
             progress(report)
@@ -62,6 +71,7 @@ class TrainingLoop:
 
         def save() -> None:
             nonlocal saved_at
+            catch_up()
             if settings.snapshot_prefix is not None and saved_at != step.iteration:
                 progress.say(f"Snapshot: {self.snapshot(settings)}")
             saved_at = step.iteration
@@ -85,16 +95,22 @@ class TrainingLoop:
             if requests & {"stop", "end"}:
                 break
             if self.is_due(settings.test_interval) and (step.iteration or settings.test_initialization):
+                catch_up()
                 bookmarks = [test.bookmark() for test in self.tests]
                 self.report_tests(tell)
                 if "stop" in (requests := agreed(bookmarks=bookmarks)):
                     break
             iteration, rate = step.iteration, self.rate
-            outputs, loss = self.train(batches, settings)
-            self.losses.append(loss)
-            tell(Report("train", iteration, sum(self.losses) / len(self.losses), rate, outputs))
+            outputs, losses = self.train(batches, settings)
+            unread.append(losses)
+            if not step.scope.is_on_gpu or settings.callbacks or progress.shows(iteration):
+                catch_up()
+                tell(Report("train", iteration, sum(self.losses) / len(self.losses), rate, outputs))
+            else:
+                progress.count()
             if self.is_due(settings.snapshot):
                 save()
+        catch_up()
         if "stop" in requests:
             progress.say(f"Stopped at iteration {step.iteration}.")
         else:
@@ -104,11 +120,11 @@ class TrainingLoop:
                 self.report_tests(tell)
         agreed()  # no rank leaves before the root's files are whole
 
-    def train(self, batches: Sequence[Batch], settings: Settings) -> tuple[dict[str, Tensor], float]:
-        """Make one iteration, and return its outputs and its loss."""
-        losses: list[float] = []
+    def train(self, batches: Sequence[Batch], settings: Settings) -> tuple[dict[str, Tensor], list[Tensor]]:
+        """Make one iteration, and return its outputs and its batches' losses."""
+        losses: list[Tensor] = []
         outputs = self.step.run(batches, None, losses, settings.debug_info and self.is_due(settings.display))
-        return outputs, sum(losses) / len(losses)
+        return outputs, losses
 
     def is_due(self, interval: int) -> bool:
         return interval > 0 and self.step.iteration % interval == 0
@@ -168,6 +184,15 @@ class TrainingLoop:
         # A run that is resumed goes on at its place in the epoch.
         epoch, place = divmod(self.step.iteration * self.step.iter_size, size) if size else (0, 0)
         return islice(_epochs(batches, epoch), place, None), max_iter
+
+
+def _means(iterations: Sequence[Sequence[Tensor]]) -> list[float]:
+    """Each iteration's mean loss."""
+    if len(iterations) < 2:
+        return [sum(loss.item() for loss in losses) / len(losses) for losses in iterations]
+    with plain_tensors():
+        table = torch.stack([loss for losses in iterations for loss in losses]).view(len(iterations), -1)
+    return [sum(losses) / len(losses) for losses in table.tolist()]
 
 
 def _prepare_snapshots(settings: Settings) -> None:

@@ -27,6 +27,7 @@ def pack(loop: TrainingLoop, scope: Scope, settings: Settings) -> dict[str, Any]
     step = loop.step
     if step.group is not None:
         raise RunError("A solver that is one of several ranks cannot be pickled or copied. Use solver.snapshot().")
+    step.scope.wait_for_checks()
     with step.scope.shared.lock, plain_tensors():
         return {
             "version": VERSION,

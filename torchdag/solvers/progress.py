@@ -43,18 +43,32 @@ class Progress:
             self._show(f"{title}\n    Test loss: {report.loss:.6g}", "Test", report)
             return
         now, done = time.monotonic(), report.iteration + 1
-        if now - self._described > 0.25 or done == self._last:
+        if self._is_stale(report.iteration):
             self._bar.set_postfix_str(f"loss={report.loss:.4g}, lr={report.rate:.4g}", refresh=False)
             self._described = now
-        with suppress(OSError):
-            self._bar.update()
-        if self._display and report.iteration % self._display == 0:
+        self.count()
+        if self._is_due(report.iteration):
             pace = (now - self._start) / (done - self._first)
             timing = f"{1 / pace:.4g} iter/s"
             if self._last is not None:
                 timing += f", {self._bar.format_interval(pace * (self._last - done))} left"
             title = f"Iteration {report.iteration} ({timing}), loss = {report.loss:.6g}, lr = {report.rate:.6g}"
             self._show(title, "Train", report)
+
+    def shows(self, iteration: int) -> bool:
+        """Whether the iteration's report would be shown. If not, `count` does as well."""
+        return self._visible and (self._is_due(iteration) or (not self._bar.disable and self._is_stale(iteration)))
+
+    def count(self) -> None:
+        with suppress(OSError):
+            self._bar.update()
+
+    def _is_due(self, iteration: int) -> bool:
+        return self._display > 0 and iteration % self._display == 0
+
+    def _is_stale(self, iteration: int) -> bool:
+        """Whether the loss beside the bar is to be renewed."""
+        return time.monotonic() - self._described > 0.25 or iteration + 1 == self._last
 
     def _show(self, title: str, phase: str, report: Report) -> None:
         lines = output_lines(report.outputs)

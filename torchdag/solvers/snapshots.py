@@ -55,6 +55,7 @@ def last(prefix: FilePath | None) -> Path | None:
 
 
 def save(step: TrainingStep, losses: deque[float], nets: Nets, prefix: FilePath, hdf5: bool) -> str:
+    step.scope.wait_for_checks()
     model, path = paths(prefix, step.iteration, hdf5)
     make_folder(prefix)
     with plain_tensors():
@@ -79,7 +80,7 @@ def progress_of(step: TrainingStep, losses: deque[float], nets: Nets) -> dict[st
         "draws": step.scope.shared.random.pickled_position(),
         "losses": list(losses),
         "nets": [_place(graph, scope) for graph, scope in nets],
-        "steps": step.state.steps.tolist(),
+        "steps": step.state.steps,
     }
 
 
@@ -95,6 +96,7 @@ def make_folder(prefix: FilePath) -> None:
 
 def restore(step: TrainingStep, losses: deque[float], nets: Nets, path: FilePath) -> None:
     """Go on from a snapshot. All is read and checked before anything changes."""
+    step.scope.wait_for_checks()
     with holding(path):
         state, slots = read_state(path), list(_history(step))
     if len(state.history) != len(slots) or state.iteration < 0:
@@ -124,7 +126,7 @@ def restore(step: TrainingStep, losses: deque[float], nets: Nets, path: FilePath
                 tensor.copy_(torch.from_numpy(np.require(array, requirements="W")).reshape(parameter.shape))
     step.iteration = state.iteration
     step.resume_schedule(state.iteration, state.current_step)
-    step.state.steps[:] = state.iteration  # unless the progress has counted them
+    step.state.steps = [state.iteration] * step.state.counted  # unless the progress has counted them
     losses.clear()
     if go_on:
         go_on()
@@ -180,9 +182,9 @@ def read_progress(progress: dict[str, Any], step: TrainingStep, losses: deque[fl
         raise ValueError(f"version {progress['version']} needs a newer torchdag")
     seed, key = map(int, progress["draws"])
     steps = np.array(progress.get("steps", []), np.float64)
-    has_steps = bool(steps.size and step.state.steps.size)
-    if has_steps and not (steps.shape == step.state.steps.shape and (steps >= 0).all()):
-        raise ValueError(f"its counts of steps do not fit the {step.state.steps.size} parameters that are trained")
+    has_steps = bool(steps.size and step.state.counted)
+    if has_steps and not (steps.shape == (step.state.counted,) and (steps >= 0).all()):
+        raise ValueError(f"its counts of steps do not fit the {step.state.counted} parameters that are trained")
     stored_losses, calls, states = [float(loss) for loss in progress["losses"]], [], []
     for (graph, scope), place in zip(nets, progress["nets"], strict=False):  # test nets may have been added or dropped
         cursors = scope.cursors_of(graph)
@@ -203,7 +205,7 @@ def read_progress(progress: dict[str, Any], step: TrainingStep, losses: deque[fl
         step.scope.shared.random.position = seed, key
         losses.extend(stored_losses)
         if has_steps:
-            step.state.steps[:] = steps
+            step.state.steps = steps.tolist()
         for cursor, count in calls:
             cursor.calls = count
         for scope, step_graph, tensors in states:

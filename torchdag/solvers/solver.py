@@ -166,6 +166,7 @@ class Solver:
 
     def test(self) -> list[dict[str, Tensor]]:
         """For each test net, the mean of each output over its batches."""
+        self._step.scope.wait_for_checks()
         return [test.score() or {} for test in self.tests]
 
     def snapshot(self, prefix: FilePath | None = None, format: SnapshotFormat | None = None) -> str:

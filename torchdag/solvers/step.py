@@ -24,6 +24,7 @@ from torchdag.runtime.params import Binding
 from torchdag.runtime.plan.job import Inputs, Job
 from torchdag.runtime.refs import Ref
 from torchdag.runtime.requests.forward import forward_job
+from torchdag.runtime.state import ScopeState
 from torchdag.scope import Scope, state_of
 from torchdag.solvers.buckets import Reducer
 from torchdag.solvers.optimizers import Optimizer, coefficients, counts_steps, step_size
@@ -44,6 +45,7 @@ class Update:
     zeroed: tuple[Parameter, ...]
     reducer: Reducer | None  # with several ranks
     skips: bool  # a step leaves alone the parameters that get no gradient
+    heeds_flag: bool  # the scope's error flag stops it, so a step need not wait for its checks
     ops_for: Callable[[Sequence[Parameter]], list[Op]] = field(compare=False)
 
     def __hash__(self) -> int:
@@ -80,7 +82,9 @@ class TrainBatch(NamedTuple):
                 is_alone = self.is_first and self.update.reducer is None  # other batches may be fed at other blobs
                 reached = with_gradient(inputs.graph, cut if is_alone else whole(inputs.graph))
             ops = self.update.after(ops, reached)
-        return job._replace(ops=ops, keep={refs.LOSS}, leaves="blobs")
+        return job._replace(
+            ops=ops, keep={refs.LOSS}, leaves="blobs", reports="later" if self.update.heeds_flag else "at_once"
+        )
 
 
 class TrainingStep:
@@ -101,7 +105,8 @@ class TrainingStep:
             raise DefinitionError(f"clip_gradients must be above 0, or None for no clipping, not {clip_gradients!r}.")
         self.scope, self.graphs = state_of(scope), [graph_of(item) for item in self.nets]
         self.optimizer, self.iter_size, self.clip_gradients = optimizer, iter_size, clip_gradients
-        self.iteration = 0
+        self._iteration, self._errors_seen = 0, 0
+        self._rate: float | None = None  # as the state has it
         self.given_schedule, self.resumed_at = optimizer.schedule, (0, 0)
         self.group: ProcessGroup | None = None  # the ranks whose diffs are summed
         for item in self.nets:
@@ -110,6 +115,27 @@ class TrainingStep:
         self._engine = engine_of(self.nets[0])
         self._debug_engine = Engine(self.graphs[0], replace(self._engine.definition, debug_info=True))
         self._version, self._updates = -1, dict[frozenset[Ref], Update]()  # by what is frozen
+
+    @property
+    def iteration(self) -> int:
+        """The host counts the updates that it queues. After an error, the device knows how many were made."""
+        flag = self.scope.error_flag
+        if flag is not None and flag.raised != self._errors_seen:
+            self._errors_seen = flag.raised
+            if self._heeds_flag():
+                self._iteration = int(self.state[refs.ITERATION])
+        return self._iteration
+
+    @iteration.setter
+    def iteration(self, value: int) -> None:
+        self._iteration = value
+        if self._heeds_flag():
+            self.state[refs.ITERATION].fill_(value)
+
+    def _heeds_flag(self) -> bool:
+        """Other ranks and other devices would not hear of the flag."""
+        devices = {self.scope.device, *(device for device, _ in self.state.placement)}
+        return self.group is None and len(devices) == 1 and self.scope.device.type != "cpu"
 
     def join(self, group: ProcessGroup) -> None:
         """Sum the diffs over these ranks. Plans then hold the group, so they get an engine that goes with the step."""
@@ -127,7 +153,7 @@ class TrainingStep:
         self,
         batches: Sequence[Batch],
         outputs: tuple[str, ...] | None = None,
-        losses: list[float] | None = None,
+        losses: list[Tensor] | None = None,
         debug: bool = False,
     ) -> dict[str, Tensor]:
         """One iteration. Each batch's loss is added to `losses`, if there is such a list."""
@@ -148,19 +174,21 @@ class TrainingStep:
                 request = TrainBatch(outputs, index == 0, index == self.iter_size - 1, update)
                 results.append(engine.run(request, self.scope, as_feeds(net, batch), stored=self.state)[0])
                 if losses is not None:
-                    losses.append(engine.last_run(self.scope, "loss").values.value(refs.LOSS).item())
-            self.iteration += 1
+                    losses.append(_loss(engine, self.scope))
+            self._iteration += 1
         return results[0] if len(results) == 1 else _combine(results)
 
     def update(self) -> None:
         with self.scope.claim():
             self._engine.run(self._prepare(), self.scope, stored=self.state)
-            self.iteration += 1
+            self._iteration += 1
 
     def _prepare(self) -> Update:
         """Set the rate, follow what has been frozen since the last iteration, and announce the update."""
         state = self.state
-        state.rate[0] = step_size(self.optimizer, self.iteration)
+        if (rate := step_size(self.optimizer, self.iteration)) != self._rate:
+            state.set_rate(rate)
+            self._rate = rate
         if self._version != self.scope.shared.version:
             binding = Binding(self.graphs, self.scope)
             self._version, state.frozen = binding.version, binding.frozen
@@ -175,15 +203,23 @@ class TrainingStep:
         unfrozen = state.unfrozen(state.parameters)
         trained = [parameter for parameter in state.parameters if parameter.lr_mult and parameter in unfrozen]
         optimizer, clip = replace(self.optimizer, schedule=None), self.clip_gradients  # plans outlive the solver
-        half = is_half(self.scope.dtype)
-        ops_for = partial(update_ops, optimizer, iter_size=self.iter_size, clip=clip, ranks=ranks, half=half)
+        half, heeds_flag = is_half(self.scope.dtype), self._heeds_flag()
+        ops_for = partial(
+            update_ops, optimizer, iter_size=self.iter_size, clip=clip, ranks=ranks, half=half, heeds_flag=heeds_flag
+        )
         zeroed = []
         if any(graph.force_backward for graph in self.graphs):  # which gives diffs even to those with lr_mult 0
             zeroed = [item for item in state.parameters if item.learned and not item.lr_mult]
         rule = type(optimizer).__name__, coefficients(optimizer), optimizer.weight_decay, optimizer.regularization_type
         reducer = Reducer(self.group, trained, state.binding) if self.group else None
         settings = repr((rule, self.iter_size, clip))
-        return Update(settings, tuple(trained), tuple(zeroed), reducer, counts_steps(optimizer), ops_for)
+        return Update(settings, tuple(trained), tuple(zeroed), reducer, counts_steps(optimizer), heeds_flag, ops_for)
+
+
+def _loss(engine: Engine, scope: ScopeState) -> Tensor:
+    """A copy of the last run's loss, so that the run's memory can be used again."""
+    with plain_tensors():
+        return engine.last_run(scope, "loss").values.value(refs.LOSS).clone()
 
 
 def as_feeds(net: Net, batch: Batch) -> Feeds:

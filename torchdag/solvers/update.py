@@ -40,14 +40,36 @@ class SolverState(Stored):
             for (parameter, index), blob in zip(slots, block.blobs(), strict=True):
                 self.history[refs.history(parameter.slot, index)] = blob.data
         with plain_tensors():
-            scalars = {ref: torch.zeros(1, dtype=torch.float64, device="cpu") for ref in (refs.RATE, refs.ITERATION)}
+            own = {ref: torch.zeros(1, dtype=torch.float64, device=scope.device) for ref in (refs.RATE, refs.ITERATION)}
             self.gradient_norm = torch.zeros((), dtype=wide_dtype(scope.dtype), device=scope.device)
-            counted = learned if counts_steps(optimizer) else []
-            counts = torch.zeros(len(counted), dtype=torch.float64, device="cpu")
-            steps = {refs.history(item.slot, count): counts[index] for index, item in enumerate(counted)}
-        self.steps = counts.numpy()  # how often each parameter has been updated, if the optimizer counts that
-        self._own = self.history | scalars | steps | {refs.GRADIENT_NORM: self.gradient_norm}
-        self.rate = scalars[refs.RATE].numpy()  # quicker to set than a tensor
+            # How often each parameter has been updated, if the optimizer counts that.
+            self._steps = {
+                refs.history(item.slot, count): binding.blobs[item].block.data.new_zeros((), dtype=torch.float64)
+                for item in (learned if counts_steps(optimizer) else [])
+            }
+        self._own = self.history | own | self._steps | {refs.GRADIENT_NORM: self.gradient_norm}
+        self._rate = own[refs.RATE].numpy() if scope.device.type == "cpu" else None  # quicker to set than a tensor
+
+    def set_rate(self, rate: float) -> None:
+        if self._rate is not None:
+            self._rate[0] = rate
+        else:
+            self._own[refs.RATE].fill_(rate)  # The number travels with a launch, so nothing waits.
+
+    @property
+    def steps(self) -> list[float]:
+        """The counts of updates, in the order of the parameters. Empty unless the optimizer keeps them."""
+        return [steps.item() for steps in self._steps.values()]
+
+    @steps.setter
+    def steps(self, counts: Sequence[float]) -> None:
+        for steps, count in zip(self._steps.values(), counts, strict=True):
+            steps.fill_(count)
+
+    @property
+    def counted(self) -> int:
+        """How many such counts there are."""
+        return len(self._steps)
 
     def __getitem__(self, ref: Ref) -> Tensor:
         return self._own[ref] if ref in self._own else self.binding[ref]
@@ -120,10 +142,12 @@ def update_ops(
     ranks: int = 1,
     *,
     half: bool,
+    heeds_flag: bool = False,
 ) -> list[Op]:
     """As in Caffe: clip the summed diffs, divide them by `iter_size`, decay, apply. The diffs end as zeros.
 
-    For a scope in a `half` type, the parameters' masters are updated too.
+    For a scope in a `half` type, the parameters' masters are updated too. With `heeds_flag`, no update is made
+    while the scope's error flag is set, and the device counts those that are made.
     """
     # The ranks' diffs come summed, and it is their mean that is clipped.
     batches, limit = iter_size * ranks, math.inf if clip is None else clip * ranks
@@ -141,6 +165,7 @@ def update_ops(
         return average(setting) if limit == math.inf else [(limit / batches / norm.clamp(min=limit)).reshape(1)]
 
     def apply(setting: Setting, rate: Tensor, *rest: Tensor) -> list[Tensor]:
+        failed, rest = (rest[0][:1], rest[1:]) if heeds_flag else (None, rest)
         diff_scale, state = (rest[0], rest[1:]) if scaled else (None, rest)
         for device, group in _by_device(state[:count]).items():
             data, diffs, *slots = (
@@ -154,27 +179,39 @@ def update_ops(
                 [tensor for slot in slots for tensor in slot],
                 [learned[position].lr_mult for position in group],
                 [learned[position].decay_mult * optimizer.weight_decay for position in group],
-                rate,
+                rate.to(device),
                 None if diff_scale is None else diff_scale.to(device),
                 *coefficients(optimizer),
                 optimizer.regularization_type == "L1",
                 masters,
+                failed,
             )
         return []
 
+    counting = [Op("update", "count", "Count", _count, (refs.ERROR_RECORD,), updates=(refs.ITERATION,))]
     if not learned:
-        return []
+        return counting if heeds_flag else []
     state = (
         *(refs.param(parameter.slot) for parameter in learned),
         *diff_refs(learned),
         *history_refs(optimizer, learned),
         *(master_refs(learned) if half else ()),
     )
-    reads = (refs.RATE, DIFF_SCALE) if scaled else (refs.RATE,)
-    update = Op("update", "update", type(optimizer).__name__, apply, reads, updates=state)
-    if not scaled:
-        return [update]
-    if clip is None:
-        return [Op("update", "scale_diffs", "Clip", average, writes=(DIFF_SCALE,)), update]
-    diffs, norm = diff_refs(learned), (refs.GRADIENT_NORM,)
-    return [Op("update", "scale_diffs", "Clip", clip_and_average, diffs, (DIFF_SCALE,), norm), update]
+    reads = [refs.RATE]
+    if heeds_flag:
+        reads.append(refs.ERROR_RECORD)
+    if scaled:
+        reads.append(DIFF_SCALE)
+    ops = [Op("update", "update", type(optimizer).__name__, apply, tuple(reads), updates=state)]
+    if clip is not None:
+        diffs, norm = diff_refs(learned), (refs.GRADIENT_NORM,)
+        ops.insert(0, Op("update", "scale_diffs", "Clip", clip_and_average, diffs, (DIFF_SCALE,), norm))
+    elif scaled:
+        ops.insert(0, Op("update", "scale_diffs", "Clip", average, writes=(DIFF_SCALE,)))
+    return ops + counting if heeds_flag else ops
+
+
+def _count(setting: Setting, error_record: Tensor, iteration: Tensor) -> list[Tensor]:
+    has_failed = error_record.view(torch.bool)[:1]
+    iteration.copy_(torch.where(has_failed, iteration, iteration + 1))
+    return []

@@ -46,9 +46,9 @@ _checked: dict[Hashable, tuple[bool, ...]] = {}  # by request and code, which ou
 
 
 @cache
-def _engine() -> Engine:
-    """All eager scans share one cache of plans."""
-    definition = NetDef("scan")
+def _engine(executor: str) -> Engine:
+    """All eager scans with one executor share one cache of plans."""
+    definition = NetDef("scan", executor=executor)
     return Engine(build_graph(definition), definition)
 
 
@@ -159,9 +159,9 @@ def scan_eagerly(
         _checked[key] = differentiable
     tensors = [tensor.clone() if any(tensor is it for it in changed) else tensor for tensor in tensors]
     if request.wanted:
-        outputs = list(_ScanFunction.apply(request, differentiable, *tensors))
+        outputs = list(_ScanFunction.apply(request, step.executor, differentiable, *tensors))
     else:
-        outputs = list(_run(request, tensors)[0].values())
+        outputs = list(_run(request, step.executor, tensors)[0].values())
     with torch.no_grad():
         for tensor in reversed(changed):
             tensor.copy_(outputs.pop())
@@ -252,15 +252,18 @@ def _differ(first: Tensor, second: Tensor) -> bool:
     return first is not second and (first.shape != second.shape or not torch.allclose(first, second, 0, 0, True))
 
 
-def _run(request: _Forward, tensors: Sequence[Tensor]) -> Any:
+def _run(request: _Forward, executor: str, tensors: Sequence[Tensor]) -> Any:
     feeds = {str(index): tensor.detach() for index, tensor in enumerate(tensors)}
-    return _engine().run(request, _scope(tensors[0].device), feeds, stored=_NOTHING_STORED)
+    return _engine(executor).run(request, _scope(tensors[0].device), feeds, stored=_NOTHING_STORED, moves_feeds=False)
 
 
 class _ScanFunction(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, request: _Forward, differentiable: Sequence[bool], *tensors: Tensor) -> tuple[Tensor, ...]:
-        returned, result = _run(request, tensors)
+    def forward(
+        ctx: Any, request: _Forward, executor: str, differentiable: Sequence[bool], *tensors: Tensor
+    ) -> tuple[Tensor, ...]:
+        returned, result = _run(request, executor, tensors)
+        ctx.engine = _engine(executor)
         outputs = tuple(returned.values())
         ctx.request, ctx.count, ctx.device = _Backward(request.wanted, request.weights), len(tensors), tensors[0].device
         ctx.set_materialize_grads(False)
@@ -275,6 +278,8 @@ class _ScanFunction(torch.autograd.Function):
         refuse_double_backward(output_diffs)
         given = {str(index): diff for index, diff in enumerate(output_diffs) if diff is not None}
         earlier = ctx.result._replace(bases=list(ctx.saved_tensors))
-        returned, _ = _engine().run(ctx.request, _scope(ctx.device), given, earlier=earlier, stored=_NOTHING_STORED)
+        returned, _ = ctx.engine.run(
+            ctx.request, _scope(ctx.device), given, earlier=earlier, stored=_NOTHING_STORED, moves_feeds=False
+        )
         diffs = dict(zip(ctx.request.wanted, returned.values(), strict=True))
-        return None, None, *map(diffs.get, range(ctx.count))
+        return None, None, None, *map(diffs.get, range(ctx.count))

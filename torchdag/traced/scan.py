@@ -9,7 +9,9 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_flatten, tree_unflatten
 
+from torchdag.dense import sent_to
 from torchdag.errors import DefinitionError, RunError
+from torchdag.runtime.replay.executors import find_executor
 from torchdag.runtime.trace.mixing import RowsMixed
 from torchdag.runtime.trace.surroundings import code_of
 from torchdag.runtime.tracer.loops import UsersStep, scan_tensors
@@ -31,14 +33,17 @@ def scan(
     *,
     steps: int | None = None,
     until: Callable[[Any, Any], Tensor] | None = None,
+    executor: str = "simple",
 ) -> tuple[Any, Any]:
     """Run `y, state = cell(x, state)` for each frame of `xs`. Gives the stacked `y`s and the last state.
 
     `xs`, `y` and `state` are tensors or nested tuples of them, with time on the first axis of `xs` and the batch on the
     next. With `xs=None`, `steps` is the number of frames. A row ends after its `lengths`, or after the frame for which
-    `until(y, state)` is true; from then on its state holds and its `y` is zeros.
+    `until(y, state)` is true; from then on its state holds and its `y` is zeros. `executor` is as for a net: on a
+    GPU, "cuda_graph" makes the whole loop one launch.
     """
-    loop = _Loop(cell, xs, state, until, has_lengths=lengths is not None)
+    find_executor(executor)
+    loop = _Loop(cell, xs, state, until, executor, has_lengths=lengths is not None)
     sequences, carries, mask = loop.sequences(steps), list(loop.first), loop.mask
     if mask is not None:
         sequences.append(loop.within(lengths, sequences[0].shape[0]))
@@ -86,7 +91,7 @@ def _until_all_stop(
 class _Loop(UsersStep):
     """A call's arguments, checked, and its cell as a function of lists of tensors."""
 
-    def __init__(self, cell: Any, xs: Any, state: Any, until: Any, *, has_lengths: bool) -> None:
+    def __init__(self, cell: Any, xs: Any, state: Any, until: Any, executor: str, *, has_lengths: bool) -> None:
         if isinstance(cell, nn.RNNBase):
             raise DefinitionError(
                 f"scan takes a cell for one frame, such as nn.{type(cell).__name__}Cell. "
@@ -96,7 +101,7 @@ class _Loop(UsersStep):
             raise DefinitionError(f"scan takes a cell, `y, state = cell(x, state)`, and then xs; not {cell!r}.")
         if isinstance(xs, nn.utils.rnn.PackedSequence):
             refuse_packing()
-        self._cell, self._until = cell, until
+        self._cell, self._until, self.executor = cell, until, executor
         self.functions, self.code = (cell, until), (code_of(cell), code_of(until))
         self._xs, self._as_xs = _flatten("xs", xs)
         self.first, self.as_state = _flatten("state", state)
@@ -132,7 +137,8 @@ class _Loop(UsersStep):
         """For each frame and row, whether the row has that frame."""
         if lengths is None:
             return torch.ones(count, self.batch(), dtype=torch.bool, device=self.device)
-        lengths, batch = torch.as_tensor(lengths).to(self.device), self.batch()
+        lengths, batch = torch.as_tensor(lengths), self.batch()
+        lengths = sent_to(self.device, lengths) if current_tracer.get() is None else lengths.to(self.device)
         if lengths.dim() == 2 or lengths.dtype == torch.bool:
             raise RunError(
                 f"lengths holds one whole number for each row, but this is a mask of shape {tuple(lengths.shape)}. "

@@ -31,11 +31,11 @@ def net_of(function, shape):
     return b.build()
 
 
-def before_and_after(name, net, shape):
+def before_and_after(name, net, shape, device="cpu"):
     """The printed lines, without their origins."""
-    if name not in {*usable(frozenset()), *(function.__name__ for function in REQUIRED_PASSES)}:
+    if name not in {*usable(frozenset(), torch.device("cpu")), *(function.__name__ for function in REQUIRED_PASSES)}:
         pytest.skip("this machine lacks the pass's kernel")
-    net.init(scope := td.Scope())
+    net.init(scope := td.Scope(device))
     text = td.explain(lambda: net.predict(scope, {"x": torch.ones(shape)}), "recorded", *PASSES)
     stages = {}
     for section in text.split("\n\n"):
@@ -177,6 +177,13 @@ def test_channels_last():
     assert after[1] == "y[1x2x2x3 strides 12,1,6,2] = relu(%1[1x2x2x3 strides 12,1,6,2])"
 
 
+def test_defer_checks():
+    net = net_of(lambda x: x.gather(1, x.long()), (2, 4))
+    before, after = before_and_after("defer_checks", net, (2, 4), "meta")
+    assert calls(before) == "copy_ copy_ gather"
+    assert calls(after) == "copy_ copy_ flag_indices gather masked_fill_"
+
+
 def test_every_pass_has_a_case():
     apart = "hoist_from_loops", "split_rows", "carry_in_place", "pack_weights", "prepare_weights", "channels_last"
-    assert {*CASES, *apart} == set(PASSES)
+    assert {*CASES, *apart, "defer_checks"} == set(PASSES)

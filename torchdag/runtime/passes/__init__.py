@@ -1,16 +1,20 @@
 """The passes, in the order that they run.
 
 Most are optimisations: each has a switch of its name, and none changes a result by more than rounding. Those in
-`REQUIRED_PASSES` make results accurate, so they always run.
+`REQUIRED_PASSES` make results accurate or errors safe, so they always run.
 """
 
 from __future__ import annotations
 
 from collections.abc import Callable
 
+import torch
+
 from torchdag import kernels
+from torchdag.kernels.extension import can_fuse
 from torchdag.kernels.panels import has_vectors
 from torchdag.runtime.passes.carries import carry_in_place
+from torchdag.runtime.passes.checks import defer_checks
 from torchdag.runtime.passes.copies import elide_copies
 from torchdag.runtime.passes.dead_calls import drop_dead_calls
 from torchdag.runtime.passes.epilogues import fuse_epilogues
@@ -52,6 +56,7 @@ TRACE_PASSES = (
     fold_sums,
     elide_copies,
     carry_in_place,
+    defer_checks,
     direct_gemm,
     skip_zeroing,
     join_in_place,
@@ -61,17 +66,17 @@ TRACE_PASSES = (
     fuse_elementwise,
     split_rows,
 )
-REQUIRED_PASSES = (widen_half_kernels, accurate_batch_norm, sum_in_float32, round_half_products)
+REQUIRED_PASSES = (widen_half_kernels, accurate_batch_norm, sum_in_float32, round_half_products, defer_checks)
 _SWITCHES = [function.__name__ for function in TRACE_PASSES if function not in REQUIRED_PASSES]
 OPTIMIZATIONS = (*_SWITCHES, "symbolic_sizes", "reuse_memory", "native_replay")
 _NEED_VECTORS = {"channels_last", "direct_convolution", "direct_pooling", "direct_layer_norm", "direct_gemm"}
 
 
-def usable(disabled: frozenset[str]) -> frozenset[str]:
-    """The optimisations that are on, and whose kernels this machine has."""
-    if not kernels.load_extension():
-        disabled |= {*_NEED_VECTORS, "join_in_place", "fuse_elementwise"}
-    elif not has_vectors():
+def usable(disabled: frozenset[str], device: torch.device) -> frozenset[str]:
+    """The optimisations that are on, and whose kernels this machine has for the device."""
+    if not can_fuse(device):
+        disabled |= {"join_in_place", "fuse_elementwise"}
+    if not (kernels.load_extension() and has_vectors()):
         disabled |= _NEED_VECTORS
     if "direct_convolution" in disabled:
         # The layout is there for our kernel, so torch's gets torch's own.

@@ -32,6 +32,8 @@ def _without_zeros(call: Call, target: View) -> Call | None:
         return None
     if call.op is GEMM and call.args["start"] == target:
         return replace(call, args={**call.args, "start": None})
+    if call.op is aten.addmm_.default and call.args["self"] == target:
+        return replace(call, args={**call.args, "beta": 0})
     if call.op is aten.add_.Tensor and isinstance(call.args["other"], View) and call.args.get("alpha", 1) == 1:
         return copy_call(target, call.args["other"], call.origin)
     return None

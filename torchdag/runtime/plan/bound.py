@@ -11,6 +11,7 @@ from torch import Tensor
 from torchdag.dense import plain_tensors
 from torchdag.runtime import refs
 from torchdag.runtime.debug import DebugInfo, Magnitude
+from torchdag.runtime.error_flag import RECORD_SIZE, ErrorFlag
 from torchdag.runtime.params import Stored
 from torchdag.runtime.plan.job import timings
 from torchdag.runtime.plan.plan import Plan
@@ -28,8 +29,7 @@ from torchdag.runtime.trace.sizes import Sizes
 class BoundPlan:
     def __init__(self, plan: Plan, sizes: Sizes, resources: Resources) -> None:
         self.plan, self.sizes, self._resources = plan, sizes, resources
-        # The shapes of a plan share its players, unless the executor must keep one for each.
-        self._idle_players = [] if plan.executor.per_shape else resources.idle_players.setdefault(plan, [])
+        self._idle_players = resources.idle_players.setdefault(plan, [])  # all shapes of a plan share them
         self._keeps_nothing = Result(plan.kept, sizes, [], {})  # most runs of `predict` can share this
 
     def run(
@@ -70,6 +70,8 @@ class BoundPlan:
         finally:
             if plan.touches_params:
                 stored.touch()
+        if plan.waits_for_checks:
+            _error_flag(scope).wait(is_late=False)
         if handles:
             self._take_handles(scope, handles, sessions)
         returned = dict(zip(plan.returns, results))  # noqa: B905  # the keyword would double this line's time
@@ -89,15 +91,19 @@ class BoundPlan:
     ) -> dict[Ref, Handle]:
         handles = {}
         for ref in self.plan.ambient:
-            if ref == refs.SESSION and not self.plan.calls_python:
-                given.append(_unused_key("cpu"))
+            if ref == refs.ERROR_RECORD:
+                given.append(_error_flag(scope).record if self.plan.uses_error_flag else _unused(scope.device))
+            elif ref == refs.ERROR_NOTICE:
+                given.append(_error_flag(scope).notice if self.plan.uses_error_flag else _unused("cpu"))
+            elif ref == refs.SESSION and not self.plan.calls_python:
+                given.append(_unused("cpu"))
             elif ref != refs.RANDOM_KEY:
                 handles[ref] = Handle([])
-                given.append(_number(handles[ref].number, "cpu"))
+                given.append(torch.full((1,), handles[ref].number, dtype=torch.int64, device="cpu"))
             elif self.plan.draws:
                 given.append(random_key())
             else:
-                given.append(_unused_key(scope.device))
+                given.append(_unused(scope.device))
         return handles
 
     def _take_handles(self, scope: ScopeState, handles: dict[Ref, Handle], sessions: dict[Ref, Handle]) -> None:
@@ -149,11 +155,14 @@ class BoundPlan:
         scope.debug_info = DebugInfo([old for old in earlier if old.kind == "forward"] + readings)
 
 
-def _number(number: int, device: torch.device | str) -> Tensor:
-    return torch.full((1,), number, dtype=torch.int64, device=device)
+def _error_flag(scope: ScopeState) -> ErrorFlag:
+    if scope.error_flag is None:
+        scope.error_flag = ErrorFlag(scope.device)
+    return scope.error_flag
 
 
 @cache
-def _unused_key(device: torch.device | str) -> Tensor:
+def _unused(device: torch.device | str) -> Tensor:
+    """Stands for an ambient tensor that no call of a plan touches."""
     with plain_tensors():
-        return _number(0, device)
+        return torch.zeros(RECORD_SIZE, dtype=torch.int64, device=device)

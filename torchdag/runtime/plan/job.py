@@ -58,6 +58,9 @@ class Job(NamedTuple):
     cut: Cut | None = None  # these two go into the Result's `Kept`
     aliases: Mapping[str, str] = {}
     own_dtypes: Collection[Ref] = ()  # what is returned in the dtype that it has, and not in the scope's
+    # When a bad value on a GPU, such as a label, raises: at its check, which waits; after the run, which waits once; or
+    # in a later call. The last two let a plan go on with a good value in its place, and stop only updates.
+    reports: Literal["at_once", "after_run", "later"] = "at_once"
 
     def first_stage(self) -> tuple[Job, Stage | None]:
         """The ops before the first one that runs between plans, and the rest if there is any."""
@@ -66,7 +69,8 @@ class Job(NamedTuple):
                 needed = [ref for ref in unwritten(self.ops[index:]) if not ref.is_stored and ref not in refs.AMBIENT]
                 keep = {*self.keep, *self.returns.values(), *needed}
                 rest = self._replace(ops=self.ops[index + 1 :], fed=())
-                return Job(self.ops[:index], self.fed, keep=keep, leaves=self.leaves), Stage(op, rest)
+                first = Job(self.ops[:index], self.fed, keep=keep, leaves=self.leaves)
+                return first if self.reports == "at_once" else first._replace(reports="after_run"), Stage(op, rest)
         return self, None
 
 

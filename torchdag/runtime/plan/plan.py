@@ -16,15 +16,17 @@ from torchdag.dense import plain_tensors
 from torchdag.graph.graph import Graph
 from torchdag.layers.definition import NetDef
 from torchdag.runtime import refs
+from torchdag.runtime.error_flag import RECORD_SIZE
 from torchdag.runtime.ops.op import Setting, unwritten
 from torchdag.runtime.params import Stored
 from torchdag.runtime.passes import optimize, usable
+from torchdag.runtime.passes.checks import can_be_spoiled, has_checks
 from torchdag.runtime.plan.assemble import Assembly
 from torchdag.runtime.plan.job import Job, Request
 from torchdag.runtime.plan.record import record, take_inputs
 from torchdag.runtime.plan.shapes import Passed, exactly, tie_sizes_of_many_feeds
-from torchdag.runtime.replay.executors import Schedule, find_executor
-from torchdag.runtime.replay.tape import all_instructions
+from torchdag.runtime.replay.executors import find_executor
+from torchdag.runtime.replay.tape import Schedule, all_instructions
 from torchdag.runtime.results import Kept
 from torchdag.runtime.state import ScopeState
 from torchdag.runtime.trace.compiled import compile_guards
@@ -45,7 +47,7 @@ def make_plan(
 ) -> "Plan":
     """A plan for as many shapes as can share it. With `is_steady`, it may count on values that are prepared once."""
     kernels.load_extension(scope.device)
-    optimizations, unrecordable = usable(net.disabled), dict[type, str]()
+    optimizations, unrecordable = usable(net.disabled, scope.device), dict[type, str]()
     if not is_steady:
         optimizations -= {"prepare_weights"}
 
@@ -103,7 +105,10 @@ class Plan:
         self.constants, self.remembered, self._callbacks = trace.constants, trace.remembered, trace.callbacks
         self.recipes = list(trace.prepared.values())
         self.origins = [getattr(instruction, "origin", NO_ORIGIN) for instruction in all_instructions(tape.tasks)]
-        own = {view.buffer for view in trace.remembered.values()}
+        self.uses_error_flag = has_checks(trace) or any(refs.ERROR_RECORD in op.reads for op in job.ops)
+        may_report_later = trace.returns_unchecked and all(map(can_be_spoiled, trace.returned))
+        self.waits_for_checks = has_checks(trace) and not may_report_later
+        own = {view.buffer for view in (*trace.remembered.values(), *(trace.error_flag or ()))}
         updated = {view.buffer for call in all_calls(trace.calls) for view in call.updated}
         self.changes_state = any(buffer.given for buffer in updated - own)
         self.watched, self.last_used = trace.watched, 0
@@ -111,9 +116,10 @@ class Plan:
         for device in {device for _, device in tape.bases}:
             kernels.load_extension(device)  # a layer may name its own
         end = tape.given - len(self.recipes) - len(self.remembered) - len(self.constants)
-        fresh = {*range(end - len(self.ambient) - len(self._stored)), *range(end - len(self.ambient), end)}
+        fresh = set(range(end - len(self.ambient) - len(self._stored)))
+        fresh |= {base for base, ref in enumerate(self.ambient, end - len(self.ambient)) if ref not in refs.ERROR_FLAG}
         is_native = "native_replay" not in net.disabled
-        self.schedule = Schedule(tape, assembly.after, fresh, setting.device, net.workers, is_native)
+        self.schedule = Schedule(tape, assembly.after, fresh, len(self.returns), setting.device, net.workers, is_native)
         self._stored_tensors: WeakKeyDictionary[Stored, list[Tensor]] = WeakKeyDictionary()
         self._stored_bounds: WeakKeyDictionary[Stored, list[int]] = WeakKeyDictionary()
         self.feed_count = len(passed.feeds)
@@ -131,14 +137,16 @@ class Plan:
         needed = unwritten(job.ops)
         if net.debug_info:
             needed.append(refs.LOG)
+        if job.reports != "at_once" and setting.device.type != "cpu":
+            needed += [ref for ref in refs.ERROR_FLAG if ref not in needed]
         self._stored = [ref for ref in needed if ref.is_stored]
         self.uses_half_diffs = is_half(setting.dtype) and any(ref.kind == "param_diff" for ref in self._stored)
         self.ambient = [ref for ref in needed if ref in refs.AMBIENT]
 
         others = {ref: exactly(stored.for_plan(ref)) for ref in self._stored}
         for ref in self.ambient:
-            device = setting.device if ref == refs.RANDOM_KEY else torch.device("cpu")
-            others[ref] = View(device, torch.int64, 0, (1,), (1,))
+            device = setting.device if ref in (refs.RANDOM_KEY, refs.ERROR_RECORD) else torch.device("cpu")
+            others[ref] = View(device, torch.int64, 0, (RECORD_SIZE if ref == refs.ERROR_RECORD else 1,), (1,))
         trace = record(recorder, job, inputs, others, setting)
         written = [view for call in all_calls(trace.calls) for view in _may_write(call)]
         self.touches_params = any(view.buffer in trace.params for view in written)

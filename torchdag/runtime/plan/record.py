@@ -51,6 +51,9 @@ def record(recorder: Recorder, job: Job, inputs: Inputs, others: Mapping[Ref, Vi
         values[ref] = recorder.give(view)
         recorder.name(values[ref], ref)
     params = recorder.trace.params = {recorder.view(values[ref]).buffer: ref for ref in others if ref.kind == "param"}
+    if refs.ERROR_NOTICE in others:
+        recorder.trace.error_flag = recorder.view(values[refs.ERROR_RECORD]), recorder.view(values[refs.ERROR_NOTICE])
+        recorder.trace.returns_unchecked = job.reports == "later"
     setting = setting._replace(log=values.get(refs.LOG))
 
     # Each value is handed over right after its last use, so that its copy can fuse with the call that makes it.

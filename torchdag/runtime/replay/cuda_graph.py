@@ -1,98 +1,209 @@
-"""A player that captures a tape as CUDA graphs, so that a run costs a few launches however long it is."""
+"""A player that captures a whole tape as one CUDA graph, so that a run is one launch however long it is.
+
+A graph has fixed sizes and addresses. So there is one for each shape and each place of the parameters, and it works on
+copies of the feeds. What a run keeps is not copied: it stays in the graph's memory, and that graph rests until then.
+"""
 
 from __future__ import annotations
 
-import itertools
-from collections.abc import Callable, Collection, Iterator, Sequence
-from functools import partial
+import threading
+import warnings
+import weakref
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
 
+from torchdag.dense import check_memory, count_holders, plain_tensors
+from torchdag.runtime.replay import capture
+from torchdag.runtime.replay.native import NativePlayer
 from torchdag.runtime.replay.python import PythonPlayer
-from torchdag.runtime.replay.tape import Instruction, Tape, calls_in, views_of
-from torchdag.runtime.trace.ir import View
-from torchdag.runtime.trace.schemas import schema_of
+from torchdag.runtime.replay.tape import Schedule, calls_in, views_of
+from torchdag.runtime.trace.ir import Call, View
+from torchdag.runtime.trace.schemas import aten, schema_of
 from torchdag.runtime.trace.sizes import Sizes
 
-_WAIT_FOR_THE_DEVICE = ("torchdag::host", "torchdag::indices", "torchdag::masked_places", "aten::_linalg_check_errors")
+MOST_KEYS = 1024
+_WAIT_FOR_THE_DEVICE = ("torchdag::indices", "torchdag::masked_places", "aten::_linalg_check_errors")
 
 
-class CudaGraphs:
-    """Graphs that share their memory, and so must be replayed in the order of their capture."""
+class _Graphs:
+    """The graphs for one shape and one set of addresses. There are several while earlier runs' values are alive."""
 
-    device_type = "cuda"
-
-    def __init__(self, device: torch.device) -> None:
-        self._device, self._stream, self._pool = device, torch.cuda.Stream(device), torch.cuda.graph_pool_handle()
-
-    def capture(self, launch: Callable[[], None]) -> Callable[[], None]:
-        """What repeats the launches. Capturing them runs none."""
-        graph = torch.cuda.CUDAGraph()
-        capturing = torch.cuda.graph(graph, self._pool, self._stream, capture_error_mode="thread_local")
-        with torch.cuda.device(self._device), capturing:
-            launch()
-        return graph.replay
+    def __init__(self) -> None:
+        self.all: list[_Graph] = []
+        self.plain_runs = 0
+        # A plain run lets libraries set themselves up, which they cannot do in a capture.
+        self.plain_runs_needed: float = 1
 
 
-class GraphPlayer(PythonPlayer):
-    """A graph has fixed addresses. So this player works on copies of the given tensors that are `fresh` in each run,
-    captures anew if another one moves, and hands out copies of its results.
+class _Graph:
+    def __init__(
+        self, owner: _Graphs, schedule: Schedule, feeds: dict[int, Tensor], run: Callable[[dict[int, Tensor]], Any]
+    ) -> None:
+        """Captures `run`, which takes tensors in the place of these feeds, and gives the tape's results."""
 
-    Tasks that need the host run between graphs. A tape that cannot be split in that way is just played.
-    """
+        def launch() -> tuple[dict[int, Tensor], list[Tensor]]:
+            copies = {base: torch.empty_like(feed) for base, feed in feeds.items()}
+            return copies, run(copies)
 
-    def __init__(self, tape: Tape, sizes: Sizes, fresh: Collection[int]) -> None:
-        super().__init__(tape, sizes)
-        self._fresh = fresh
-        self._addresses: list[int] | None = None
-        self._actions: list[Callable[[], None]] = []
-        devices = {device for _, device in tape.bases if device.type == CudaGraphs.device_type}
-        self._device = devices.pop() if len(devices) == 1 else None
-        outside = [call for task in tape.tasks if not self._is_capturable(task) for call in calls_in([task])]
-        made = {view.buffer for call in calls_in(tape.tasks) for view in call.results if view}
-        if any(view.buffer in made for call in outside for view in views_of(call)):
-            self._device = None
+        self._owner, self.device = weakref.ref(owner), schedule.device
+        self._graph, (copies, results), self.bytes = capture.capture(self.device, launch)
+        self._feeds, self._outputs = list(copies.values()), results[: schedule.outputs]
+        # What a run only passes on, such as a parameter, is taken from each run's own tensors.
+        bases = schedule.tape.returned[schedule.outputs :]
+        self._kept: list[Tensor | int] = [
+            base if base < schedule.tape.given and base not in feeds else tensor
+            for base, tensor in zip(bases, results[schedule.outputs :], strict=True)
+        ]
+        self._storages = [tensor.untyped_storage() for tensor in self._kept if isinstance(tensor, Tensor)]
+        self._own_holders = self._holders()
+        self._stream = torch.cuda.current_stream(self.device)
+        self.last_used = next(capture.clock)
 
-    def _is_capturable(self, task: Instruction) -> bool:
-        return all(
-            schema_of(call.op).name not in _WAIT_FOR_THE_DEVICE
-            and all(self._tape.bases[view.buffer][1] == self._device for view in views_of(call))
-            for call in calls_in([task])
-        )
+    def _holders(self) -> int:
+        return sum(map(count_holders, self._storages))
 
-    def replay(self, given: Sequence[Tensor]) -> list[Tensor]:
-        addresses = [tensor.data_ptr() for index, tensor in enumerate(given) if index not in self._fresh]
-        if self._device is None or self._timings is not None or addresses != self._addresses:
-            # This also lets libraries set themselves up, which they may not do during a capture.
-            self._actions, self._addresses = [], None
-            results = super().replay(given)
-            self._addresses = addresses
-            return results
-        with torch.inference_mode(False), torch.no_grad():
-            if self._actions:
-                self._failed = -1
-                for index in self._fresh:
-                    _bytes(self._bases[index], self._tape, index).copy_(_bytes(given[index], self._tape, index))
-                for action in self._actions:
-                    action()
-            else:
-                self._actions = list(self._capture(given, CudaGraphs(self._device)))
-            return [self._bases[base].clone() for base in self._tape.returned]
+    def is_free(self) -> bool:
+        """Whether all that its last run kept has been dropped."""
+        return self._holders() <= self._own_holders
 
-    def _capture(self, given: Sequence[Tensor], graphs: CudaGraphs) -> Iterator[Callable[[], None]]:
-        """Yield what repeats each stretch of tasks. Each also runs now, since the host may need its results."""
-        self.open([_bytes(it, self._tape, i).clone() if i in self._fresh else it for i, it in enumerate(given)])
-        for is_capturable, tasks in itertools.groupby(self._tape.tasks, self._is_capturable):
-            action: Callable[[], None] = partial(self._run_plainly, stretch := list(tasks))
-            # Tasks that only make or drop memory leave nothing to repeat.
-            launches = any(call.op is not torch.ops.aten.empty_strided.default for call in calls_in(stretch))
-            if is_capturable and launches:
-                action = graphs.capture(action)
-            action()
-            if not is_capturable or launches:
-                yield action
+    def replay(self, feeds: list[Tensor], given: Sequence[Tensor]) -> list[Tensor]:
+        if (stream := torch.cuda.current_stream(self.device)) != self._stream:
+            stream.wait_stream(self._stream)  # The last replay may still be running there.
+            self._stream = stream
+        if feeds:
+            torch._foreach_copy_(self._feeds, feeds)  # one launch for all
+        self._graph.replay()
+        self.last_used = next(capture.clock)
+        kept = [given[it] if isinstance(it, int) else it.detach() for it in self._kept]
+        return [*(output.clone() for output in self._outputs), *kept]
+
+    def evict(self) -> None:
+        if (owner := self._owner()) is not None:
+            owner.all.remove(self)
+            # Shapes that take turns must not capture and evict each other in every round.
+            owner.plain_runs, owner.plain_runs_needed = 0, 4 * owner.plain_runs_needed
 
 
-def _bytes(tensor: Tensor, tape: Tape, base: int) -> Tensor:
-    return View(base, torch.uint8, 0, (tape.bases[base][0],), (1,)).within(tensor)
+class GraphPlayer:
+    """Serves one run at a time. Those that have no graph go to the plain `player`."""
+
+    def __init__(self, player: NativePlayer | PythonPlayer, schedule: Schedule) -> None:
+        self._player, self._schedule, self.sizes = player, schedule, player.sizes
+        tape = schedule.tape
+        calls = [call for call in calls_in(tape.tasks) if call.op is not aten.empty_strided.default]
+        used = {*tape.returned, *(view.buffer for call in calls for view in views_of(call))}
+        self._fresh = [base for base in range(tape.given) if base in used and base in schedule.fresh]
+        self._fixed = [base for base in range(tape.given) if base in used and base not in schedule.fresh]
+        self._by_key: dict[Hashable, _Graphs] = {}
+        self._is_timed = self._has_warned = False
+        self._obstacle = next(filter(None, map(self._obstacle_in, calls)), None)
+        self._may_capture = bool(calls)
+
+    def _obstacle_in(self, call: Call) -> str | None:
+        """Why the call cannot be in a graph, if it cannot."""
+        name, schedule = schema_of(call.op).name, self._schedule
+        if name == "torchdag::host":
+            return f"{call.origin} runs in Python"
+        if name in _WAIT_FOR_THE_DEVICE:
+            return f"{call.origin} waits for the GPU, to check values"
+        for view in views_of(call):
+            device = schedule.tape.bases[view.buffer][1]
+            if device != schedule.device and view is not call.args.get("notice"):  # which a GPU can write to
+                return f"{call.origin} uses a tensor on {device}"
+        if any(view.buffer in schedule.fresh for view in call.updated):
+            return f"{call.origin} changes an earlier run's value"
+        return None
+
+    def resize(self, sizes: Sizes) -> None:
+        self.sizes = sizes
+
+    def failed_step(self) -> int:
+        return self._player.failed_step()
+
+    def start_timing(self) -> None:
+        self._is_timed = True
+        self._player.start_timing()
+
+    def stop_timing(self) -> list[int]:
+        self._is_timed = False
+        return self._player.stop_timing()
+
+    def replay(self, given: list[Tensor]) -> list[Tensor]:
+        if self._obstacle is not None:
+            self._warn(self._obstacle)
+        elif not (self._is_timed or torch.cuda.is_current_stream_capturing()):
+            with capture.lock, plain_tensors():
+                feeds = [self._as_dense(base, given[base]) for base in self._fresh]
+                if graph := self._find_graph(feeds, given):
+                    return graph.replay(feeds, given)
+        return self._play(given)
+
+    def _play(self, given: list[Tensor]) -> list[Tensor]:
+        if self._player.sizes is not self.sizes:
+            self._player.resize(self.sizes)
+        return self._player.replay(given)
+
+    def _as_dense(self, base: int, tensor: Tensor) -> Tensor:
+        """The tensor or, if it has gaps or repeats, all the bytes that it spans."""
+        check_memory("A feed", tensor)
+        if tensor.is_contiguous():
+            return tensor
+        size = self.sizes.value(self._schedule.tape.bases[base][0])
+        return View(base, torch.uint8, 0, (size,), (1,)).within(tensor)
+
+    def _find_graph(self, feeds: list[Tensor], given: list[Tensor]) -> _Graph | None:
+        # Libraries set themselves up thread by thread.
+        key = self.sizes.given, threading.get_ident(), _settings(), *[given[base].data_ptr() for base in self._fixed]
+        if (graphs := self._by_key.get(key)) is None:
+            if len(self._by_key) >= MOST_KEYS:
+                del self._by_key[min(self._by_key, key=lambda key: bool(self._by_key[key].all))]
+            graphs = self._by_key[key] = _Graphs()
+        for graph in graphs.all:
+            if graph.is_free():
+                return graph
+        if self._may_capture and graphs.plain_runs >= graphs.plain_runs_needed:
+            return self._capture(graphs, feeds, given)
+        graphs.plain_runs += 1
+        return None
+
+    def _capture(self, graphs: _Graphs, feeds: list[Tensor], given: list[Tensor]) -> _Graph | None:
+        def run(copies: dict[int, Tensor]) -> list[Tensor]:
+            return self._play([copies.get(base, tensor) for base, tensor in enumerate(given)])
+
+        tape, device = self._schedule.tape, self._schedule.device
+        needed = sum(self.sizes.value(tape.bases[base][0]) for base in (*tape.pooled, *self._fresh))  # at least
+        if needed <= capture.most_bytes(device):
+            capture.make_room(device, needed)
+            try:
+                graph = _Graph(graphs, self._schedule, dict(zip(self._fresh, feeds, strict=True)), run)
+            except RuntimeError as error:
+                self._may_capture = False
+                self._warn(f"its capture failed ({str(error).strip().splitlines()[0]})")
+                return None
+            if (needed := graph.bytes) <= capture.most_bytes(device):
+                capture.make_room(device, needed)
+                capture.residents.add(graph)
+                graphs.all.append(graph)
+                return graph
+        graphs.plain_runs_needed = float("inf")
+        self._warn(f"its graph would take {needed:,} bytes, over {capture.MEMORY_SHARE:.0%} of the GPU's memory")
+        return None
+
+    def _warn(self, reason: str) -> None:
+        if not self._has_warned:
+            self._has_warned = True
+            message = f'A plan runs without a CUDA graph, as under the executor "simple": {reason}.'
+            warnings.warn(message, RuntimeWarning, stacklevel=2)
+
+
+def _settings() -> tuple[Any, ...]:
+    """Those of torch's settings that choose kernels, which a graph would freeze."""
+    matmul, cudnn = torch.backends.cuda.matmul, torch.backends.cudnn
+    if hasattr(cudnn, "conv"):  # since torch 2.9, in which the older names can raise
+        precisions = matmul.fp32_precision, cudnn.conv.fp32_precision
+    else:
+        precisions = matmul.allow_tf32, cudnn.allow_tf32
+    return *precisions, cudnn.enabled, cudnn.deterministic, torch.are_deterministic_algorithms_enabled()

@@ -13,10 +13,10 @@ from torch import Tensor
 
 from torchdag import kernels
 from torchdag.errors import DefinitionError, RunError, suggest
-from torchdag.runtime.replay import cuda_graph
+from torchdag.runtime.replay.cuda_graph import GraphPlayer
 from torchdag.runtime.replay.native import NativePlayer
 from torchdag.runtime.replay.python import PythonPlayer
-from torchdag.runtime.replay.tape import Instruction, Release, Tape, calls_in
+from torchdag.runtime.replay.tape import Instruction, Release, Schedule, Tape, calls_in
 from torchdag.runtime.trace.ir import NO_ORIGIN
 from torchdag.runtime.trace.sizes import Sizes
 
@@ -29,28 +29,19 @@ class Resources:
 
     def __init__(self) -> None:
         self.thread_pools: list[Any] = []
-        self.idle_players: WeakKeyDictionary[Any, list[tuple[Player, Replay]]] = WeakKeyDictionary()  # by plan
+        self.idle_players: WeakKeyDictionary[Any, list[tuple[Player | GraphPlayer, Replay]]] = (
+            WeakKeyDictionary()
+        )  # by plan
 
     @cached_property
     def memory_pool(self) -> Any:
         return torch.classes.torchdag.MemoryPool()
 
 
-class Schedule(NamedTuple):
-    """What an executor may know of a plan."""
-
-    tape: Tape
-    after: list[list[int]]  # for each task, those that it waits for; empty unless the executor is concurrent
-    fresh: set[int]  # the given bases that lie elsewhere in each run, as feeds do and parameters do not
-    device: torch.device  # the scope's
-    workers: int
-    is_native: bool  # whether the native player may be used
-
-
 class Executor(NamedTuple):
-    prepare: Callable[[Schedule, Sizes, Resources], tuple[Player, Replay]]  # a player, and what runs it once
+    # Gives a player, and what runs it once.
+    prepare: Callable[[Schedule, Sizes, Resources], tuple[Player | GraphPlayer, Replay]]
     concurrent: bool  # whether tasks may run side by side, so that the plan must say which wait for which
-    per_shape: bool = False  # whether each shape keeps its own players, since resizing one would lose its work
 
 
 class Tasks:
@@ -102,10 +93,11 @@ def _simple(schedule: Schedule, sizes: Sizes, resources: Resources) -> tuple[Pla
     return player, player.replay
 
 
-def _cuda_graph(schedule: Schedule, sizes: Sizes, resources: Resources) -> tuple[Player, Replay]:
-    if schedule.device.type != cuda_graph.CudaGraphs.device_type:
-        return _simple(schedule, sizes, resources)
-    player = cuda_graph.GraphPlayer(schedule.tape, sizes, schedule.fresh)
+def _cuda_graph(schedule: Schedule, sizes: Sizes, resources: Resources) -> tuple[Player | GraphPlayer, Replay]:
+    plain, replay = _simple(schedule, sizes, resources)
+    if schedule.device.type != "cuda":
+        return plain, replay
+    player = GraphPlayer(plain, schedule)
     return player, player.replay
 
 
@@ -168,7 +160,7 @@ def _task_name(task: Instruction) -> str:
 _BUILT_IN = {
     "simple": Executor(_simple, concurrent=False),
     "dag": Executor(_dag, concurrent=True),
-    "cuda_graph": Executor(_cuda_graph, concurrent=False, per_shape=True),
+    "cuda_graph": Executor(_cuda_graph, concurrent=False),
 }
 _executors = dict(_BUILT_IN)
 Function = TypeVar("Function", bound=Callable[[Tasks], None])

@@ -40,6 +40,18 @@ class Tape(NamedTuple):
     returned: list[int]
 
 
+class Schedule(NamedTuple):
+    """What an executor may know of a plan."""
+
+    tape: Tape
+    after: list[list[int]]  # for each task, those that it waits for; empty unless the executor is concurrent
+    fresh: set[int]  # the given bases that lie elsewhere in each run, as feeds do and parameters do not
+    outputs: int  # so many of the tape's results go to the caller; the others hold what the run keeps
+    device: torch.device  # the scope's
+    workers: int
+    is_native: bool  # whether the native player may be used
+
+
 def all_instructions(instructions: Iterable[Instruction]) -> Iterator[Instruction]:
     """The instructions with those inside loops, each loop before its body. Players number them in this order."""
     for instruction in instructions:

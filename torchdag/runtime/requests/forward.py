@@ -39,7 +39,7 @@ def forward_job(
         ops.append(loss_op(cut.loss_weights))
     returns = {name: refs.blob(value) for name, value in wanted.items()}
     traced = {refs.blob(top) for node in cut.nodes if node.inside is not None for top in node.tops}
-    return Job(ops, [*map(refs.blob, fed)], returns, own_dtypes=traced), cut
+    return Job(ops, [*map(refs.blob, fed)], returns, own_dtypes=traced, reports="after_run"), cut
 
 
 class Forward(NamedTuple):
@@ -50,7 +50,7 @@ class Forward(NamedTuple):
         graph, whole = inputs.graph, self.outputs is None
         job, cut = forward_job(graph, inputs.feeds, self.outputs, whole=whole, saving=self.keep, copy=self.keep)
         if not self.keep:
-            return job
+            return job._replace(reports="later")
         blobs = map(refs.blob, (*graph.blobs, *cut.fed, *cut.loss_weights))
         keep = {*blobs, refs.LOSS, *(refs.saved(node.name) for node in cut.nodes)}
         return job._replace(keep=keep, leaves="blobs", cut=cut)

@@ -156,6 +156,8 @@ class Trace:
     returned: list[View] = field(default_factory=list)  # goes to the caller; each has a buffer to itself
     callbacks: list[Any] = field(default_factory=list)  # of the calls into Python
     watched: list[Any] = field(default_factory=list)  # the Python values that users' layers may have read
+    error_flag: tuple[View, View] | None = None  # its record and notice, if checks are to set it in place of raising
+    returns_unchecked: bool = False  # whether the caller gets the results before anyone has looked at that flag
     names: dict[Buffer, Hashable] = field(default_factory=dict)  # the first value in each buffer, for printing
 
     def kept_buffers(self) -> list[Buffer]:

@@ -38,6 +38,7 @@ class UsersStep:
 
     functions: Sequence[Any]  # all of the user's that it calls
     code: Hashable  # the same for steps that run the same code
+    executor = "simple"  # of its plans, unless it is part of a net
 
     def __call__(self, frames: list[Tensor], carries: list[Tensor]) -> tuple[Sequence[Tensor], Sequence[Tensor]]:
         raise NotImplementedError

@@ -8,8 +8,9 @@ from dataclasses import replace
 
 import torch
 
-from torchdag.kernels.extension import has_kernels
-from torchdag.kernels.formulas import fits_cuda
+from torchdag import kernels
+from torchdag.kernels.codegen import Form
+from torchdag.kernels.extension import can_fuse, has_kernels
 from torchdag.runtime.passes.fusion.codegen import fused_call
 from torchdag.runtime.passes.fusion.expressions import Assignment, as_assignment
 from torchdag.runtime.trace.ir import Buffer, Call, Item, Loop, Trace, View
@@ -110,7 +111,7 @@ def _may_move(call: Call) -> bool:
         return False
     device = call.writes[0].buffer.device
     is_sum = call.op.overloadpacket in (torch.ops.aten.sum, torch.ops.aten.mean)
-    return has_kernels(device) and (device.type == "cpu" or not is_sum)
+    return can_fuse(device) and (device.type == "cpu" or not is_sum)
 
 
 def _join_earlier(nodes: list[_Node], position: int) -> int | None:
@@ -138,14 +139,30 @@ def _emit(nodes: list[_Node], users: Counter[Buffer]) -> list[Item]:
         first = node.items[0]
         if isinstance(first, Loop):
             items.append(replace(first, calls=_emit(node.inner, users)))
-        elif not node.kind or (len(node.items) == 1 and (first.op is SPLIT or node.kind[2].type != "cpu")):
+        elif not node.kind or (len(node.items) == 1 and _is_as_fast_alone(first)):
             items.append(first)
         else:
             private = {buffer for buffer in node.writes if users[buffer] == 1}
             if call := fused_call(node.assignments, private, first.origin):
-                items += [call] if node.kind[2].type == "cpu" or _fits_cuda(**call.args) else node.items
+                items += [call] if node.kind[2].type == "cpu" or _compiles(**call.args) else node.items
     return items
 
 
-def _fits_cuda(code: list[int], constants: list[float], inputs: list[View], outputs: list[View], sums: object) -> bool:
-    return fits_cuda(len(outputs[0].shape), len(inputs) + len(outputs), len(constants), code)
+def _is_as_fast_alone(call: Call) -> bool:
+    """On the CPU, the fused kernel is quicker to call than torch's even for one op."""
+    device = call.writes[0].buffer.device
+    return has_kernels(device) if call.op is SPLIT else device.type != "cpu"
+
+
+def _compiles(code: list[int], constants: list[float], inputs: list[View], outputs: list[View], sums: object) -> bool:
+    dtypes = [view.dtype for view in (*inputs, *outputs)]
+    form = Form(
+        is_double=torch.float64 in dtypes,
+        is_huge=False,  # that kernel is compiled when a tensor first needs it
+        axes=len(outputs[0].shape),
+        inputs=len(inputs),
+        constants=len(constants),
+        are_bool=tuple(dtype == torch.bool for dtype in dtypes),
+        code=tuple(code),
+    )
+    return kernels.compiles(form, outputs[0].buffer.device)

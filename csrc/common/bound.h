@@ -13,5 +13,6 @@ using BoundKernel = std::function<void()>;
 
 BoundKernel bind_gemm(Arguments arguments);
 BoundKernel bind_fused(Arguments arguments);
+BoundKernel bind_fused_on_cuda(Arguments arguments);
 
 }  // namespace torchdag

@@ -5,10 +5,10 @@ import importlib.util
 from emulator import native
 
 # isort: split
-from emulator import cells, cuda
+from emulator import cuda, operators
 
 cuda.install()
-cells.install()
+operators.install()
 if importlib.util.find_spec("torchdag.kernels.nvrtc"):
     importlib.import_module("emulator.kernels").install()
 

@@ -99,6 +99,7 @@ def install():
         "_cuda_getDevice": lambda: 0,
         "_cuda_setDevice": _set_device,
         "_cuda_getCurrentStream": lambda device: _identity(torch._C._accelerator_getStream(0)),
+        "_cuda_getCurrentRawStream": lambda device: torch._C._accelerator_getStream(0).stream_id,
         "_cuda_getDefaultStream": lambda device: (0, *_identity(torch._C._accelerator_getStream(0))[1:]),
         "_cuda_setStream": lambda **identity: torch._C._accelerator_setStream(torch.Stream(**identity)),
         "_cuda_synchronize": lambda: torch._C._accelerator_synchronizeDevice(0),

@@ -1,8 +1,15 @@
-"""The recurrent cells that torch calls only on a GPU. A CPU build has their schemas and derivatives, but no kernels."""
+"""Ops that no CPU kernel can stand in for: the recurrent cells that only a GPU has, and a sparse matrix's product."""
+
+from functools import partial
 
 import torch
 
 _library = torch.library.Library("aten", "IMPL", "CUDA")
+_sparse_library = torch.library.Library("aten", "IMPL", "SparseCUDA")
+# These leave the values to dense ops, so their CPU kernels suit any device.
+_SPARSE_PLUMBING = """
+    _sparse_coo_tensor_with_dims_and_tensors _indices _values _nnz sparse_dim dense_dim is_coalesced _coalesced_ clone
+"""
 
 
 def _biased(gates, bias):
@@ -41,7 +48,16 @@ def gru_backward(hy_diff, workspace, has_bias):
     return *diffs, hy_diff * z, *(diff.sum(0) if has_bias else None for diff in diffs)
 
 
+def sparse_product(matrix, dense):
+    (rows, columns), values = matrix._indices(), matrix._values()
+    return dense.new_zeros(len(matrix), dense.shape[1]).index_add_(0, rows, values[:, None] * dense[columns])
+
+
 def install():
+    on_cpu = torch.DispatchKeySet(torch.DispatchKey.SparseCPU)
+    for name in _SPARSE_PLUMBING.split():
+        _sparse_library.impl(name, partial(getattr(torch.ops.aten, name).default.redispatch, on_cpu))
+    _sparse_library.impl("mm", sparse_product)
     _library.impl("_thnn_fused_lstm_cell", lstm)
     _library.impl("_thnn_fused_lstm_cell_backward_impl", lstm_backward)
     _library.impl("_thnn_fused_gru_cell", gru)

@@ -1,16 +1,13 @@
 """An emulated CUDA device for the CPU build of torch. Importing this turns it on: see README.md."""
 
-import importlib.util
-
 from emulator import native
 
 # isort: split
-from emulator import cuda, operators
+from emulator import cuda, kernels, operators
 
 cuda.install()
 operators.install()
-if importlib.util.find_spec("torchdag.kernels.nvrtc"):
-    importlib.import_module("emulator.kernels").install()
+kernels.install()
 
 
 def recorded_on_streams():

@@ -126,8 +126,28 @@ struct InsideKernel {
   at::DisableRecordFunctionGuard unprofiled;
 };
 
+Stack run_in_float32(const c10::OperatorHandle& op, const Stack& arguments) {
+  const at::ScalarType half = arguments[0].toTensor().scalar_type();
+  const auto widen = [&](const at::Tensor& tensor) {
+    return tensor.scalar_type() == half ? tensor.to(at::kFloat) : tensor;
+  };
+  Stack stack;
+  for (const c10::IValue& argument : arguments) stack.push_back(map_tensors(argument, widen));
+  op.redispatchBoxed(kHostKeys, &stack);
+  if (op.schema().arguments().back().is_out()) {
+    return {arguments.back().toTensor().resize_as_(stack[0].toTensor()).copy_(stack[0].toTensor())};
+  }
+  const size_t narrowed = name_of(op) == "native_layer_norm" ? 1 : stack.size();  // Its statistics stay float32.
+  for (size_t index = 0; index < narrowed; ++index) {
+    stack[index] = map_tensors(stack[index], [&](const at::Tensor& tensor) { return tensor.to(half); });
+  }
+  return stack;
+}
+
 Stack run_on_host(const c10::OperatorHandle& op, Stack stack) {
   const InsideKernel inside;
+  if (sums_in_float32(op) && c10::isReducedFloatingType(stack[0].toTensor().scalar_type()))
+    return run_in_float32(op, stack);
   try {
     op.redispatchBoxed(kHostKeys, &stack);
   } catch (const c10::Error& error) {

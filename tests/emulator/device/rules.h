@@ -1,4 +1,4 @@
-// Where torch's CUDA kernels are stricter than its CPU kernels: which devices they mix, when they wait, how they fail.
+// Where torch's CUDA kernels differ from its CPU kernels: which devices they mix, when they wait, how they fail.
 #pragma once
 
 #include <ATen/core/dispatch/Dispatcher.h>
@@ -73,6 +73,13 @@ bool waits(const c10::OperatorHandle& op, const torch::jit::Stack& arguments) {
   return op.hasTag(at::Tag::dynamic_output_shape) || op.hasTag(at::Tag::data_dependent_output) ||
          mentions(name, {"unique", "linalg_eig", "linalg_svd", "ctc_loss"}) ||
          is_among(name, {"nonzero", "masked_select"});
+}
+
+// Their CUDA kernels add up a half type in float32, and their CPU kernels do not.
+bool sums_in_float32(const c10::OperatorHandle& op) {
+  return is_among(name_of(op),
+                  {"convolution_backward", "native_layer_norm", "native_layer_norm_backward",
+                   "native_group_norm_backward", "avg_pool2d_backward", "max_pool2d_with_indices_backward", "col2im"});
 }
 
 // Whether a CPU kernel's error is about values, which only the device would see.

@@ -2,7 +2,9 @@ import gc
 
 import pytest
 import torch
+from on_gpu import assert_stays_in_registers
 
+from torchdag.kernels import generated
 from torchdag.runtime.plan import plan
 from torchdag.runtime.trace.ir import all_calls
 from torchdag.runtime.trace.sizes import assumptions
@@ -28,6 +30,20 @@ def device(request):
     # TF32 convolutions, torch's default on CUDA, are too coarse for the references.
     with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
         yield request.param
+
+
+@pytest.fixture(autouse=True)
+def kernels_without_local_memory(request):
+    """Every CUDA kernel that a test generates must compile for real GPUs, and keep its values in registers."""
+    if not request.node.get_closest_marker("gpu"):
+        yield
+        return
+    sources, kernel_source = [], generated.kernel_source
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(generated, "kernel_source", lambda form: sources.append(kernel_source(form)) or sources[-1])
+        yield
+    for source in set(sources):
+        assert_stays_in_registers(source)
 
 
 @pytest.fixture(autouse=True)

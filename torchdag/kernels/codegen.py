@@ -72,7 +72,8 @@ struct Position {{
   }}
 }};
 
-extern "C" __global__ void __launch_bounds__({threads}) fused(const Arguments arguments) {{
+// The 1 lets the compiler take more registers. Left alone, it would rather spill them to run more blocks at once.
+extern "C" __global__ void __launch_bounds__({threads}, 1) fused(const Arguments arguments) {{
   const Index size = arguments.size, threads = Index(gridDim.x) * {threads};
   for (Index first = Index(blockIdx.x) * {threads} + threadIdx.x; first < size; first += {items} * threads) {{
     // An output may lie where an input does, so all loads come before any store.

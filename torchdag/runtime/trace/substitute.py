@@ -25,6 +25,7 @@ class Substitution:
             remembered={key: self.view(view) for key, view in trace.remembered.items()},
             kept={ref: self.value(value) for ref, value in trace.kept.items()},
             returned=[*map(self.view, trace.returned)],
+            error_flag=self.value(trace.error_flag),
             names={self.buffer(buffer): name for buffer, name in trace.names.items()},
         )
 

@@ -30,6 +30,6 @@ def find_results(call: Call) -> Any:
             results = SHAPE_RULES.get(op, elementwise)(op, *args.values())
             if type(results) is list:  # rules list an op's results, however many it has
                 results = results[0] if len(results) == 1 else tuple(results)
-    except (IndexError, ValueError, RuntimeError):
-        pass  # the arguments do not fit, and torch says best why
+    except (IndexError, ValueError, RuntimeError, ZeroDivisionError):
+        pass  # the arguments or a rule's samples do not fit, and torch says best why
     return trial_run(call) if results is None else results

@@ -1,0 +1,110 @@
+"""A warm step, prediction or scan never waits for the GPU, calls no Python, and gives what the CPU gives."""
+
+import copy
+import sys
+from functools import partial
+
+import pytest
+import torch
+from layer_cases import CASES
+from nets import ready, weights_of
+from on_gpu import NETS, moved, no_waiting, python_callbacks
+from torch_cells import CELLS, loop
+
+import torchdag as td
+
+pytestmark = [pytest.mark.gpu, pytest.mark.filterwarnings("error:A plan runs without a CUDA graph")]
+EXECUTORS = ["simple", "dag", "cuda_graph"]
+close = partial(torch.testing.assert_close, check_device=False, rtol=1e-6, atol=1e-7)
+
+
+@pytest.mark.parametrize("executor", EXECUTORS)
+@pytest.mark.parametrize("name", NETS)
+def test_steps_and_predictions(name, executor):
+    make, draw = NETS[name]
+    net, optimizer = make(executor=executor), td.AdamW(0.01, schedule=td.schedules.Exp(0.8))
+    solver, twin = (td.Solver(net, ready(net, device), optimizer, clip_gradients=1.0) for device in ("cuda", "cpu"))
+    batches = [moved(draw(seed)) for seed in range(5)]
+    results = [(solver.step(it), net.predict(solver.scope, it)) for it in batches[:2]]
+    with no_waiting(), python_callbacks() as called:
+        results += [(solver.step(it), net.predict(solver.scope, it)) for it in batches[2:]]
+    assert called == []
+    close(results, [(twin.step(it), net.predict(twin.scope, it)) for it in map(draw, range(5))])
+    close(weights_of(solver), weights_of(twin))
+
+
+@pytest.mark.parametrize("executor", EXECUTORS)
+def test_feeds_may_come_from_the_host(executor):
+    make, draw = NETS["residual"]
+    net = make(executor=executor)
+    scope, batches = ready(net, "cuda"), [{name: it.numpy() for name, it in draw(seed).items()} for seed in range(4)]
+    results = [net.predict(scope, batch) for batch in batches[:2]]
+    with no_waiting():
+        results += [net.predict(scope, batch) for batch in batches[2:]]
+    close(results, [net.predict(ready(net), batch) for batch in batches])
+
+
+@pytest.mark.parametrize("name", [name for name, case in CASES.items() if case.tops and case.layer.replayable])
+def test_each_layer(name):
+    case, generator = CASES[name], torch.Generator().manual_seed(0)
+    net = case.net().with_state(executor="cuda_graph")
+    batches = [dict(zip(case.inputs, case.draw_bottoms(generator), strict=True)) for _ in range(3)]
+
+    scope, twin, on_gpu = ready(net, "cuda"), ready(net), [moved(batch) for batch in batches]
+    results = [net.predict(scope, batch) for batch in on_gpu[:2]]
+    with no_waiting(), python_callbacks() as called:
+        results.append(net.predict(scope, on_gpu[2]))
+    assert called == []
+    close(results, [net.predict(twin, batch) for batch in batches], equal_nan=True)
+
+
+@pytest.mark.parametrize("executor", ["simple", "cuda_graph"])
+@pytest.mark.parametrize("name", CELLS)
+def test_scans(name, executor, captures):
+    torch.manual_seed(0)
+    twin = CELLS[name](6).double()
+    cell, lengths = copy.deepcopy(twin).cuda(), [4, 2, 0] if executor == "cuda_graph" else None
+    frames = [twin.frames(4, 3).double() for _ in range(4)]
+    first = tuple(zeros.double() + 0.5 for zeros in twin.start(3))
+
+    def run(scan, cell, xs, state, **options):
+        ys, _ = scan(cell, xs, state, **options)
+        return ys.detach(), torch.autograd.grad(ys.sin().sum(), [xs, *cell.parameters()], materialize_grads=True)
+
+    state, on_gpu = tuple(it.cuda() for it in first), [xs.cuda().requires_grad_() for xs in frames]
+    results = [run(td.scan, cell, xs, state, lengths=lengths, executor=executor) for xs in on_gpu[:3]]
+    with no_waiting(), python_callbacks() as called:
+        results.append(run(td.scan, cell, on_gpu[3], state, lengths=lengths, executor=executor))
+    assert called == []
+    assert len(captures) == (2 if executor == "cuda_graph" else 0)
+    lengths = lengths and torch.tensor(lengths)
+    close(results, [run(loop, twin, xs.requires_grad_(), first, lengths=lengths) for xs in frames])
+
+
+def test_solve_waits_only_to_show_something():
+    make, draw = NETS["residual"]
+    net = make()
+    solver, twin = (td.Solver(net, ready(net, device), td.SGD(0.1), average_loss=3) for device in ("cuda", "cpu"))
+    batches = [moved(draw(seed)) for seed in range(6)]
+
+    def unwatched_at_the_ends():
+        yield batches[0]
+        with no_waiting():
+            yield from batches[1:]
+
+    solver.solve(unwatched_at_the_ends(), progress=False)
+    twin.solve(map(draw, range(6)), progress=False)
+    reports = []
+    for it in solver, twin:  # the next report has the mean of two losses that nobody had read
+        it.solve([draw(6)], progress=False, callbacks=[reports.append])
+    assert reports[0].loss == pytest.approx(reports[1].loss)
+
+
+def test_dag_tells_the_allocator_of_the_stream_that_reads_its_results():
+    emulator = sys.modules.get("emulator")
+    if emulator is None:
+        pytest.skip("only the emulator counts these")
+    make, draw = NETS["residual"]
+    net, before = make(executor="dag", workers=2), emulator.recorded_on_streams()
+    net.predict(ready(net, "cuda"), moved(draw(0)), ["h", "head"])
+    assert emulator.recorded_on_streams() == before + 2

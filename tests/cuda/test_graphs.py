@@ -2,12 +2,15 @@
 
 import gc
 import threading
+from contextlib import nullcontext
 from functools import partial
 
 import pytest
 import torch
 from nets import batch, ready, residual_net
 from on_gpu import NETS, moved, text_batch, text_net
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
 
 import torchdag as td
 from torchdag.runtime.replay import capture
@@ -48,16 +51,20 @@ def test_a_data_layer_runs_before_the_graph(captures):
     assert len(captures) == 1
 
 
-def test_activations_stay_in_the_graphs_memory(captures):
-    net, feeds = residual_net(executor="cuda_graph"), moved(batch())
-    scope, addresses = ready(net, "cuda"), set()
-    for turn in range(6):
-        net.forward(scope, feeds)
-        net.backward(scope)
-        blocker = torch.empty(scope["h"].data.untyped_storage().nbytes(), dtype=torch.uint8, device="cuda")
-        if turn > 0:
-            addresses.add(scope["h"].data.data_ptr())
-    assert len(addresses) == 1 and blocker.data_ptr() not in addresses
+def test_only_feeds_and_outputs_are_copied(captures):
+    class Copies(TorchDispatchMode):
+        def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+            if "copy" in op.name() or "clone" in op.name():
+                copied.extend(tuple(tensor.shape) for tensor in tree_leaves(args[0]))
+            return op(*args, **(kwargs or {}))
+
+    net, feeds, copied = residual_net(executor="cuda_graph"), moved(batch()), []
+    scope = ready(net, "cuda")
+    for watch in nullcontext, nullcontext, nullcontext, Copies:
+        with watch():
+            net.forward(scope, feeds)
+            net.backward(scope)
+    assert copied == [(6, 5), (6,), ()]  # x, label and loss
     assert len(captures) == 2
 
 

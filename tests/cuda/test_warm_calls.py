@@ -2,13 +2,14 @@
 
 import copy
 import sys
+from contextlib import nullcontext
 from functools import partial
 
 import pytest
 import torch
 from layer_cases import CASES
 from nets import ready, weights_of
-from on_gpu import NETS, moved, no_waiting, python_callbacks
+from on_gpu import NETS, moved, no_waiting, without_the_host
 from torch_cells import CELLS, loop
 
 import torchdag as td
@@ -26,9 +27,8 @@ def test_steps_and_predictions(name, executor):
     solver, twin = (td.Solver(net, ready(net, device), optimizer, clip_gradients=1.0) for device in ("cuda", "cpu"))
     batches = [moved(draw(seed)) for seed in range(5)]
     results = [(solver.step(it), net.predict(solver.scope, it)) for it in batches[:2]]
-    with no_waiting(), python_callbacks() as called:
+    with without_the_host():
         results += [(solver.step(it), net.predict(solver.scope, it)) for it in batches[2:]]
-    assert called == []
     close(results, [(twin.step(it), net.predict(twin.scope, it)) for it in map(draw, range(5))])
     close(weights_of(solver), weights_of(twin))
 
@@ -48,14 +48,17 @@ def test_feeds_may_come_from_the_host(executor):
 def test_each_layer(name):
     case, generator = CASES[name], torch.Generator().manual_seed(0)
     net = case.net().with_state(executor="cuda_graph")
-    batches = [dict(zip(case.inputs, case.draw_bottoms(generator), strict=True)) for _ in range(3)]
+    batches = [dict(zip(case.inputs, case.draw_bottoms(generator), strict=True)) for _ in range(4)]
 
-    scope, twin, on_gpu = ready(net, "cuda"), ready(net), [moved(batch) for batch in batches]
-    results = [net.predict(scope, batch) for batch in on_gpu[:2]]
-    with no_waiting(), python_callbacks() as called:
-        results.append(net.predict(scope, on_gpu[2]))
-    assert called == []
-    close(results, [net.predict(twin, batch) for batch in batches], equal_nan=True)
+    def run(scope, batch, watch=nullcontext):
+        tops = net.forward(scope, batch)  # which waits, if it has labels to check
+        with watch():
+            diffs = net.backward(scope, tops, wrt=case.wrt) if case.wrt or net.params(scope) else {}
+            return tops, diffs, net.predict(scope, batch)
+
+    scope, twin, watches = ready(net, "cuda"), ready(net), [nullcontext] * 3 + [without_the_host]
+    results = [run(scope, moved(batch), watch) for batch, watch in zip(batches, watches, strict=True)]
+    close(results, [run(twin, batch) for batch in batches], equal_nan=True)
 
 
 @pytest.mark.parametrize("executor", ["simple", "cuda_graph"])
@@ -73,12 +76,19 @@ def test_scans(name, executor, captures):
 
     state, on_gpu = tuple(it.cuda() for it in first), [xs.cuda().requires_grad_() for xs in frames]
     results = [run(td.scan, cell, xs, state, lengths=lengths, executor=executor) for xs in on_gpu[:3]]
-    with no_waiting(), python_callbacks() as called:
+    with without_the_host():
         results.append(run(td.scan, cell, on_gpu[3], state, lengths=lengths, executor=executor))
-    assert called == []
     assert len(captures) == (2 if executor == "cuda_graph" else 0)
     lengths = lengths and torch.tensor(lengths)
     close(results, [run(loop, twin, xs.requires_grad_(), first, lengths=lengths) for xs in frames])
+
+
+def test_the_watch_notices_a_wait_and_a_callback():
+    x = torch.zeros(1, device="cuda")
+    with pytest.raises(RuntimeError, match="synchroniz"), without_the_host():
+        x.item()
+    with pytest.raises(AssertionError, match="normalize_rows"), without_the_host():
+        torch.ops.torchdag.normalize_rows(x, 1.0, x.clone(), x.clone())  # which has only its twin on a GPU
 
 
 def test_solve_waits_only_to_show_something():

@@ -3,7 +3,6 @@
 import re
 import sys
 from contextlib import contextmanager
-from pathlib import Path
 
 import cells
 import torch
@@ -92,19 +91,21 @@ def no_waiting():
 
 
 @contextmanager
-def python_callbacks():
-    """Lists the Python functions that the dispatcher calls meanwhile."""
+def without_the_host():
+    """Nothing may wait for the GPU, nor may the dispatcher call a Python function."""
     called, files = [], ("twins.py", "host.py", "generated.py")
 
     def note(frame, event, argument):
-        if event == "call" and Path(frame.f_code.co_filename).name in files and frame.f_code.co_name != "as_outside":
+        if event == "call" and frame.f_code.co_filename.endswith(files) and frame.f_code.co_name != "as_outside":
             called.append(frame.f_code.co_name)
 
     sys.setprofile(note)
     try:
-        yield called
+        with no_waiting():
+            yield
     finally:
         sys.setprofile(None)
+    assert not called, called
 
 
 def assert_stays_in_registers(source):

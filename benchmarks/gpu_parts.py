@@ -8,7 +8,7 @@ import signal
 import subprocess
 import sys
 import time
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -83,7 +83,10 @@ def run_pytest(run: Run, *selection: str | Path, under: Sequence[str] = (), **va
 
     counts = Counter(outcome for outcome, _ in records if outcome != "fell back")
     result.summary = ", ".join(f"{count} {outcome}" for outcome, count in counts.most_common()) or result.summary
-    result.left_out = sorted({f"{name.partition('::')[0]} ({reason})" for name, reason in having("left out").items()})
+    files: dict[str, set[str]] = defaultdict(set)
+    for name, reason in having("left out").items():
+        files[reason].add(name.partition("::")[0].removeprefix("tests/"))
+    result.left_out = [f"{', '.join(sorted(names))} ({reason})" for reason, names in sorted(files.items())]
     if failures := having("failed"):
         result.lines = result.lines if result.status != "failed" else []
         by_reason = {reason: name for name, reason in reversed(failures.items())}  # one fault fails many tests

@@ -102,8 +102,8 @@ def test_a_missing_package_leaves_a_module_out_and_a_fallback_is_no_pass(parts, 
     result = parts.run_pytest(run, tmp_path, f"--rootdir={tmp_path}", TORCHDAG_EXTENSION="0")
     assert (result.status, result.summary) == ("failed", "2 left out, 2 failed, 1 passed")
     assert result.left_out == [
-        "folder (No module named 'another_missing_package')",
         "test_lacks.py (No module named 'a_missing_package')",
+        "folder (No module named 'another_missing_package')",
     ]
     assert result.lines == [
         "Our library for cpu is not loaded, so torch's kernels stand in.",

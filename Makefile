@@ -9,8 +9,11 @@ demo: $(INSTALLED)
 	$(BIN)/python examples/train_digits.py
 
 # With a process on each core, idle OpenMP threads must sleep rather than spin.
+# The second run is of the CUDA path, on the device that tests/emulator provides.
 test: $(INSTALLED)
 	OMP_WAIT_POLICY=PASSIVE $(BIN)/python -m pytest --numprocesses=auto --maxprocesses=8
+	OMP_WAIT_POLICY=PASSIVE PYTHONPATH=tests $(BIN)/python -m pytest -p emulator -m gpu tests/cuda tests/kernels \
+		--numprocesses=auto --maxprocesses=8
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check .

@@ -46,6 +46,7 @@ def test_tensors_can_grow(x):
     assert torch.add(x, 1, out=x.new_empty(0)).tolist() == [1, 2, 3, 4]
     assert x.resize_(1000)[:4].tolist() == [0, 1, 2, 3] and x.untyped_storage().device == x.device
     assert x.new_empty(0).set_(x.untyped_storage(), 1, (2,), (2,)).tolist() == [1, 3]
+    assert x.untyped_storage().resize_(16).nbytes() == 16
 
 
 def test_the_device_has_random_numbers_of_its_own():

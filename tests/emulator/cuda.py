@@ -92,7 +92,15 @@ def _reset_peaks(device):
         native.number(f"most_{name}").value = native.number(name).value
 
 
+def _resize(storage, size):
+    if not storage.is_cuda:
+        return torch._C.StorageBase.resize_(storage, size)
+    native.call("resize", storage._cdata, size)
+    return storage
+
+
 def install():
+    torch.UntypedStorage.resize_ = _resize
     sync_debug_mode = native.number("sync_debug_mode")
     bindings = {
         "_cuda_getDeviceCount": lambda: 1,

@@ -75,6 +75,10 @@ const char* emulator_reset(int64_t id) {
   });
 }
 
+const char* emulator_resize(c10::StorageImpl* storage, int64_t bytes) {
+  return error_of([&] { resize(*storage, bytes); });
+}
+
 const char* emulator_empty_cache() {
   return error_of([] { device_memory.empty_cache(); });
 }

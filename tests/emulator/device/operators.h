@@ -47,11 +47,10 @@ c10::IValue map_tensors(const c10::IValue& value, const Change& change) {
   return list;
 }
 
-void grow(const c10::Storage& storage, size_t bytes) {
-  if (bytes <= storage.nbytes()) return;
+void resize(c10::StorageImpl& storage, size_t bytes) {
   TORCH_CHECK(storage.resizable(), "Trying to resize storage that is not resizable");
   c10::DataPtr data = device_memory.allocate(bytes);
-  if (storage.data()) copy_bytes(data.get(), storage);
+  if (storage.data() && data) std::memcpy(data.get(), storage.data(), std::min(bytes, storage.nbytes()));
   storage.set_data_ptr_noswap(std::move(data));
   storage.set_nbytes(bytes);
 }
@@ -82,7 +81,7 @@ class HostCall {
     for (const auto& [tensor, alias] : aliases_) {
       if (!alias.is_same(result)) continue;
       if (alias.storage().nbytes() > tensor.storage().nbytes()) {
-        grow(tensor.storage(), alias.storage().nbytes());
+        resize(*tensor.storage().unsafeGetStorageImpl(), alias.storage().nbytes());
         if (keep_values) copy_bytes(tensor.storage().mutable_data(), alias.storage());
       }
       if (alias.sizes() != tensor.sizes() || alias.strides() != tensor.strides()) {

@@ -13,7 +13,7 @@ demo: $(INSTALLED)
 test: $(INSTALLED)
 	OMP_WAIT_POLICY=PASSIVE $(BIN)/python -m pytest --numprocesses=auto --maxprocesses=8
 	OMP_WAIT_POLICY=PASSIVE PYTHONPATH=tests $(BIN)/python -m pytest -p emulator -m gpu tests/cuda tests/kernels \
-		--numprocesses=auto --maxprocesses=8
+		tests/conformance/test_conformance.py -k 'graphed or not test_conformance' --numprocesses=auto --maxprocesses=8
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check .

@@ -15,6 +15,13 @@ REJECTED = sorted(FOLDER.glob("reject/*.prototxt"))
 OPTIONS = {"optimised": {}, "plain": {"disable": td.Net.OPTIMIZATIONS}, "dag": {"executor": "dag"}}
 
 
+@pytest.fixture(params=[*OPTIONS, "graphed"])
+def options(request, device):
+    if request.param == "graphed" and device == "cpu":
+        pytest.skip("only a GPU has graphs")
+    return OPTIONS.get(request.param, {"executor": "cuda_graph"})
+
+
 def case_name(path):
     return f"{path.parent.name}/{path.stem}"
 
@@ -49,7 +56,6 @@ def test_the_cases_are_all_here():
     }
 
 
-@pytest.mark.parametrize("options", OPTIONS.values(), ids=OPTIONS)
 @pytest.mark.parametrize("path", RECORDED, ids=case_name)
 def test_net_gives_caffes_values(path, options, device):
     arrays = np.load(path.with_suffix(".npz"))
@@ -84,7 +90,6 @@ def test_net_gives_caffes_values(path, options, device):
     assert_matches(inputs, section(arrays, "input"))
 
 
-@pytest.mark.parametrize("options", OPTIONS.values(), ids=OPTIONS)
 @pytest.mark.parametrize("path", SOLVED, ids=case_name)
 def test_solver_ends_at_caffes_weights(path, options, device):
     arrays, solver = np.load(path.with_suffix(".npz")), td.Solver.load(path, device, **options)

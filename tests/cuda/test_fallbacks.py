@@ -60,7 +60,7 @@ def test_a_library_that_fails_its_check_is_taken_back_and_a_step_still_never_wai
 
 
 def test_without_generated_kernels_nothing_is_taken_apart_for_fusion(unloaded, monkeypatch):
-    with monkeypatch.context() as patch, pytest.warns(RuntimeWarning, match="cannot generate CUDA kernels"):
+    with monkeypatch.context() as patch, pytest.warns(RuntimeWarning, match="could not generate CUDA kernels"):
         patch.setattr(twins, "fused", lambda code, constants, inputs, outputs, sums: outputs[0].zero_())
         assert not extension.can_fuse(torch.device("cuda"))
     net, scope = td.from_torch(lambda x: torch.cat([x.sin(), x], 1), x := torch.ones(2, 3, device="cuda"))

@@ -13,6 +13,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 import torchdag as td
+from torchdag.runtime.error_flag import RECORD_SIZE
 from torchdag.runtime.replay import capture
 
 pytestmark = [pytest.mark.gpu, pytest.mark.filterwarnings("error:A plan runs without a CUDA graph")]
@@ -64,21 +65,22 @@ def test_only_feeds_and_outputs_are_copied(captures):
         with watch():
             net.forward(scope, feeds)
             net.backward(scope)
-    assert copied == [(6, 5), (6,), ()]  # x, label and loss
+    assert [shape for shape in copied if shape != (RECORD_SIZE,)] == [(6, 5), (6,), ()]  # x, label and loss
     assert len(captures) == 2
 
 
-def test_a_blob_that_the_user_holds_is_not_overwritten():
+def test_a_blob_that_the_user_holds_is_not_overwritten_and_costs_no_more_captures(captures):
     net = residual_net(executor="cuda_graph")
     scope, twin, held, wanted = ready(net, "cuda"), ready(net), [], []
     for seed in range(5):
         for where, results in (scope, held), (twin, wanted):
             results.append((net.forward(where, batch(seed=seed)), where["h"].data))
     close(held, wanted)
+    assert len(captures) == 1
 
 
-def test_children_keep_their_own_values_of_a_loop():
-    cell, sequences = td.cells.gru(3, 4, batch=2), torch.randn(3, 3, 5, 2, 3)
+def test_children_keep_their_own_values_of_a_loop(captures):
+    cell, sequences = td.cells.gru(3, 4, batch=2), torch.randn(6, 3, 5, 2, 3)
     net = td.unroll(cell, td.cells.states(cell), ["h"]).with_state(executor="cuda_graph")
 
     def run(root, sequences):
@@ -89,7 +91,9 @@ def test_children_keep_their_own_values_of_a_loop():
 
     root, twin = ready(net, "cuda"), ready(net)
     for group in sequences:
+        before = len(captures)
         close(run(root, group), run(twin, group))
+    assert len(captures) == before >= 6  # a forward and a backward for each child
 
 
 def test_a_child_with_its_own_parameters_gets_its_own_results():
@@ -114,6 +118,21 @@ def test_memory_is_bounded_as_shapes_change(monkeypatch, captures):
     assert 10 < len(captures) <= 31  # Shapes that evict each other are captured ever more seldom.
     del scope
     assert graph_bytes() == 0
+
+
+def test_graphs_come_back_after_many_were_evicted_at_once(captures):
+    net, feeds = residual_net(executor="cuda_graph"), moved(batch())
+    root = ready(net, "cuda")
+    for _ in range(5):
+        children = [root.child() for _ in range(7)]
+        for child in children:
+            net.forward(child, feeds)
+    assert len(captures) == 7
+    del children, child
+    capture.make_room(root.device, capture.most_bytes(root.device))
+    for _ in range(300):
+        net.forward(root, feeds)
+    assert len(captures) == 8
 
 
 def latest():

@@ -125,6 +125,9 @@ INDEXING = {
     "index_put": lambda x, index: x.t().index_put((index,), x.new_ones(()), accumulate=True),
     "one_hot": lambda x, index: F.one_hot(index, 3) * x,
     "nll_loss": lambda x, index: F.nll_loss(x, index, ignore_index=1),
+    "embedding_bag": lambda x, index: F.embedding_bag(index[:, None], x.t()),
+    "multi_margin_loss": lambda x, index: F.multi_margin_loss(x, index),
+    "max_unpool": lambda x, index: F.max_unpool2d(x[:, :1, None], index[:, None, None], (1, 3)),
     "integers": lambda x, index: (x * 10).long().gather(1, index[:, None]),
 }
 
@@ -138,6 +141,26 @@ def test_torch_code_gets_no_device_side_assert(function):
     assert (output.isnan() if output.is_floating_point() else output == -(2**63)).all()
     with pytest.raises(td.Error, match="index 3 is not a whole number"):
         net.predict(scope, {"x": x, "index": index})
+
+
+@pytest.mark.parametrize("value", [1.5, -0.1, float("nan")])
+@pytest.mark.parametrize(("name", "called"), [("x", "input"), ("y", "target")])
+def test_binary_cross_entropy_gets_no_device_side_assert(name, called, value):
+    feeds = {"x": torch.rand(4, device="cuda"), "y": torch.tensor([0, 1, 0.5, 1], device="cuda")}
+    net, scope = td.from_torch(lambda x, y: F.binary_cross_entropy(x, y), **feeds)
+    assert_close(net.predict(scope, feeds)["output"], F.binary_cross_entropy(*feeds.values()))
+    with pytest.raises(td.Error, match=f"all elements of {called} should be between 0 and 1"):
+        net.forward(scope, spoiled(feeds, name, value))
+
+
+def test_solve_reports_the_same_mean_loss_after_a_bad_batch_as_on_the_cpu(slow_device):
+    net, reports = residual_net(), []
+    for device in "cuda", "cpu":
+        solver = td.Solver(net, ready(net, device), td.SGD(0.1), average_loss=5, progress=False)
+        with pytest.raises(td.Error, match="index 7"):
+            solver.solve([draw(0), draw(1), spoiled(draw(2)), draw(3)])
+        solver.solve([draw(4)], callbacks=[reports.append])
+    assert reports[0].iteration == 2 and reports[0].loss == pytest.approx(reports[1].loss)
 
 
 def test_indices_count_from_the_end_where_they_do_in_torch():

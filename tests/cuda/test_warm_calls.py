@@ -5,6 +5,7 @@ import sys
 from contextlib import nullcontext
 from functools import partial
 
+import cells
 import pytest
 import torch
 from layer_cases import CASES
@@ -61,12 +62,27 @@ def test_each_layer(name):
     close(results, [run(twin, batch) for batch in batches], equal_nan=True)
 
 
-@pytest.mark.parametrize("executor", ["simple", "cuda_graph"])
+@pytest.mark.parametrize("name", cells.CELLS)
+def test_cells_of_layers(name):
+    cell = cells.CELLS[name]()
+    net = td.unroll(cell.net, cell.states, cell.outputs, static=cell.static).with_state(executor="cuda_graph")
+
+    def run(scope, seed):
+        tops = net.forward(scope, cells.feeds_for(cell, 4, seed=seed))
+        net.backward(scope, tops)
+        return tops, [blob.diff.clone() for blobs in net.params(scope).values() for blob in blobs]
+
+    scope, twin = ready(net, "cuda", torch.float32), ready(net, "cpu", torch.float32)
+    for seed in range(4):
+        close(run(scope, seed), run(twin, seed), rtol=1e-4, atol=1e-4)
+
+
+@pytest.mark.parametrize(("executor", "dtype"), [("simple", torch.float64), ("cuda_graph", torch.float32)])
 @pytest.mark.parametrize("name", CELLS)
-def test_scans(name, executor, captures):
+def test_scans(name, executor, dtype, captures):
     torch.manual_seed(0)
     twin = CELLS[name](6).double()
-    cell, lengths = copy.deepcopy(twin).cuda(), [4, 2, 0] if executor == "cuda_graph" else None
+    cell, lengths = copy.deepcopy(twin).to("cuda", dtype), [4, 2, 0] if executor == "cuda_graph" else None
     frames = [twin.frames(4, 3).double() for _ in range(4)]
     first = tuple(zeros.double() + 0.5 for zeros in twin.start(3))
 
@@ -74,13 +90,48 @@ def test_scans(name, executor, captures):
         ys, _ = scan(cell, xs, state, **options)
         return ys.detach(), torch.autograd.grad(ys.sin().sum(), [xs, *cell.parameters()], materialize_grads=True)
 
-    state, on_gpu = tuple(it.cuda() for it in first), [xs.cuda().requires_grad_() for xs in frames]
+    state, on_gpu = (
+        tuple(it.to("cuda", dtype) for it in first),
+        [xs.to("cuda", dtype).requires_grad_() for xs in frames],
+    )
     results = [run(td.scan, cell, xs, state, lengths=lengths, executor=executor) for xs in on_gpu[:3]]
     with without_the_host():
         results.append(run(td.scan, cell, on_gpu[3], state, lengths=lengths, executor=executor))
     assert len(captures) == (2 if executor == "cuda_graph" else 0)
     lengths = lengths and torch.tensor(lengths)
-    close(results, [run(loop, twin, xs.requires_grad_(), first, lengths=lengths) for xs in frames])
+    wanted = [run(loop, twin, xs.requires_grad_(), first, lengths=lengths) for xs in frames]
+    tolerance = 1e-7 if dtype == torch.float64 else 1e-4
+    close(results, wanted, rtol=tolerance, atol=tolerance, check_dtype=False)
+
+
+def assign_numbers(x, h):
+    y = (x + h).tanh()
+    y[:, 0] = 1
+    y[y < 0] = 0.25
+    y[x[:, 0].argmax(0, keepdim=True)] = -2
+    return y, y
+
+
+def test_assigned_numbers_do_not_come_from_the_host():
+    xs, h = torch.randn(3, 4, 5, device="cuda"), torch.zeros(4, 5, device="cuda")
+    net, scope = td.from_torch(assign_numbers, xs[0], h)
+    net = net.with_state(executor="cuda_graph")
+    for watch in nullcontext, nullcontext, without_the_host:
+        with watch():
+            output = net.predict(scope, {"x": xs[0], "h": h})["output0"]
+            ys, _ = td.scan(assign_numbers, xs, h, executor="cuda_graph")
+    close([output, ys], [assign_numbers(xs[0], h)[0], loop(assign_numbers, xs, h)[0]], rtol=0, atol=1e-6)
+
+
+def test_grid_sample_has_a_gradient_where_torch_would_take_cudnns():
+    def sample(image, grid):
+        return torch.nn.functional.grid_sample(image, grid, align_corners=True)
+
+    image, grid = torch.randn(1, 2, 4, 4, device="cuda"), torch.rand(1, 3, 3, 2, device="cuda")
+    net, scope = td.from_torch(sample, image, grid)
+    top = net.forward(scope, {"image": image, "grid": grid})["output"]
+    wanted = torch.autograd.grad(sample(image.requires_grad_(), grid), image, top)[0]
+    close(net.backward(scope, {"output": top}, wrt=["image"])["image"], wanted, rtol=0, atol=1e-5)
 
 
 def test_the_watch_notices_a_wait_and_a_callback():

@@ -23,13 +23,13 @@ _ADVICE = {
         "(apt install g++, or xcode-select --install) or point CXX at one. `torchdag build` tries again."
     ),
     "cuda": (
-        "torchdag cannot use its CUDA kernels. Results are the same, but solver updates, label checks and random draws "
-        "take many launches each, made from Python. To mend it, install the CUDA toolkit that matches "
+        "torchdag could not use its CUDA kernels. Results are the same, but solver updates, label checks and random "
+        "draws take many launches each, made from Python. To mend it, install the CUDA toolkit that matches "
         "torch.version.cuda, and put nvcc on PATH or set CUDA_HOME. `torchdag build --cuda` tries again."
     ),
     "generated": (
-        "torchdag cannot generate CUDA kernels. Results are the same, but each element-wise op takes a launch of its "
-        "own. It needs Linux, an NVIDIA GPU, and the NVRTC library that comes with torch."
+        "torchdag could not generate CUDA kernels. Results are the same, but each element-wise op takes a launch of "
+        "its own. It needs Linux, an NVIDIA GPU, and the NVRTC library that comes with torch."
     ),
 }
 

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from torchdag.dense import plain_tensors
-from torchdag.errors import RunError
+from torchdag.errors import Error, RunError
 from torchdag.formats.files import FilePath
 from torchdag.net import graph_of
 from torchdag.optional import need
@@ -25,6 +25,8 @@ from torchdag.solvers.settings import Report, Settings
 from torchdag.solvers.signals import listening
 from torchdag.solvers.step import Batch, TrainingStep
 
+MOST_UNREAD = 4096  # iterations
+
 
 class TrainingLoop:
     """Repeats a step. With several ranks, the root alone reports, tests and writes snapshots."""
@@ -33,6 +35,7 @@ class TrainingLoop:
         self.step, self.tests, self.ranks = step, tuple(tests), Ranks()
         self.requests: set[str] = set()  # "stop" and "snapshot", from signals, callbacks and other threads
         self.losses: deque[float] = deque()  # the last ones, whose mean is reported
+        self._unread: list[tuple[int, Sequence[Tensor]]] = []  # iterations, and their losses
 
     @property
     def rate(self) -> float:
@@ -48,22 +51,20 @@ class TrainingLoop:
         if not self.ranks.is_root:
             settings = replace(settings, progress=False, debug_info=False, callbacks=())
         self.requests.clear()
+        self._unread.clear()
         self.losses = deque(self.losses, settings.average_loss)
         with (
             listening(settings, self.requests),
             closing(Progress(settings, self.step.iteration, last, settings.progress)) as progress,
         ):
-            self.run(settings, stream, progress)
+            try:
+                self.run(settings, stream, progress)
+            except Error:
+                self._take_losses()  # the run may go on after a bad batch
+                raise
 
     def run(self, settings: Settings, stream: Iterator[Batch], progress: Progress, *, last_test: bool = True) -> None:
         step, saved_at = self.step, None
-        unread: deque[Sequence[Tensor]] = deque(maxlen=self.losses.maxlen)  # each iteration's batches' losses
-
-        def catch_up() -> None:
-            """Read the losses, which waits for a GPU. So it is put off until someone is to see them."""
-            step.scope.wait_for_checks()
-            self.losses.extend(_means(unread))
-            unread.clear()
 
         def tell(report: Report) -> None:
             progress(report)
@@ -71,7 +72,7 @@ class TrainingLoop:
 
         def save() -> None:
             nonlocal saved_at
-            catch_up()
+            self.read_losses()
             if settings.snapshot_prefix is not None and saved_at != step.iteration:
                 progress.say(f"Snapshot: {self.snapshot(settings)}")
             saved_at = step.iteration
@@ -95,22 +96,23 @@ class TrainingLoop:
             if requests & {"stop", "end"}:
                 break
             if self.is_due(settings.test_interval) and (step.iteration or settings.test_initialization):
-                catch_up()
+                self.read_losses()
                 bookmarks = [test.bookmark() for test in self.tests]
                 self.report_tests(tell)
                 if "stop" in (requests := agreed(bookmarks=bookmarks)):
                     break
             iteration, rate = step.iteration, self.rate
             outputs, losses = self.train(batches, settings)
-            unread.append(losses)
-            if not step.scope.is_on_gpu or settings.callbacks or progress.shows(iteration):
-                catch_up()
+            self._unread.append((iteration, losses))
+            is_shown = settings.callbacks or progress.shows(iteration)
+            if is_shown or not step.scope.is_on_gpu or len(self._unread) >= MOST_UNREAD:
+                self.read_losses()
                 tell(Report("train", iteration, sum(self.losses) / len(self.losses), rate, outputs))
             else:
                 progress.count()
             if self.is_due(settings.snapshot):
                 save()
-        catch_up()
+        self.read_losses()
         if "stop" in requests:
             progress.say(f"Stopped at iteration {step.iteration}.")
         else:
@@ -119,6 +121,16 @@ class TrainingLoop:
             if last_test:
                 self.report_tests(tell)
         agreed()  # no rank leaves before the root's files are whole
+
+    def read_losses(self) -> None:
+        """This waits for a GPU, so it is put off until someone is to see them."""
+        self.step.scope.wait_for_checks()
+        self._take_losses()
+
+    def _take_losses(self) -> None:
+        made = [losses for iteration, losses in self._unread if iteration < self.step.iteration]
+        self._unread.clear()
+        self.losses.extend(_means(made))
 
     def train(self, batches: Sequence[Batch], settings: Settings) -> tuple[dict[str, Tensor], list[Tensor]]:
         """Make one iteration, and return its outputs and its batches' losses."""

@@ -12,9 +12,11 @@ from dataclasses import replace
 from typing import Any, NamedTuple
 
 import torch
+from torch import Tensor
 
 from torchdag.kernels.twins import ADDITIVE, ADDITIVE_MASK
 from torchdag.runtime.error_flag import Site, site_number
+from torchdag.runtime.passes.lowering.rules import record
 from torchdag.runtime.trace.ir import NO_ORIGIN, Buffer, Call, Item, Loop, Origin, Trace, View, all_calls
 from torchdag.runtime.trace.schemas import aten, describe_op
 from torchdag.runtime.trace.views import broadcast, new_view
@@ -52,18 +54,24 @@ def can_be_spoiled(view: View) -> bool:
     return view.dtype.is_signed
 
 
-def _spoil_results(trace: Trace, record: View) -> Iterator[Call]:
+def _spoil_results(trace: Trace, error_record: View) -> Iterator[Call]:
     """The caller may use the results before the error is raised, so after a failed check they are all NaN."""
-    has_failed = View(record.buffer, torch.bool, 0, (), ())
+    has_failed = View(error_record.buffer, torch.bool, 0, (), ())
     for view in (*trace.returned, *trace.kept.values()):
         if isinstance(view, View) and can_be_spoiled(view) and not view.buffer.given:
             value = math.nan if view.dtype.is_floating_point or view.dtype.is_complex else torch.iinfo(view.dtype).min
             yield Call(aten.masked_fill_.Scalar, {"self": view, "mask": has_failed, "value": value}, (), NO_ORIGIN)
 
 
+def _as_chances(values: Tensor) -> tuple[Tensor, Tensor]:
+    """The values with 0 for those that are no chances, and where those are."""
+    is_bad = values.clamp(0, 1) != values
+    return values.masked_fill(is_bad, 0), is_bad
+
+
 class _Deferral:
-    def __init__(self, record: View, notice: View) -> None:
-        self._record, self._notice, self._device = record, notice, record.buffer.device
+    def __init__(self, error_record: View, notice: View) -> None:
+        self._record, self._notice, self._device = error_record, notice, error_record.buffer.device
         self._in_range: set[Buffer] = set()  # what our own layers have checked
 
     def rewrite(self, items: list[Item]) -> list[Item]:
@@ -103,9 +111,20 @@ class _Deferral:
         if call.op.overloadpacket is aten._linalg_check_errors:
             problem = f"{args['api_name']} failed on its matrix, which may be singular or not positive-definite."
             return [self._require_zeros(origin, args["info"], problem)]
+        if call.op is aten.binary_cross_entropy.default:
+            return self._with_checked_chances(call)
         if call.op in _STAY_IN_RANGE and self._in_range.issuperset(view.buffer for view in call.reads):
             self._in_range.update(view.buffer for view in call.writes)
         return self._with_checked_indices(call, checked)
+
+    def _with_checked_chances(self, call: Call) -> list[Call]:
+        """For binary_cross_entropy, which asserts that its input and its target lie between 0 and 1."""
+        checks, args = list[Call](), dict(call.args)
+        for name, called in ("self", "input"), ("target", "target"):
+            calls, (args[name], is_bad) = record(_as_chances, [args[name]], call.origin)
+            problem = f"all elements of {called} should be between 0 and 1."
+            checks += [*calls, self._require_zeros(call.origin, is_bad, problem)]
+        return [*checks, replace(call, args=args)]
 
     def _with_checked_indices(self, call: Call, checked: dict[tuple[View, _Range], View]) -> list[Call]:
         checks: list[Call] = []
@@ -128,8 +147,12 @@ class _Deferral:
             args["index"] = safe(args["index"], _Range(shape[args["dim"]], wraps=name == "index_fill"))
         elif name in ("take", "put"):
             args["index"] = safe(args["index"], _Range(math.prod(args["self"].shape), wraps=True))
-        elif name == "embedding":
+        elif name in ("embedding", "_embedding_bag", "_embedding_bag_forward_only"):
             args["indices"] = safe(args["indices"], _Range(args["weight"].shape[0]))
+        elif name in ("max_unpool2d", "max_unpool3d"):
+            args["indices"] = safe(args["indices"], _Range(math.prod(args["output_size"])))
+        elif name == "multi_margin_loss":
+            args["target"] = safe(args["target"], _Range((args["self"].shape or (1,))[-1]))
         elif name.startswith("nll_loss"):
             classes = args["self"].shape[:2][-1]
             args["target"] = safe(args["target"], _Range(classes, ignored=args["ignore_index"]))

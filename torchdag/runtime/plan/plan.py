@@ -116,7 +116,8 @@ class Plan:
         for device in {device for _, device in tape.bases}:
             kernels.load_extension(device)  # a layer may name its own
         end = tape.given - len(self.recipes) - len(self.remembered) - len(self.constants)
-        fresh = set(range(end - len(self.ambient) - len(self._stored)))
+        earlier = len(passed.earlier.bases) if passed.earlier else 0
+        fresh = set(range(end - len(self.ambient) - len(self._stored) - earlier))
         fresh |= {base for base, ref in enumerate(self.ambient, end - len(self.ambient)) if ref not in refs.ERROR_FLAG}
         is_native = "native_replay" not in net.disabled
         self.schedule = Schedule(tape, assembly.after, fresh, len(self.returns), setting.device, net.workers, is_native)

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import gc
 import itertools
 import threading
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from functools import cache
 from typing import Protocol, TypeVar
 from weakref import WeakSet
@@ -54,7 +55,7 @@ def capture(device: torch.device, launch: Callable[[], T]) -> tuple[torch.cuda.C
 
     Nothing runs. What the function allocates lies in the graph's memory.
     """
-    with torch.cuda.device(device), torch.cuda.stream(_capture_stream(device)):
+    with torch.cuda.device(device), torch.cuda.stream(_capture_stream(device)), _without_collector():
         _reset_stream(device)
         torch.cuda.empty_cache()  # Only this frees the memory of graphs that are gone, and a capture cannot call it.
         reserved = torch.cuda.memory_reserved(device)
@@ -63,6 +64,18 @@ def capture(device: torch.device, launch: Callable[[], T]) -> tuple[torch.cuda.C
             return graph, result, max(torch.cuda.memory_reserved(device) - reserved, 0)
         finally:
             _reset_stream(device)
+
+
+@contextmanager
+def _without_collector() -> Iterator[None]:
+    """Python's collector could destroy another graph at any moment, which spoils a capture."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 def _capture(device: torch.device, launch: Callable[[], T]) -> tuple[torch.cuda.CUDAGraph, T]:

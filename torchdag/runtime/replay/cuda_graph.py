@@ -25,6 +25,7 @@ from torchdag.runtime.trace.schemas import aten, schema_of
 from torchdag.runtime.trace.sizes import Sizes
 
 MOST_KEYS = 1024
+LONGEST_PAUSE = 256  # plain runs, between an eviction and the next capture
 _WAIT_FOR_THE_DEVICE = ("torchdag::indices", "torchdag::masked_places", "aten::_linalg_check_errors")
 
 
@@ -36,6 +37,11 @@ class _Graphs:
         self.plain_runs = 0
         # A plain run lets libraries set themselves up, which they cannot do in a capture.
         self.plain_runs_needed: float = 1
+
+    def deserve_another(self) -> bool:
+        """Only graphs that are used again earn more. If a user keeps each run's values, none is."""
+        reused = sum(graph.replays > 1 for graph in self.all)
+        return self.plain_runs >= self.plain_runs_needed and len(self.all) <= 2 * reused
 
 
 class _Graph:
@@ -60,7 +66,7 @@ class _Graph:
         self._storages = [tensor.untyped_storage() for tensor in self._kept if isinstance(tensor, Tensor)]
         self._own_holders = self._holders()
         self._stream = torch.cuda.current_stream(self.device)
-        self.last_used = next(capture.clock)
+        self.last_used, self.replays = next(capture.clock), 0
 
     def _holders(self) -> int:
         return sum(map(count_holders, self._storages))
@@ -76,7 +82,7 @@ class _Graph:
         if feeds:
             torch._foreach_copy_(self._feeds, feeds)  # one launch for all
         self._graph.replay()
-        self.last_used = next(capture.clock)
+        self.last_used, self.replays = next(capture.clock), self.replays + 1
         kept = [given[it] if isinstance(it, int) else it.detach() for it in self._kept]
         return [*(output.clone() for output in self._outputs), *kept]
 
@@ -84,7 +90,7 @@ class _Graph:
         if (owner := self._owner()) is not None:
             owner.all.remove(self)
             # Shapes that take turns must not capture and evict each other in every round.
-            owner.plain_runs, owner.plain_runs_needed = 0, 4 * owner.plain_runs_needed
+            owner.plain_runs, owner.plain_runs_needed = 0, min(4 * owner.plain_runs_needed, LONGEST_PAUSE)
 
 
 class GraphPlayer:
@@ -164,7 +170,7 @@ class GraphPlayer:
         for graph in graphs.all:
             if graph.is_free():
                 return graph
-        if self._may_capture and graphs.plain_runs >= graphs.plain_runs_needed:
+        if self._may_capture and graphs.deserve_another():
             return self._capture(graphs, feeds, given)
         graphs.plain_runs += 1
         return None

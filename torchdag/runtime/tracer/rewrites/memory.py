@@ -13,6 +13,7 @@ from torchdag.runtime.trace.schemas import aten
 from torchdag.runtime.tracer.body import call, signature
 from torchdag.runtime.tracer.gradients.table import overloads
 from torchdag.runtime.tracer.rewrites.table import REWRITES, rewrite, tracer
+from torchdag.runtime.tracer.rewrites.values import beside
 
 
 def _filled(names: Sequence[str], number: int, *args: Any) -> Tensor:
@@ -64,7 +65,7 @@ def _copy(target: Tensor, source: Any, *_: Any) -> Tensor:
         return _fill(target, source)
     while source.dim() > target.dim() and source.shape[0] == 1:
         source = source[0]
-    return tracer().assign(target, source.to(target.device, target.dtype).expand(target.shape))
+    return tracer().assign(target, beside(target, source).expand(target.shape))
 
 
 @rewrite("fill_.Scalar zero_")

@@ -74,6 +74,12 @@ def _embedding(table: Tensor, indices: Tensor, padding: int, by_frequency: bool,
     return rows if padding < 0 else torch.where((indices == padding).unsqueeze(-1), rows.detach(), rows)
 
 
+@rewrite("grid_sampler")
+def _grid_sampler(image: Tensor, grid: Tensor, *options: Any) -> Any:
+    """Never cuDNN's, so that there is one op to know."""
+    return aten.grid_sampler_2d(image, grid, *options) if image.dim() == 4 else NotImplemented
+
+
 # Statistics
 
 

@@ -25,6 +25,18 @@ def numbers(tensor: Tensor, how: str) -> Tensor:
     return found
 
 
+def beside(target: Tensor, source: Tensor) -> Tensor:
+    """The source on the target's device and in its dtype.
+
+    torch wraps the number in `y[0] = 1` as a tensor on the CPU. Copying that in each run would wait for a GPU.
+    """
+    if source.dim() == 0 and source.device != target.device and (known := tracer().numbers(source)) is not None:
+        with _disable_current_modes():
+            number = known.to(target.dtype).item()
+        return target.new_full((), number)
+    return source.to(target.device, target.dtype)
+
+
 @rewrite("_local_scalar_dense")
 def _item(tensor: Tensor) -> Any:
     if tensor.dtype == torch.bool and any(frame.f_code.co_filename == _VALIDATION for frame in callers()):
@@ -69,11 +81,13 @@ def _index(tensor: Tensor, indices: Sequence[Tensor | None]) -> Any:
 @rewrite("index_put")
 def _index_put(tensor: Tensor, indices: Sequence[Any], values: Tensor, accumulate: bool) -> Any:
     if not _has_mask(indices):
-        return NotImplemented
+        if values.device == tensor.device:
+            return NotImplemented
+        return aten.index_put(tensor, indices, beside(tensor, values), accumulate)
     *before, mask = indices
     if values.numel() == 1 and all(index is None for index in before):
         mask = mask.bool().reshape(*mask.shape, *[1] * (tensor.dim() - len(before) - mask.dim()))
-        number = values.reshape(()).to(tensor.device, tensor.dtype)
+        number = beside(tensor, values.reshape(()))
         return torch.where(mask, tensor + number if accumulate else number, tensor)
     if (places := _places(indices)) is None:
         refuse("Assigning several values through a mask depends on how many it picks. Use torch.where.")

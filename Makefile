@@ -12,7 +12,7 @@ demo: $(INSTALLED)
 # The second run is of the CUDA path, on the device that tests/emulator provides.
 test: $(INSTALLED)
 	OMP_WAIT_POLICY=PASSIVE $(BIN)/python -m pytest --numprocesses=auto --maxprocesses=8
-	OMP_WAIT_POLICY=PASSIVE PYTHONPATH=tests $(BIN)/python -m pytest -p emulator -m gpu tests/cuda tests/kernels \
+	OMP_WAIT_POLICY=PASSIVE PYTHONPATH=tests $(BIN)/python -m pytest -p emulator -m gpu tests/cuda tests/cuda_model tests/kernels \
 		tests/conformance/test_conformance.py -k 'graphed or not test_conformance' --numprocesses=auto --maxprocesses=8
 
 lint: $(INSTALLED)

@@ -1,20 +1,10 @@
 """What the emulator claims of CUDA. On a real GPU, these tests check the claims themselves."""
 
-import contextlib
-
 import pytest
 import torch
+from on_gpu import no_waiting
 
 pytestmark = pytest.mark.gpu
-
-
-@contextlib.contextmanager
-def no_waiting():
-    torch.cuda.set_sync_debug_mode("error")
-    try:
-        yield
-    finally:
-        torch.cuda.set_sync_debug_mode("default")
 
 
 @pytest.fixture

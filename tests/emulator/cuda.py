@@ -99,7 +99,12 @@ def _resize(storage, size):
     return storage
 
 
+def _clone(storage):
+    return torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage).clone().untyped_storage()
+
+
 def install():
+    torch.UntypedStorage.clone = _clone
     torch.UntypedStorage.resize_ = _resize
     sync_debug_mode = native.number("sync_debug_mode")
     bindings = {

@@ -155,6 +155,7 @@ def test_an_additive_mask_is_refused_by_a_replayed_plan_too(dtype, device):
         assert net.predict(scope, feeds)["y0"].tolist() == [[1, 0], [0.5, 0.5]]
         with pytest.raises(td.Error, match=r"(?s)tested.*additive.*mask == 0"):
             net.predict(scope, feeds | {"x1": torch.full((2, 2), low, dtype=dtype).triu(1)})
+            net.state_dict(scope)  # on a GPU the error comes late
     assert not net.predict(scope, feeds | {"x1": torch.zeros(2, 2, dtype=dtype)})["y0"].any()
 
 

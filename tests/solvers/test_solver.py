@@ -116,6 +116,7 @@ def test_a_bad_label_changes_no_parameter(device):
     before = net.params(solver.scope)["head"][0].data.clone()
     with pytest.raises(td.Error, match='"loss".*index -2'):
         solver.step({**batch(), "label": torch.full((6,), -2)})
+        net.state_dict(solver.scope)  # on a GPU the error comes late
     assert solver.iteration == 1
     assert torch.equal(net.params(solver.scope)["head"][0].data, before)
 

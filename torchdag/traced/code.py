@@ -109,20 +109,20 @@ def _copied(value: Any, memo: dict[int, Any]) -> Any:
     return {key: _copied(item, memo) for key, item in value.items()} if type(value) is dict else value
 
 
-def _roots(name: str, value: Any) -> Iterator[tuple[str, Any]]:
-    """The modules and the lone parameters that a callable holds, each with the start of its names."""
-    if isinstance(value, nn.Module | nn.Parameter):
+def _roots(name: str, value: Any, kind: type = nn.Parameter) -> Iterator[tuple[str, Any]]:
+    """The modules and the lone tensors of a kind that a callable holds, each with the start of its names."""
+    if isinstance(value, nn.Module | kind):
         yield name, value
     elif isinstance(value, MethodType):
-        yield from _roots(name, value.__self__)
+        yield from _roots(name, value.__self__, kind)
     elif isinstance(value, partial):
         for part in (value.func, value.args, value.keywords):
-            yield from _roots(name, part)
+            yield from _roots(name, part, kind)
     elif isinstance(value, _Function):
-        yield from _roots(name, value.variables())
+        yield from _roots(name, value.variables(), kind)
     elif type(value) in (list, tuple, dict):
         for key, item in value.items() if type(value) is dict else enumerate(value):
-            yield from _roots(_joined(name, str(key)), item)
+            yield from _roots(_joined(name, str(key)), item, kind)
 
 
 def _joined(*parts: str) -> str:
@@ -151,6 +151,13 @@ class Code:
     def __repr__(self) -> str:
         function = getattr(self._function, "function", self._function)
         return f"Code({getattr(function, '__qualname__', type(function).__name__)})"
+
+    def device(self) -> torch.device | None:
+        """Where its weights lie, or else any GPU that it holds a tensor on. Its inputs must be there too."""
+        if self.weights:
+            return self.weights[0].values.device
+        held = _roots("", (self._function, self._arguments), Tensor)
+        return next((it.device for _, it in held if isinstance(it, Tensor) and not it.is_cpu), None)
 
     def running_statistics(self) -> set[Tensor]:
         """The buffers of torch's own batch and instance norms, which may be wider than the values that they serve."""

@@ -108,6 +108,8 @@ class Traced(Composite):
 
     def _blanks(self, shapes: Sequence[Shape]) -> list[Blank]:
         blanks = [example._replace(shape=tuple(shape)) for example, shape in zip(self.examples, shapes, strict=True)]
+        if device := self.code.device():
+            blanks = [blank._replace(device=device) for blank in blanks]
         return [*blanks, *(Blank.like(weight.values) for weight in self.code.weights)]
 
     def _buffers(self) -> dict[int, Tensor]:

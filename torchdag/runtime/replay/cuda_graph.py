@@ -26,7 +26,7 @@ from torchdag.runtime.trace.sizes import Sizes
 
 MOST_KEYS = 1024
 LONGEST_PAUSE = 256  # plain runs, between an eviction and the next capture
-_WAIT_FOR_THE_DEVICE = ("torchdag::indices", "torchdag::masked_places", "aten::_linalg_check_errors")
+_WAIT_FOR_THE_DEVICE = ("torchdag::indices", "torchdag::masked_places", "torchdag::ctc", "aten::_linalg_check_errors")
 
 
 class _Graphs:
@@ -114,7 +114,7 @@ class GraphPlayer:
         if name == "torchdag::host":
             return f"{call.origin} runs in Python"
         if name in _WAIT_FOR_THE_DEVICE:
-            return f"{call.origin} waits for the GPU, to check values"
+            return f"{call.origin} waits for the GPU, to read values"
         for view in views_of(call):
             device = schedule.tape.bases[view.buffer][1]
             if device != schedule.device and view is not call.args.get("notice"):  # which a GPU can write to

@@ -41,7 +41,8 @@ def _compare(case: _Case, device: torch.device) -> None:
 
 
 def _rows(count: int, device: torch.device) -> list[Tensor]:
-    values = torch.arange(count * _SIZE, dtype=torch.float32, device="cpu").sin()
+    """Exact numbers, the same for both sides. The first call of a function such as sin is not always accurate."""
+    values = (torch.arange(count * _SIZE, dtype=torch.float32, device="cpu") * 37 % 101 - 50) / 32
     return [row.to(device, copy=True) for row in values.view(count, _SIZE)]
 
 

@@ -8,12 +8,14 @@ INSTALLED := $(VENV)/.installed
 demo: $(INSTALLED)
 	$(BIN)/python examples/train_digits.py
 
+WORKERS := --numprocesses=auto --maxprocesses=8 --dist=worksteal
+
 # With a process on each core, idle OpenMP threads must sleep rather than spin.
 # The second run is of the CUDA path, on the device that tests/emulator provides.
 test: $(INSTALLED)
-	OMP_WAIT_POLICY=PASSIVE $(BIN)/python -m pytest --numprocesses=auto --maxprocesses=8
+	OMP_WAIT_POLICY=PASSIVE $(BIN)/python -m pytest $(WORKERS)
 	OMP_WAIT_POLICY=PASSIVE PYTHONPATH=tests $(BIN)/python -m pytest -p emulator -m gpu tests/cuda tests/cuda_model tests/kernels \
-		tests/conformance/test_conformance.py -k 'graphed or not test_conformance' --numprocesses=auto --maxprocesses=8
+		tests/conformance/test_conformance.py -k 'graphed or not test_conformance' $(WORKERS)
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check .
@@ -71,10 +73,14 @@ TORCH_NVCC_FLAGS := --expt-relaxed-constexpr -D__CUDA_NO_HALF_OPERATORS__ -D__CU
 IN_REGISTERS := -Xptxas --warn-on-local-memory-usage,--warn-on-spills,--warning-as-error
 GPUS := -gencode=arch=compute_80,code=sm_80 -gencode=arch=compute_90,code=sm_90
 
-cuda-check: $(INSTALLED)
+# The kernels need no Python, so they can be compiled while that is being installed.
+build/cuda/checked: $(wildcard csrc/cuda/* csrc/common/*)
 	mkdir -p build/cuda
 	cd build/cuda && nvcc -std=c++17 -O3 --threads 2 $(GPUS) -Werror all-warnings $(IN_REGISTERS) $(TORCH_NVCC_FLAGS) \
 		-c ../../csrc/cuda/*.cu
+	touch $@
+
+cuda-check: build/cuda/checked $(INSTALLED)
 	$(CXX) -std=c++20 -Wall -Werror -fsyntax-only -DC10_CUDA_NO_CMAKE_CONFIGURE_FILE \
 		-isystem "$(TORCH_INCLUDE)" -isystem "$(CUDA_HOME)/include" csrc/cuda/binding.cpp
 
@@ -98,5 +104,5 @@ gpu-check:
 
 $(INSTALLED): pyproject.toml
 	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)
-	$(BIN)/python -m pip install --quiet --editable '.[dev]'
+	$(BIN)/python -m pip install --quiet --no-compile --editable '.[dev]'
 	touch $@

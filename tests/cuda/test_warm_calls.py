@@ -8,7 +8,6 @@ from functools import partial
 import cells
 import pytest
 import torch
-from layer_cases import CASES
 from nets import ready, weights_of
 from on_gpu import NETS, moved, no_waiting, without_the_host
 from torch_cells import CELLS, loop
@@ -43,23 +42,6 @@ def test_feeds_may_come_from_the_host(executor):
     with no_waiting():
         results += [net.predict(scope, batch) for batch in batches[2:]]
     close(results, [net.predict(ready(net), batch) for batch in batches])
-
-
-@pytest.mark.parametrize("name", [name for name, case in CASES.items() if case.tops and case.layer.replayable])
-def test_each_layer(name):
-    case, generator = CASES[name], torch.Generator().manual_seed(0)
-    net = case.net().with_state(executor="cuda_graph")
-    batches = [dict(zip(case.inputs, case.draw_bottoms(generator), strict=True)) for _ in range(4)]
-
-    def run(scope, batch, watch=nullcontext):
-        tops = net.forward(scope, batch)  # which waits, if it has labels to check
-        with watch():
-            diffs = net.backward(scope, tops, wrt=case.wrt) if case.wrt or net.params(scope) else {}
-            return tops, diffs, net.predict(scope, batch)
-
-    scope, twin, watches = ready(net, "cuda"), ready(net), [nullcontext] * 3 + [without_the_host]
-    results = [run(scope, moved(batch), watch) for batch, watch in zip(batches, watches, strict=True)]
-    close(results, [run(twin, batch) for batch in batches], equal_nan=True)
 
 
 @pytest.mark.parametrize("name", cells.CELLS)

@@ -15,15 +15,6 @@ pytestmark = pytest.mark.gpu
 close = partial(torch.testing.assert_close, check_device=False, rtol=1e-7, atol=1e-7)
 
 
-@pytest.fixture(autouse=True)
-def in_float64():
-    before = torch.get_default_dtype()
-    torch.set_default_dtype(torch.float64)
-    torch.manual_seed(0)
-    yield
-    torch.set_default_dtype(before)
-
-
 @pytest.mark.parametrize("name", MODELS)
 def test_models(name, recwarn):
     model = MODELS[name]()

@@ -242,22 +242,15 @@ class Reshape(Layer):
         return reshaped(top_diff, ctx.bottom_shapes[0])
 
 
-@register_layer
-class Permute(Layer):
-    """Reorders the axes: first those that `order` lists, then the others as they stand."""
+class Reordering(Layer):
+    """Reorders the axes. Subclasses differ in how their options give the order."""
 
-    order: tuple[int, ...] = ()
-
+    option_blocks = ()
     moves_data = True
-
-    def __post_init__(self) -> None:
-        check_repeated_ints(self, "order", least=0)
-        require(len(set(self.order)) == len(self.order), f"order may name each axis only once, but is {self.order}.")
 
     def axis_order(self, shape: Shape) -> list[int]:
         """The bottom's axis for each of the top's."""
-        listed = [canonical_axis(axis, shape) for axis in self.order]
-        return listed + [axis for axis in range(len(shape)) if axis not in listed]
+        raise NotImplementedError
 
     def top_shapes(self, bottoms: Sequence[Shape], tops: int) -> Sequence[Shape]:
         return [tuple(bottoms[0][axis] for axis in self.axis_order(bottoms[0]))]
@@ -268,6 +261,21 @@ class Permute(Layer):
     def backward(self, ctx: Context, top_diff: Tensor) -> Tensor:
         axes = self.axis_order(ctx.bottom_shapes[0])
         return top_diff.permute([axes.index(axis) for axis in range(len(axes))])
+
+
+@register_layer
+class Permute(Reordering):
+    """Reorders the axes: first those that `order` lists, then the others as they stand."""
+
+    order: tuple[int, ...] = ()
+
+    def __post_init__(self) -> None:
+        check_repeated_ints(self, "order", least=0)
+        require(len(set(self.order)) == len(self.order), f"order may name each axis only once, but is {self.order}.")
+
+    def axis_order(self, shape: Shape) -> list[int]:
+        listed = [canonical_axis(axis, shape) for axis in self.order]
+        return listed + [axis for axis in range(len(shape)) if axis not in listed]
 
 
 def _resized(shape: Shape, axis: int, size: int) -> Shape:

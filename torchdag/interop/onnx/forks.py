@@ -59,11 +59,6 @@ def clip_diff(layer: ClipDiff, ctx: NodeContext, bottom: Blob) -> str:
     return bottom.name
 
 
-@converts(layers.Transpose)
-def transpose(layer: layers.Transpose, ctx: NodeContext, bottom: Blob) -> str:
-    return ctx.op("Transpose", bottom, perm=layer.dim) if layer.dim else bottom.name
-
-
 @converts(layers.Reverse)
 def reverse(layer: layers.Reverse, ctx: NodeContext, bottom: Blob) -> str:
     return ctx.op("Slice", bottom, [-1], [-_END], [layer.axis], [-1])

@@ -8,6 +8,7 @@ from torchdag import layers
 from torchdag.interop.onnx.writer import Blob, NodeContext, converts
 from torchdag.layers.base import Layer, canonical_axis
 from torchdag.layers.options import as_tuple
+from torchdag.layers.shaping import Reordering
 
 _END = 2**31 - 1
 
@@ -49,9 +50,10 @@ def reshape(layer: Layer, ctx: NodeContext, bottom: Blob) -> str:
     return ctx.reshape(bottom, ctx.top_dims[0])
 
 
-@converts(layers.Permute)
-def permute(layer: layers.Permute, ctx: NodeContext, bottom: Blob) -> str:
-    return ctx.op("Transpose", bottom, perm=layer.axis_order(bottom.shape)) if layer.order else bottom.name
+@converts(layers.Permute, layers.Transpose)
+def permute(layer: Reordering, ctx: NodeContext, bottom: Blob) -> str:
+    order = layer.axis_order(bottom.shape)
+    return bottom.name if order == sorted(order) else ctx.op("Transpose", bottom, perm=order)
 
 
 @converts(layers.ShuffleChannel)

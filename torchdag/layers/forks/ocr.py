@@ -10,31 +10,23 @@ from torch import Tensor
 from torchdag.layers.base import Context, Layer, Shape, canonical_axis, require
 from torchdag.layers.options import check_ints, check_optional_ints, check_repeated_ints
 from torchdag.layers.registry import register_layer
+from torchdag.layers.shaping import Reordering
 from torchdag.layers.tensors import holds_indices
 from torchdag.layers.windows import padded
 
 
 @register_layer
-class Transpose(Layer):
+class Transpose(Reordering):
     """Reorders the axes. `dim` lists the bottom's axis for each of the top's."""
 
     dim: tuple[int, ...] = ()
 
-    moves_data = True
-
     def __post_init__(self) -> None:
         check_repeated_ints(self, "dim", least=0)
 
-    def top_shapes(self, bottoms: Sequence[Shape], tops: int) -> Sequence[Shape]:
-        shape = bottoms[0]
+    def axis_order(self, shape: Shape) -> list[int]:
         require(sorted(self.dim) == [*range(len(shape))], f"dim {self.dim} must name each of {len(shape)} axes once.")
-        return [tuple(shape[axis] for axis in self.dim)]
-
-    def forward(self, ctx: Context, bottom: Tensor) -> Tensor:
-        return bottom.permute(self.dim)
-
-    def backward(self, ctx: Context, top_diff: Tensor) -> Tensor:
-        return top_diff.permute([self.dim.index(axis) for axis in range(len(self.dim))])
+        return list(self.dim)
 
 
 @register_layer

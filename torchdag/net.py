@@ -16,7 +16,6 @@ from typing_extensions import Unpack
 
 from torchdag import limits, state_dicts, torch_habits, weights
 from torchdag.blobs import Blob
-from torchdag.dense import plain_tensors
 from torchdag.dot import picture_of, render
 from torchdag.errors import DefinitionError, Error, RunError, suggest
 from torchdag.formats.binary_nets import suspecting_a_swap
@@ -33,7 +32,6 @@ from torchdag.layers import Shape
 from torchdag.layers.base import Cursor
 from torchdag.layers.definition import NetDef, State
 from torchdag.layers.options import as_tuple, whole_number
-from torchdag.runtime import refs
 from torchdag.runtime.engine import Engine
 from torchdag.runtime.feeds import Feeds, name_list
 from torchdag.runtime.params import create_params
@@ -252,11 +250,7 @@ class Net:
 
     def loss(self, scope: Scope) -> Tensor:
         """The sum of `loss_weight * sum(top)` in the last forward or solver step."""
-        values = self._engine.last_run(state_of(scope), "loss").values
-        if not values.has(refs.LOSS):
-            raise RunError("The program has not run as far as its loss op in this scope.")
-        with plain_tensors():
-            return values.value(refs.LOSS).clone()
+        return self._engine.loss(state_of(scope))
 
     def backward(
         self,

@@ -9,9 +9,11 @@ from typing import Any
 
 from torch import Tensor
 
+from torchdag.dense import plain_tensors
 from torchdag.errors import RunError
 from torchdag.graph.graph import Graph
 from torchdag.layers.definition import NetDef
+from torchdag.runtime import refs
 from torchdag.runtime.feeds import Feeds, by_name, flatten, on_device, take_feeds
 from torchdag.runtime.params import Binding, Stored
 from torchdag.runtime.plan.bound import BoundPlan
@@ -131,3 +133,11 @@ class Engine:
         if (run := scope.runs.get(self.key)) is None:
             raise RunError(f"{action} needs a forward of this net in this scope first; predict keeps nothing for it.")
         return run
+
+    def loss(self, scope: ScopeState) -> Tensor:
+        """A copy of the last run's loss, so that the run's memory can be used again."""
+        values = self.last_run(scope, "loss").values
+        if not values.has(refs.LOSS):
+            raise RunError("The program has not run as far as its loss op in this scope.")
+        with plain_tensors():
+            return values.value(refs.LOSS).clone()

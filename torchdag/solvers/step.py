@@ -24,7 +24,6 @@ from torchdag.runtime.params import Binding
 from torchdag.runtime.plan.job import Inputs, Job
 from torchdag.runtime.refs import Ref
 from torchdag.runtime.requests.forward import forward_job
-from torchdag.runtime.state import ScopeState
 from torchdag.scope import Scope, state_of
 from torchdag.solvers.buckets import Reducer
 from torchdag.solvers.optimizers import Optimizer, coefficients, counts_steps, step_size
@@ -174,7 +173,7 @@ class TrainingStep:
                 request = TrainBatch(outputs, index == 0, index == self.iter_size - 1, update)
                 results.append(engine.run(request, self.scope, as_feeds(net, batch), stored=self.state)[0])
                 if losses is not None:
-                    losses.append(_loss(engine, self.scope))
+                    losses.append(engine.loss(self.scope))
             self._iteration += 1
         return results[0] if len(results) == 1 else _combine(results)
 
@@ -214,12 +213,6 @@ class TrainingStep:
         reducer = Reducer(self.group, trained, state.binding) if self.group else None
         settings = repr((rule, self.iter_size, clip))
         return Update(settings, tuple(trained), tuple(zeroed), reducer, counts_steps(optimizer), heeds_flag, ops_for)
-
-
-def _loss(engine: Engine, scope: ScopeState) -> Tensor:
-    """A copy of the last run's loss, so that the run's memory can be used again."""
-    with plain_tensors():
-        return engine.last_run(scope, "loss").values.value(refs.LOSS).clone()
 
 
 def as_feeds(net: Net, batch: Batch) -> Feeds:

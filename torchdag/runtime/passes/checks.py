@@ -46,7 +46,7 @@ def defer_checks(trace: Trace) -> None:
 
 
 def has_checks(trace: Trace) -> bool:
-    return any(call.op is FLAG_INDICES for call in all_calls(trace.calls))
+    return trace.error_flag is not None and any(call.op is FLAG_INDICES for call in all_calls(trace.calls))
 
 
 def can_be_spoiled(view: View) -> bool:

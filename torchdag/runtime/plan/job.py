@@ -70,7 +70,9 @@ class Job(NamedTuple):
                 keep = {*self.keep, *self.returns.values(), *needed}
                 rest = self._replace(ops=self.ops[index + 1 :], fed=())
                 first = Job(self.ops[:index], self.fed, keep=keep, leaves=self.leaves)
-                return first if self.reports == "at_once" else first._replace(reports="after_run"), Stage(op, rest)
+                if self.reports != "at_once":  # the op in Python must not get the results of a bad batch
+                    first = first._replace(reports="after_run")
+                return first, Stage(op, rest)
         return self, None
 
 

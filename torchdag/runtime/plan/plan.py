@@ -105,9 +105,10 @@ class Plan:
         self.constants, self.remembered, self._callbacks = trace.constants, trace.remembered, trace.callbacks
         self.recipes = list(trace.prepared.values())
         self.origins = [getattr(instruction, "origin", NO_ORIGIN) for instruction in all_instructions(tape.tasks)]
-        self.uses_error_flag = has_checks(trace) or any(refs.ERROR_RECORD in op.reads for op in job.ops)
+        sets_flag = has_checks(trace)
+        self.uses_error_flag = sets_flag or any(refs.ERROR_RECORD in op.reads for op in job.ops)
         may_report_later = trace.returns_unchecked and all(map(can_be_spoiled, trace.returned))
-        self.waits_for_checks = has_checks(trace) and not may_report_later
+        self.waits_for_checks = sets_flag and not may_report_later
         own = {view.buffer for view in (*trace.remembered.values(), *(trace.error_flag or ()))}
         updated = {view.buffer for call in all_calls(trace.calls) for view in call.updated}
         self.changes_state = any(buffer.given for buffer in updated - own)

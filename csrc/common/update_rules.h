@@ -1,5 +1,5 @@
 // The update rules, written once over a number type V: SIMD lanes on the CPU, one number on CUDA.
-// To add a rule, add a struct here, name it in with_rule, and give it a twin in torchdag/kernels/twins.py.
+// To add a rule, add a struct here, name it in with_rule, and give it a twin in torchdag/kernels/twins/updates.py.
 #pragma once
 
 #include <cmath>

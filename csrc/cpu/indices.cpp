@@ -47,7 +47,7 @@ void indices_cpu(const at::Tensor& labels, int64_t count, std::optional<int64_t>
 
 template <typename T>
 void find_zeros(const at::Tensor& mask, bool* __restrict out) {
-  constexpr int kAdditive = -10;  // as in torchdag/kernels/twins.py
+  constexpr int kAdditive = -10;  // as in torchdag/kernels/twins/labels.py
   const auto contiguous = mask.expect_contiguous();
   const T* values = contiguous->const_data_ptr<T>();
   int is_additive = 0;

@@ -93,7 +93,7 @@ struct Tiles {
 
 constexpr size_t kGemmArguments = 11;
 
-// The arguments of the op gemm, checked. torchdag/kernels/twins.py says what they mean.
+// The arguments of the op gemm, checked. torchdag/kernels/twins/products.py says what they mean.
 struct GemmCall {
   at::Tensor a, b;
   OptionalTensor start;

@@ -22,7 +22,7 @@ cudaError_t launch_sum(Dtype dtype, const void* const* tops, int64_t top_count, 
 cudaError_t launch_update(Dtype dtype, std::string_view rule, const Parameter* parameters, int64_t parameter_count,
                           const SharedSettings& shared, Corrections* corrections, cudaStream_t stream);
 
-// The arguments of flag_indices, whose twin in torchdag/kernels/twins.py describes them.
+// The arguments of flag_indices, whose twin in torchdag/kernels/twins/labels.py describes them.
 struct LabelCheck {
   const void* labels;
   int64_t* out;

@@ -93,10 +93,10 @@ def no_waiting():
 @contextmanager
 def without_the_host():
     """Nothing may wait for the GPU, nor may the dispatcher call a Python function."""
-    called, files = [], ("twins.py", "host.py", "generated.py")
+    called, files = [], re.compile(r"/(twins/\w+|host|generated)\.py$")
 
     def note(frame, event, argument):
-        if event == "call" and frame.f_code.co_filename.endswith(files) and frame.f_code.co_name != "as_outside":
+        if event == "call" and files.search(frame.f_code.co_filename) and frame.f_code.co_name != "as_outside":
             called.append(frame.f_code.co_name)
 
     sys.setprofile(note)

@@ -17,11 +17,11 @@ from torch import Tensor
 
 from torchdag.dense import plain_tensors
 from torchdag.errors import RunError
-from torchdag.kernels.twins import bad_index
+from torchdag.kernels.twins.labels import bad_index
 from torchdag.runtime.trace.blame import blaming
 from torchdag.runtime.trace.ir import Kind, Origin
 
-RECORD_SIZE = 4  # int64s, as `flag_indices` in kernels/twins.py describes them
+RECORD_SIZE = 4  # int64s, as `flag_indices` in kernels/twins/labels.py describes them
 _LATE = "The GPU found this after its call had returned. No update has been made since that call."
 
 

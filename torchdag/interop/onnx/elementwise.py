@@ -8,7 +8,7 @@ import numpy as np
 
 from torchdag import layers
 from torchdag.interop.onnx.writer import Blob, NodeContext, Operand, converts
-from torchdag.kernels.twins import ADDITIVE
+from torchdag.kernels.twins.labels import ADDITIVE
 from torchdag.layers.base import Layer, require
 from torchdag.layers.elementary import ln
 from torchdag.layers.recurrent import Continue

@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from torchdag.kernels.twins import ADDITIVE, ADDITIVE_MASK
+from torchdag.kernels.twins.labels import ADDITIVE, ADDITIVE_MASK
 from torchdag.runtime.error_flag import Site, site_number
 from torchdag.runtime.passes.lowering.rules import record
 from torchdag.runtime.trace.ir import NO_ORIGIN, Buffer, Call, Item, Loop, Origin, Trace, View, all_calls

@@ -312,6 +312,7 @@ assert_alike(train, (module, twin))
 normed = DistributedDataParallel(td.as_module(normed_net(), td.Scope()))
 (normed(draw(6, 5, seed=rank)) + normed(draw(6, 5))).sum().backward()
 assert 1.9 < normed.module.norm.count < 2
+dist.barrier()  # torch aborts if Python exits while a thread of gloo still frees the last all-reduce
 dist.destroy_process_group()
 """
 
